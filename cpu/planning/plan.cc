@@ -1,11 +1,13 @@
 #include "shardinit/detail/plan.h"
 
+#include <cmath>
 #include <stdexcept>
 #include <string_view>
 #include <unordered_set>
 
 #include "cpu/float_mode.h"
 #include "cpu/planning/formulas.h"
+#include "cpu/planning/rounding.h"
 #include "shardinit/detail/refuse.h"
 
 namespace shardinit::detail {
@@ -27,7 +29,13 @@ Values plan_values(const Law& law, DType dtype, Algorithm algorithm) {
         "dtype uint32 is for Bits alone: this distribution needs float32, bfloat16, float16 or "
         "float64");
   }
-  if (law.family == Family::kConstant) return constant_values(law.shift, dtype);
+  if (law.family == Family::kConstant) {
+    if (std::isfinite(law.shift) && std::isinf(nearest(static_cast<float>(law.shift), dtype))) {
+      refuse(dtype_name, " cannot hold the constant ", law.shift,
+             ", which would round to infinity: use a smaller value or a wider dtype");
+    }
+    return constant_values(law.shift, dtype);
+  }
   if (philox) return philox_values(law, dtype);
   if (dtype == DType::kFloat64)
     refuse("algorithm 'threefry' has no float64 values: use algorithm 'philox'");

@@ -1,10 +1,13 @@
 """The distributions: immutable, hashable, and validated when they are made."""
 
 import dataclasses
+import numbers
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, get_args
+
+import ml_dtypes
 
 from shardinit import _core
 
@@ -26,6 +29,15 @@ class Distribution:
         _core.validate(fields)
         object.__setattr__(self, "_fields", fields)
 
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        # -0.0 == 0.0, but they give different bits, and caches go by equality.
+        return repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(self._fields)
+
     def _normalize(self) -> list[Any]:
         """Gives the fields their plain types and returns them as the extension reads them."""
         return [self._number(field.name) for field in dataclasses.fields(self)]
@@ -42,22 +54,32 @@ class Distribution:
         return number
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Bits(Distribution):
     """The generator's raw words, as uint32."""
 
     _position: ClassVar[int] = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Constant(Distribution):
-    """Every element is `value`, rounded to float32 and then to the dtype, as all values are."""
+    """Every element is `value`, rounded to float32 and then to the dtype, as all values are.
+
+    A finite value that would round to infinity is an error. An integer or Boolean tensor must
+    hold the value exactly.
+    """
 
     _position: ClassVar[int] = 1
     value: float
 
+    def _normalize(self) -> list[Any]:
+        given, number = self.value, self._number("value")
+        if isinstance(given, numbers.Integral) and int(given) != number:
+            object.__setattr__(self, "value", int(given))  # A 64-bit integer has more digits.
+        return [number]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Uniform(Distribution):
     """Uniform on [low, high). Equal bounds give that value."""
 
@@ -66,7 +88,7 @@ class Uniform(Distribution):
     high: float = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Normal(Distribution):
     """A normal. With `philox` it reaches 6.3 sigma."""
 
@@ -75,7 +97,7 @@ class Normal(Distribution):
     std: float = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TruncatedNormal(Distribution):
     """A normal cut to [mean + lower * std, mean + upper * std].
 
@@ -90,7 +112,7 @@ class TruncatedNormal(Distribution):
     upper: float = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class VarianceScaling(Distribution):
     """Variance `scale / fan`, as `jax.nn.initializers.variance_scaling`.
 
@@ -124,7 +146,9 @@ class VarianceScaling(Distribution):
         axes: Axes = getattr(self, name)
         if isinstance(axes, Sequence):
             axes = tuple(map(operator.index, axes))
-            object.__setattr__(self, name, axes)
+        elif isinstance(axes, numbers.Integral):
+            axes = int(axes)
+        object.__setattr__(self, name, axes)
         return axes
 
 
@@ -136,3 +160,22 @@ def fields_of(dist: Distribution) -> tuple[Any, ...]:
         raise TypeError(
             f"dist must be a distribution such as shardinit.Normal(std=0.02), not {dist!r}"
         ) from None
+
+
+def integer_constant(dist: Constant, dtype: str) -> int:
+    """The constant's value in an integer or Boolean dtype, which has NumPy's name.
+
+    Raises:
+        ValueError: The value is out of the dtype's range, or has a fraction.
+    """
+    if dtype == "bool":
+        least, greatest = 0, 1
+    else:
+        limits = ml_dtypes.iinfo(dtype)
+        least, greatest = int(limits.min), int(limits.max)
+    if not least <= dist.value <= greatest or dist.value != int(dist.value):
+        raise ValueError(
+            f"{dtype} cannot hold the constant {dist.value!r}: "
+            f"give a whole number from {least} to {greatest}"
+        )
+    return int(dist.value)

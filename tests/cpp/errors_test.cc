@@ -52,6 +52,9 @@ TEST_F(Errors, NameADTypeThatCannotHoldTheValues) {
       is_refused("use algorithm 'philox'", Normal{}, of(DType::kFloat64), {Algorithm::kThreefry}));
   EXPECT_TRUE(is_refused("overflows float16", Uniform{-6e4, 6e4}, of(DType::kFloat16),
                          {Algorithm::kThreefry}));
+  EXPECT_TRUE(
+      is_refused("float16 cannot hold the constant -65520", Constant{-65520}, of(DType::kFloat16)));
+  EXPECT_TRUE(is_refused("bfloat16 cannot hold", Constant{3.4e38}, of(DType::kBfloat16)));
 }
 
 TEST_F(Errors, NameAnOutputThatDoesNotFit) {

@@ -3,6 +3,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import shardinit as si
+from shardinit._distributions import integer_constant
 
 
 def read_only(out):
@@ -96,3 +97,28 @@ def test_a_read_only_dlpack_export_is_refused():
 def test_bad_parameters_are_named(error, words, make):
     with pytest.raises(error, match=words):
         make()
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("float16", 65520), ("bfloat16", -3.4e38)])
+def test_a_constant_that_would_round_to_infinity_is_refused(dtype, value):
+    with pytest.raises(ValueError, match=f"{dtype} cannot hold the constant"):
+        si.generate(0, si.Constant(value), 4, dtype)
+    assert np.isfinite(si.generate(0, si.Constant(value * 0.99), 4, dtype)).all()
+    assert np.isinf(si.generate(0, si.Constant(value * np.inf), 4, dtype)).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "held", "refused"),
+    [
+        ("int8", -128, 128),
+        ("uint8", 255, -1),
+        ("int32", 2**24 + 1, 0.5),
+        ("int64", 2**63 - 1, 2**63),
+        ("uint64", 2**64 - 1, np.inf),
+        ("bool", True, 2),
+    ],
+)
+def test_an_integer_dtype_holds_a_constant_exactly_or_refuses_it(dtype, held, refused):
+    assert integer_constant(si.Constant(held), dtype) == held
+    with pytest.raises(ValueError, match=f"{dtype} cannot hold the constant"):
+        integer_constant(si.Constant(refused), dtype)

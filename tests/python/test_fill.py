@@ -116,3 +116,9 @@ def test_keys_and_distributions_are_values():
 def test_a_name_is_hashed_as_utf8():
     state = int(golden.digest(np.frombuffer("größe".encode(), "u1")), 16)
     assert KEY.fold_in("größe") == KEY.fold_in(state >> 32).fold_in(state & 0xFFFFFFFF)
+
+
+def test_minus_zero_is_a_constant_of_its_own():
+    assert len({si.Constant(0), si.Constant(0.0), si.Constant(-0.0)}) == 2
+    for dtype in ("float32", "bfloat16", "float16", "float64"):
+        assert np.signbit(si.generate(0, si.Constant(-0.0), 70, dtype)).all()
