@@ -5,6 +5,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <fstream>
+#include <future>
+#include <sstream>
+#include <string>
 #include <vector>
 
 #include "shardinit/cpu.h"
@@ -18,8 +22,35 @@ std::atomic<bool> is_forked_child = false;
 [[maybe_unused]] const int kForkHandler =
     pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
 
+/// Whether the process has forked and not yet exec'd, by PF_FORKNOEXEC among the kernel's flags.
+bool has_inherited_memory() {
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  std::ifstream file("/proc/self/stat");
+  std::string status;
+  std::getline(file, status, '\0');
+  // The flags are the seventh field after the program's name, which may have any characters.
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  std::string skipped;
+  for (int field = 0; field < 6; ++field) fields >> skipped;
+  unsigned flags = 0;
+  fields >> flags;
+  return (flags & kForkedWithoutExec) != 0;
+}
+
 /// More threads than CPUs gain nothing, and libgomp aborts if it cannot create them.
 int usable(int threads) { return is_forked_child ? 1 : std::min(threads, omp_get_num_procs()); }
+
+void run_in_team(std::span<const Job> jobs, int team) {
+  // The tasks of all jobs form one queue, so no thread waits at the end of a small tensor.
+  std::vector<std::int64_t> starts{0};
+  for (const Job& job : jobs) starts.push_back(starts.back() + job.task_count());
+  const std::int64_t tasks = starts.back();
+#pragma omp parallel for schedule(dynamic) num_threads(team)
+  for (std::int64_t task = 0; task < tasks; ++task) {
+    const auto start = std::upper_bound(starts.begin(), starts.end(), task) - 1;
+    jobs[static_cast<std::size_t>(start - starts.begin())].run(task - *start);
+  }
+}
 
 }  // namespace
 
@@ -38,14 +69,13 @@ void run_jobs(std::span<const Job> jobs, int threads) {
     return;
   }
 
-  // The tasks of all jobs form one queue, so no thread waits at the end of a small tensor.
-  std::vector<std::int64_t> starts{0};
-  for (const Job& job : jobs) starts.push_back(starts.back() + job.task_count());
-  const std::int64_t tasks = starts.back();
-#pragma omp parallel for schedule(dynamic) num_threads(static_cast <int>(team))
-  for (std::int64_t task = 0; task < tasks; ++task) {
-    const auto start = std::upper_bound(starts.begin(), starts.end(), task) - 1;
-    jobs[static_cast<std::size_t>(start - starts.begin())].run(task - *start);
+  // No handler has seen a fork from before the library was loaded. libgomp keeps a team for each
+  // thread that starts one, so a new thread cannot have inherited a dead one.
+  static const bool loaded_after_fork = has_inherited_memory();
+  if (loaded_after_fork) {
+    std::async(std::launch::async, run_in_team, jobs, static_cast<int>(team)).get();
+  } else {
+    run_in_team(jobs, static_cast<int>(team));
   }
 }
 

@@ -1,5 +1,6 @@
 """The package as one tenant of a process."""
 
+import hashlib
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +63,23 @@ def test_a_child_forked_after_a_threaded_fill_finishes_with_equal_values():
     print(os.waitpid(child, 0)[1], weights() == before, "omp" in open("/proc/self/maps").read())
     """
     assert run_code(code) == "0 True True\n"
+
+
+def test_a_child_that_imports_after_pytorch_used_openmp_finishes_on_all_threads():
+    code = """
+    import hashlib, os, signal, torch
+    torch.set_num_threads(2)
+    torch.ones(2**22).sin().sum()
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        import shardinit as si
+        digest = hashlib.md5(si.generate(0, si.Normal(), 10**6, threads=2)).hexdigest()
+        print(si.info()["threads"], digest, flush=True)
+        os._exit(0)
+    print(os.waitpid(child, 0)[1])
+    """
+    digest = hashlib.md5(si.generate(0, si.Normal(), 10**6)).hexdigest()
+    assert run_code(code).split() == [str(min(2, len(os.sched_getaffinity(0)))), digest, "0"]
 
 
 def test_many_threads_may_fill_at_once():
