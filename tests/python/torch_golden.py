@@ -1,0 +1,103 @@
+"""Unrecorded models whose weights are frozen in tests/golden_torch.txt.
+
+`python tests/python/torch_golden.py` prints the lines, for adding a case.
+"""
+
+import hashlib
+import warnings
+
+import torch
+import transformers
+from torch import nn
+
+import shardinit as si
+import shardinit.torch as st
+import transformer
+
+KEY = 2026
+
+
+def layers(dtype=None):
+    return nn.Sequential(
+        nn.Embedding(11, 8, padding_idx=2, dtype=dtype),
+        nn.Linear(8, 12, dtype=dtype),
+        nn.Conv2d(4, 6, 3, dtype=dtype),
+        nn.BatchNorm2d(6, dtype=dtype),
+        nn.LSTM(8, 8, dtype=dtype),
+        nn.MultiheadAttention(8, 2, add_bias_kv=True, dtype=dtype),
+    )
+
+
+def tied():
+    model = transformer.Transformer()
+    model.head.weight = model.embed.weight
+    return model
+
+
+def hugging_face(kind, head=transformers.AutoModelForCausalLM, **options):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return lambda: head.from_config(transformers.AutoConfig.for_model(kind, **sizes, **options))
+
+
+def on_weight(write, dtype=None):
+    return lambda: nn.Linear(24, 16, dtype=dtype), {"init_fn": lambda layer: write(layer.weight)}
+
+
+def parts(weight):
+    nn.init.trunc_normal_(weight[2:15:3], std=0.1)
+    weight.data[7] = torch.arange(24.0)
+    weight.T[3::5].normal_(1, 2)
+    weight[:, :4].mul_(3)
+
+
+def inverse_cdf(weight):
+    weight.uniform_(-0.9544997361036416, 0.9544997361036416).erfinv_().mul_(2**0.5)
+    # Coarse steps, because the last bit of erfinv_ depends on PyTorch's build.
+    weight.add_(0).clamp_(-2, 2).mul_(16).round_()
+
+
+def arithmetic(weight):
+    weight.normal_().div_(3).add_(0.1).mul_(0.7).clamp_(-0.4, 0.5)
+
+
+CASES = {
+    "layers": (layers, {}),
+    "layers/threefry": (layers, {"algorithm": "threefry"}),
+    "layers/bfloat16": (lambda: layers(torch.bfloat16), {}),
+    "layers/float64": (lambda: layers(torch.float64), {}),
+    "layers/cast": (lambda: layers().half(), {}),
+    "nn.Transformer": (lambda: nn.Transformer(8, 2, 2, 2, 16, batch_first=True), {}),
+    "rules": (transformer.Transformer, {"rules": transformer.RULES}),
+    "tied": (tied, {}),
+    "stage": (
+        lambda: transformer.Layer(32),
+        {"prefix": "layers.1", "aliases": {"layers.1.wq.weight": "embed.weight"}},
+    ),
+    "llama": (hugging_face("llama", intermediate_size=48, tie_word_embeddings=True), {}),
+    "gpt2": (hugging_face("gpt2"), {}),
+    "bert": (hugging_face("bert", transformers.AutoModel, intermediate_size=48), {}),
+    "init_fn/parts": on_weight(parts),
+    "init_fn/arithmetic": on_weight(arithmetic),
+    "init_fn/arithmetic/bfloat16": on_weight(arithmetic, torch.bfloat16),
+    "init_fn/inverse_cdf": on_weight(inverse_cdf),
+    "init_fn/reshaped": on_weight(lambda w: w.view(-1).normal_()),
+    "init_fn/generator": on_weight(lambda w: w.normal_(generator=torch.Generator())),
+    "init_fn/assigned": on_weight(lambda w: setattr(w, "data", w.data * 2)),
+    "init_fn/looked_at": on_weight(lambda w: w.normal_(0, w.abs().max().item())),
+    "init_fn/rescaled": on_weight(lambda w: (s := w.abs().max(), w.normal_().mul_(s))),
+}
+
+
+def digest(name):
+    build, options = CASES[name]
+    model = st.materialize(transformer.on_meta(build), KEY, **options)
+    state = hashlib.sha256()
+    for path, weight in sorted(model.state_dict().items()):
+        state.update(path.encode() + weight.reshape(-1).view(torch.uint8).numpy().tobytes())
+    return state.hexdigest()[:16]
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", UserWarning)
+    for case in CASES:
+        print(digest(case), case)
