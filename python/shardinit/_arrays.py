@@ -16,7 +16,7 @@ def export(out: Any) -> tuple[object, int]:
     # Neither framework is imported here: an array of theirs shows that it has been.
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch is not None and isinstance(out, torch.Tensor):
-        return _export_tensor(out, torch)
+        return _export_tensor(out)
     if jax is not None and isinstance(out, jax.Array):
         raise ValueError("out is a JAX array, which is read-only: use shardinit.jax for a new one")
     if hasattr(out, "__dlpack__"):
@@ -29,7 +29,19 @@ def export(out: Any) -> tuple[object, int]:
         ) from None
 
 
-def _export_tensor(tensor: Any, torch: Any) -> tuple[object, int]:
+def _export_tensor(tensor: Any) -> tuple[object, int]:
+    torch = sys.modules["torch"]
+    if torch.overrides.has_torch_function_unary(tensor):
+        # While an initializer is recorded, the recording decides which memory is written.
+        exported: tuple[object, int] = torch.overrides.handle_torch_function(
+            export_own_memory, (tensor,), tensor
+        )
+        return exported
+    return export_own_memory(tensor)
+
+
+def export_own_memory(tensor: Any) -> tuple[object, int]:
+    torch = sys.modules["torch"]
     if tensor.is_meta:
         raise ValueError(
             "the tensor is on the meta device and has no storage: call "

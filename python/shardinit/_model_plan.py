@@ -10,7 +10,11 @@ from shardinit._distributions import Distribution
 
 @dataclass(frozen=True)
 class TensorPlan:
-    """One tensor. `distribution` is None where the model's own code computes the values."""
+    """One tensor. `distribution` is None where the model's own code computes the values.
+
+    `peak_bytes` is 0 if the shard is computed alone. Otherwise each rank computes the whole tensor
+    on the CPU, and needs about that much memory for the while.
+    """
 
     name: str
     global_shape: tuple[int, ...]
@@ -18,11 +22,18 @@ class TensorPlan:
     dtype: str
     itemsize: int
     distribution: Distribution | None
+    peak_bytes: int = 0
 
     @property
     def nbytes(self) -> int:
         """The bytes of one device's shard."""
         return math.prod(self.local_shape) * self.itemsize
+
+
+def _describe(tensor: TensorPlan) -> str:
+    if tensor.peak_bytes:
+        return f"the model's own code, whole on the CPU in {tensor.peak_bytes:,} bytes"
+    return str(tensor.distribution or "the model's own code")
 
 
 class ModelPlan(tuple[TensorPlan, ...]):
@@ -41,7 +52,7 @@ class ModelPlan(tuple[TensorPlan, ...]):
                 str(tensor.global_shape),
                 str(tensor.local_shape),
                 tensor.dtype,
-                str(tensor.distribution or "the model's own code"),
+                _describe(tensor),
                 f"{tensor.nbytes:,}",
             )
             for tensor in self

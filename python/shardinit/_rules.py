@@ -1,40 +1,75 @@
 """Rules: glob patterns that give each named tensor its distribution."""
 
+import fnmatch
+import re
+import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
+from types import FrameType
+from typing import NamedTuple
 
 from shardinit._distributions import Distribution
 
 Rules = Mapping[str, Distribution] | Iterable[tuple[str, Distribution]]
 
 
-def match(rules: Rules, names: Iterable[str], required: Collection[str]) -> dict[str, Distribution]:
-    """The first matching rule's distribution, for each name that has one.
+class Rule(NamedTuple):
+    pattern: str
+    dist: Distribution
+
+    @property
+    def is_catch_all(self) -> bool:
+        return set(self.pattern) == {"*"}
+
+
+def first_rules(rules: Rules, names: Iterable[str], required: Collection[str]) -> dict[str, Rule]:
+    """The first matching rule, for each name that has one.
 
     Raises if a `required` name has none, and warns of rules that decided no name.
     """
-    ordered = list(rules.items() if isinstance(rules, Mapping) else rules)
-    for pattern, dist in ordered:
+    ordered = [Rule(*rule) for rule in (rules.items() if isinstance(rules, Mapping) else rules)]
+    # A model may have a rule for each tensor, so plain names are looked up and not tried in turn.
+    exact: dict[str, int] = {}
+    globs: list[tuple[int, re.Pattern[str]]] = []
+    for position, (pattern, dist) in enumerate(ordered):
         if not isinstance(pattern, str) or not isinstance(dist, Distribution):
             raise TypeError(
                 f"a rule maps a glob pattern to a distribution, not {pattern!r} to {dist!r}"
             )
-    matched: dict[str, Distribution] = {}
-    unused = dict.fromkeys(pattern for pattern, _ in ordered)
+        if any(sign in pattern for sign in "*?["):
+            globs.append((position, re.compile(fnmatch.translate(pattern))))
+        else:
+            exact.setdefault(pattern, position)
+
+    matched: dict[str, Rule] = {}
+    unused = dict.fromkeys(rule.pattern for rule in ordered)
     for name in names:
-        for pattern, dist in ordered:
-            if fnmatchcase(name, pattern):
-                matched[name] = dist
-                unused.pop(pattern, None)
-                break
+        limit = exact.get(name, len(ordered))
+        first = next((at for at, glob in globs if at < limit and glob.match(name)), limit)
+        if first < len(ordered):
+            matched[name] = ordered[first]
+            unused.pop(ordered[first].pattern, None)
     if unmatched := [name for name in required if name not in matched]:
         raise ValueError(f"no rule matches {listed(unmatched)}: add a pattern, or a last rule '*'")
     if unused:
-        # The user's call is above the front end's public function and its planner.
-        warnings.warn(f"unused rules, which are first for no name: {listed(unused)}", stacklevel=4)
+        warn(f"unused rules, which are first for no name: {listed(unused)}")
     return matched
+
+
+def match(rules: Rules, names: Iterable[str], required: Collection[str]) -> dict[str, Distribution]:
+    """The distributions of `first_rules`."""
+    return {name: rule.dist for name, rule in first_rules(rules, names, required).items()}
+
+
+def warn(message: str) -> None:
+    """Warns at the user's call, however deep in this package we are."""
+    frame: FrameType | None = sys._getframe()
+    depth = 1
+    inside = ("shardinit.", "contextlib")
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(inside):
+        frame, depth = frame.f_back, depth + 1
+    warnings.warn(message, stacklevel=depth)
 
 
 def listed(names: Collection[str], most: int = 20) -> str:

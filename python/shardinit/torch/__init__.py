@@ -7,6 +7,7 @@ except ModuleNotFoundError as error:
         "shardinit.torch needs PyTorch: pip install 'shardinit[torch]'"
     ) from error
 
+from shardinit.torch._deferred import deferred
 from shardinit.torch._init import (
     fill_,
     kaiming_normal_,
@@ -18,11 +19,14 @@ from shardinit.torch._init import (
     xavier_uniform_,
 )
 from shardinit.torch._materialize import materialize, plan
+from shardinit.torch._shards import mark_shard
 
 __all__ = [
+    "deferred",
     "fill_",
     "kaiming_normal_",
     "kaiming_uniform_",
+    "mark_shard",
     "materialize",
     "normal_",
     "plan",

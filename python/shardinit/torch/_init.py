@@ -6,51 +6,22 @@ from typing import Any, Literal, TypeVar
 import torch
 
 import shardinit
-from shardinit import (
-    Algorithm,
-    Constant,
-    Distribution,
-    Key,
-    Normal,
-    TruncatedNormal,
-    Uniform,
-    _core,
-)
-from shardinit._distributions import fields_of
-from shardinit._fill import fill_block
+from shardinit import Algorithm, Constant, Distribution, Key, Normal, TruncatedNormal, Uniform
 from shardinit._key import KeyLike
-from shardinit.torch import _placements
+from shardinit.torch import _kernels, _shards
 
 Tensor = TypeVar("Tensor", bound=torch.Tensor)
 FanMode = Literal["fan_in", "fan_out"]
 
 
-def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-def _is_integer_constant(tensor: torch.Tensor, dist: Distribution) -> bool:
-    return isinstance(dist, Constant) and not tensor.is_floating_point()
-
-
-def check_fill(tensor: torch.Tensor, dist: Distribution, algorithm: Algorithm) -> None:
-    """Raises what a fill would. A rank whose shard is empty must fail with the others."""
-    if not _is_integer_constant(tensor, dist):
-        _core.law(fields_of(dist), tensor.shape, dtype_name(tensor), algorithm)
-
-
-def fill_region(
-    tensor: torch.Tensor,
-    region: _placements.Region,
-    key: Key,
-    dist: Distribution,
-    algorithm: Algorithm,
-) -> None:
-    for piece, indices in _placements.pieces(tensor, region):
-        if isinstance(dist, Constant) and _is_integer_constant(tensor, dist) and not piece.is_meta:
-            piece.fill_(dist.value)
-        else:
-            fill_block(piece, key, dist, tensor.shape, indices, algorithm)
+def fill_now(tensor: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorithm) -> None:
+    """`fill_`, once no mode has taken it over."""
+    shard = _shards.shard_of(tensor) or _shards.Shard.whole(tuple(tensor.shape))
+    _kernels.check(dist, shard.global_shape, tensor.dtype, algorithm)
+    if tensor.layout != torch.strided:
+        raise TypeError("the tensor is sparse: fill a plain dense tensor")
+    for piece, index in _shards.outputs(tensor, shard):
+        _kernels.fill(piece, index, shard.global_shape, key, dist, algorithm)
     torch.autograd.graph.increment_version(tensor)
 
 
@@ -59,16 +30,19 @@ def fill_(
 ) -> Tensor:
     """Fills a tensor, parameter or DTensor in place, and returns it.
 
-    A DTensor's local shard gets its slice of the global values, with no communication. On a GPU
-    the write is enqueued on the current stream.
+    A shard gets its slice of the global values, with no communication: a DTensor's, a marked
+    tensor, or a Megatron or ZeRO-3 parameter. On a GPU the write is enqueued on the current stream.
 
     >>> fill_(torch.empty(2, 3), 42, Uniform(1, 2)).min() >= 1
     tensor(True)
     """
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
-    check_fill(tensor, dist, algorithm)
-    fill_region(tensor, _placements.whole(tensor.shape), shardinit.key(key), dist, algorithm)
+    arguments = tensor, shardinit.key(key), dist, algorithm
+    if torch.overrides.has_torch_function_unary(tensor):
+        torch.overrides.handle_torch_function(fill_now, (tensor,), *arguments)
+    else:
+        fill_now(*arguments)
     return tensor
 
 
@@ -120,10 +94,9 @@ def trunc_normal_(
 def _scaled(
     tensor: Tensor, gain: float, mode: Any, base: Any, key: KeyLike, algorithm: Algorithm
 ) -> Tensor:
-    if tensor.dim() < 2:
-        raise ValueError(
-            f"fans need two dimensions or more, but the shape is {tuple(tensor.shape)}"
-        )
+    shard = _shards.shard_of(tensor)
+    if len(shape := tuple(tensor.shape) if shard is None else shard.global_shape) < 2:
+        raise ValueError(f"fans need two dimensions or more, but the shape is {shape}")
     if gain < 0 or math.isnan(gain):
         raise ValueError(f"gain must not be negative, but is {gain}")
     dist = shardinit.VarianceScaling(gain * gain, mode, base, in_axis=1, out_axis=0)

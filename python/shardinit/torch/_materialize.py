@@ -1,129 +1,154 @@
 """From a model on the meta device to a real one."""
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch.nn import Module
 
 import shardinit
-from shardinit import Algorithm, Key, ModelPlan, _rules
+from shardinit import Algorithm, Constant, Distribution, Key, ModelPlan, TensorPlan, _rules
 from shardinit._key import KeyLike
 from shardinit._model_plan import progress_bar
-from shardinit.torch import _init, _placements, _targets
-from shardinit.torch._redirect import Redirect, redirected
+from shardinit.torch import (
+    _allocate,
+    _checks,
+    _compat,
+    _disguise,
+    _guesses,
+    _kernels,
+    _names,
+    _reinit,
+    _replay,
+    _seeds,
+    _shards,
+    _slots,
+    _targets,
+    _whole,
+)
+from shardinit.torch._layouts import Layout, row_major
+from shardinit.torch._recipe import Recipe
+from shardinit.torch._reinit import InitFn
+from shardinit.torch._replay import Keys
+from shardinit.torch._slots import Kind
+from shardinit.torch._tape import Copy, Draw, Fill, Label
 from shardinit.torch._targets import Target
 
-InitFn = Callable[[Module], object]
+Model = TypeVar("Model", bound=Module)
 
 
-def _prepare(
-    model: Module,
-    rules: _rules.Rules | None,
-    init_fn: InitFn | None,
-    prefix: str,
-    aliases: Mapping[str, str] | None,
-) -> list[Target]:
-    """The model's tensors, with their rules."""
-    targets = _targets.targets_of(model, prefix, aliases or {})
-    if rules is not None:
-        required = [t.name for t in targets if t.is_parameter and init_fn is None]
-        matched = _rules.match(rules, [target.name for target in targets], required)
+class _Request(NamedTuple):
+    rules: _rules.Rules | None
+    init_fn: InitFn | None
+    prefix: str
+    aliases: Mapping[str, str] | None
+    only_missing: bool | None
+    key: Key
+    algorithm: Algorithm = "philox"
+    device: torch.device | str | None = None
+    is_dry: bool = False
+
+
+class _Work(NamedTuple):
+    named: list[tuple[str, Module]]
+    targets: list[Target]
+    keys: Keys
+    device: torch.device
+
+
+def _device(targets: Sequence[Target], asked: torch.device | str | None) -> torch.device:
+    if asked is None:
+        meshes = (each.tensor.device_mesh for each in targets if _compat.is_dtensor(each.tensor))  # type: ignore[attr-defined]
+        asked = next((mesh.device_type for mesh in meshes), torch.get_default_device())
+        asked = "cpu" if torch.device(asked).type == "meta" else asked
+    device = torch.device(asked)
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be cpu or cuda, not {device}")
+    return device
+
+
+@contextlib.contextmanager
+def _prepared(model: Module, request: _Request) -> Iterator[_Work]:
+    """Gives each tensor its recipe. A plan, or an error, leaves the modules as they were."""
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if _disguise.active() is not None:
+        raise RuntimeError(
+            "materialize and plan cannot run inside deferred or an initializer: call them before "
+            "or after"
+        )
+    rules, init_fn, prefix, aliases, only_missing, root, algorithm, asked, is_dry = request
+    named = _slots.modules(model, _names.root_path(model, prefix))
+    names = _names.Names(named, aliases or {}, follow_paths=bool(prefix))
+    is_recorded = any(_slots.RECORD in vars(module) for _, module in named)
+
+    def key_of(label: Label) -> Key:
+        key = root.fold_in(names.of_label(label))
+        return key.fold_in(label.repeat) if label.repeat else key
+
+    keys = Keys(key_of, algorithm)
+    with _compat.without_function_hooks():
+        keeps = is_recorded if only_missing is None else only_missing
+        targets = _targets.targets_of(named, names, keeps)
+        if rules is not None:
+            must_cover = init_fn is None and not is_recorded
+            _targets.apply_rules(
+                targets, rules, must_cover=must_cover, counts_kept=bool(only_missing)
+            )
         for target in targets:
-            target.distribution = matched.get(target.name)
-            target.ruled = target.distribution is not None
-    for target in targets:
-        # A buffer that was built for real has its values, unless something overwrites them.
-        if not (target.is_parameter or target.ruled or _placements.local_of(target.tensor).is_meta):
-            target.write(target.whole, None)
-    return targets
+            if target.rule is not None:
+                key = key_of(Label(None, target.name, 0))
+                target.recipe = _seeds.recipe_of_rule(
+                    target.shape, target.local.dtype, key, target.rule
+                )
+                target.fault = None
+    device = _device(targets, asked)
+
+    with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as undo:
+        notes = list(_checks.naming_warnings(named, prefix, bool(aliases), bool(init_fn or rules)))
+        if _reinit.is_needed(targets, init_fn):
+            snapshot = _slots.Snapshot(named)
+            undo.callback(snapshot.restore)
+            reinit = _reinit.Reinit(named, targets, names, keys, device, is_dry)
+            cleanup.callback(reinit.close)
+            targets = reinit.run(init_fn, snapshot)
+            notes += reinit.notes
+        with _compat.plain():
+            _checks.refuse(targets, algorithm)
+            notes += filter(None, [_guesses.warning(named, targets)])
+            notes += _checks.warnings(targets, only_missing)
+            for note in notes:
+                _rules.warn(note)
+            yield _Work(named, targets, keys, device)
+        if not is_dry:
+            undo.pop_all()
 
 
-def _children_first(
-    module: Module, path: str, scheme: InitFn | None
-) -> Iterator[tuple[str, Module, InitFn | None]]:
-    """Each module, with the `_init_weights` of the nearest Hugging Face model round it."""
-    if any(each.__name__ == "PreTrainedModel" for each in type(module).__mro__):
-        scheme = getattr(module, "_init_weights", None)
-    for name, child in module.named_children():
-        yield from _children_first(child, f"{path}.{name}", scheme)
-    yield path, module, scheme
+def _distribution(recipe: Recipe) -> Distribution | None:
+    """That of the step which gives a tensor its values, but for parts that are overwritten."""
+    if not recipe.steps or not all(isinstance(s, Draw | Fill | Copy) for s in recipe.steps):
+        return None
+    step = recipe.steps[0]
+    if step.writes[0].layout.count != recipe.view.layout.count:
+        return None
+    if isinstance(step, Fill):
+        with contextlib.suppress(TypeError, ValueError):
+            return Constant(step.value)
+    return step.dist if isinstance(step, Draw) else None
 
 
-def _run_own_code(
-    model: Module, redirect: Redirect, init_fn: InitFn | None, key: Key, prefix: str
-) -> None:
-    """As the constructors did: every module's defaults, and then the model's scheme over them."""
-    modules = list(_children_first(model, prefix, None))
-    steps: list[tuple[str, Module, Any, tuple[Module, ...]]] = [
-        (
-            path,
-            module,
-            getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None)),
-            (),
-        )
-        for path, module, _ in modules
-    ]
-    steps += [(path, module, init_fn or scheme, (module,)) for path, module, scheme in modules]
-    with torch.random.fork_rng(devices=[]), redirected(redirect):
-        for path, module, step, arguments in steps:
-            if step is None:
-                continue
-            name = _targets.without_wrappers(path)
-            # What cannot be redirected is then at least the same on every rank and in every run.
-            torch.default_generator.manual_seed(key.fold_in(name).fold_in(len(arguments)).words[0])
-            redirect.module = module
-            try:
-                step(*arguments)
-            except Exception as error:
-                error.add_note(f"while initializing module {name!r} ({type(module).__name__})")
-                raise
-
-
-def _record(
-    model: Module,
-    targets: list[Target],
-    key: Key,
-    init_fn: InitFn | None,
-    prefix: str,
-    algorithm: Algorithm,
-    dry: bool,
-) -> Redirect:
-    """Gives each target its writes: those of its rule, or of the model's own code."""
-    redirect = Redirect(targets, key, algorithm, dry)
-    for target in targets:
-        if target.ruled and target.distribution is not None:
-            redirect.draw(target, target.whole, target.distribution)
-    if init_fn is not None or not all(target.ruled or target.is_initialized for target in targets):
-        _run_own_code(model, redirect, init_fn, key, prefix)
-    return redirect
-
-
-def _is_replaced(target: Target, redirect: Redirect) -> bool:
-    """Whether the model's code assigned a new tensor instead of writing into this one."""
-    current = target.current()
-    return current is None or redirect.target_of(current) is not target
-
-
-def _check_initialized(targets: list[Target]) -> None:
-    if missing := [target.name for target in targets if not target.is_initialized]:
-        raise ValueError(
-            f"nothing initializes all of {_rules.listed(missing)}: give the module a "
-            "reset_parameters method, or cover it with init_fn or a rule"
-        )
-    if early := [target.name for target in targets if target.read_unwritten]:
-        raise ValueError(
-            f"the model's code reads {_rules.listed(early)} before anything initializes it"
-        )
-
-
-def _default_device(targets: list[Target]) -> torch.device:
-    for target in targets:
-        if _placements.is_dtensor(tensor := target.tensor):
-            return torch.device(tensor.device_mesh.device_type)  # type: ignore[attr-defined]
-    default = torch.get_default_device()
-    return torch.device("cpu") if default.type == "meta" else default
+def _describe(target: Target) -> TensorPlan:
+    recipe, local = target.recipe, target.local
+    return TensorPlan(
+        target.name,
+        target.shape,
+        tuple(local.shape),
+        _kernels.dtype_name(local.dtype),
+        local.itemsize,
+        target.rule or (recipe and _distribution(recipe)),
+        0 if recipe is None or recipe.is_local else _whole.peak_bytes(recipe),
+    )
 
 
 def plan(
@@ -133,34 +158,23 @@ def plan(
     init_fn: InitFn | None = None,
     prefix: str = "",
     aliases: Mapping[str, str] | None = None,
+    only_missing: bool | None = None,
 ) -> ModelPlan:
-    """What `materialize` would write on this rank. The model is neither allocated nor changed."""
-    targets = _prepare(model, rules, init_fn, prefix, aliases)
-    contents = [target.tensor.data for target in targets]
-    try:
-        # The temporaries of a meta model's own code need no memory either.
-        with torch.device(
-            "meta"
-            if any(_placements.local_of(each).is_meta for each in contents)
-            else _default_device(targets)
-        ):
-            redirect = _record(
-                model, targets, shardinit.key(0), init_fn, prefix, "philox", dry=True
-            )
-        for target in targets:
-            if not target.ruled and _is_replaced(target, redirect):
-                target.write(target.whole, None)
-    finally:
-        for target, data in zip(targets, contents, strict=True):
-            if not _placements.is_dtensor(data):
-                target.tensor.data = data
-            target.put(target.tensor)
-    _check_initialized(targets)
-    return ModelPlan(target.plan() for target in targets)
+    """What `materialize` would write on this rank, with the same errors and warnings.
+
+    The model is neither allocated nor changed. The arguments are those of `materialize`.
+    """
+    request = _Request(rules, init_fn, prefix, aliases, only_missing, shardinit.key(0), is_dry=True)
+    with _prepared(model, request) as work:
+        return ModelPlan(
+            _describe(each)
+            for each in work.targets
+            if each.recipe is not None or (each.kind is not Kind.ATTRIBUTE and not each.is_kept)
+        )
 
 
 def materialize(
-    model: Module,
+    model: Model,
     key: KeyLike,
     rules: _rules.Rules | None = None,
     *,
@@ -168,78 +182,97 @@ def materialize(
     init_fn: InitFn | None = None,
     prefix: str = "",
     aliases: Mapping[str, str] | None = None,
+    only_missing: bool | None = None,
     algorithm: Algorithm = "philox",
     progress: bool = False,
-) -> Module:
-    """Allocates a meta-device model, sharded or not, initializes it, and returns it.
+) -> Model:
+    """Allocates this rank's shards of a meta-device model, initializes them, and returns the model.
 
-    A tensor's key is `key.fold_in(name)`, so its values depend on neither the mesh nor the other
-    tensors. A tensor that nothing initializes is an error. One whose random fill could not be
-    redirected gets PyTorch's numbers, and a warning. After an error the model is not usable.
+    A tensor's values come from a rule, or else from `init_fn` over what `deferred` recorded. For a
+    model that was not recorded, each module's `reset_parameters` and then a Hugging Face model's
+    `_init_weights` stand in for the recording. A draw's key is `key.fold_in(name)`, so no value
+    depends on the mesh.
 
     Args:
-        model: The model. Parameters that are real already are initialized again where they are.
+        model: The model, sharded or not.
         key: A key, or an integer seed.
-        rules: Glob patterns and their distributions; the first match wins. Without `init_fn` they
-            must match every parameter. What they leave gets the modules' own initialization:
-            `reset_parameters`, and then a Hugging Face model's `_init_weights`.
+        rules: Glob patterns and their distributions; the first match wins. Without a recording or
+            `init_fn` they must match every parameter.
         device: Where to allocate. By default the mesh's device type, or PyTorch's default device.
-        init_fn: Called on each module after `reset_parameters`, as by `model.apply(init_fn)`.
+        init_fn: Called on each module, as by `model.apply(init_fn)`. It sees global shapes.
         prefix: This module's path in the whole model, for a pipeline stage built alone.
         aliases: Other names for some tensors, such as the one that a weight is tied to in a stage
             that is not here.
+        only_missing: True keeps every tensor that has values, and False initializes real
+            parameters again. By default a recorded model keeps them, and any other does not.
         algorithm: "philox" or "threefry".
         progress: Whether to show a progress bar, which needs tqdm.
 
-    >>> with torch.device("meta"):
-    ...     layer = torch.nn.Linear(4, 2)
+    Returns:
+        The model, with the same tensor objects.
+
+    Raises:
+        ValueError: Nothing initializes a tensor, or its recording no longer holds. The message
+            names it, and the model is as it was.
+
+    >>> from shardinit.torch import deferred
+    >>> layer = deferred(torch.nn.Linear, 4, 2)
     >>> materialize(layer, 42).weight.abs().max() <= 0.5
     tensor(True)
     """
-    root = shardinit.key(key)
-    targets = _prepare(model, rules, init_fn, prefix, aliases)
-    for target in targets:
-        with _rules.naming(target.name):
-            list(_placements.pieces(target.tensor, target.whole))
-            if target.ruled and target.distribution is not None:
-                _init.check_fill(target.tensor, target.distribution, algorithm)
-    device = _default_device(targets) if device is None else torch.device(device)
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"device must be cpu or cuda, not {device}")
-
-    with progress_bar(sum(target.plan().nbytes for target in targets), progress) as advance:
-        _targets.allocate(model, targets, device)
-        with torch.device(device):
-            redirect = _record(model, targets, root, init_fn, prefix, algorithm, dry=False)
-        foreign = [
-            t.name
-            for t in targets
-            if t.current() is not None and redirect.used_torch_rng(t.current())
+    request = _Request(
+        rules, init_fn, prefix, aliases, only_missing, shardinit.key(key), algorithm, device
+    )
+    with _prepared(model, request) as work:
+        wanted = [
+            each
+            for each in work.targets
+            if each.recipe is not None or (not each.is_real and each.local.numel() == 0)
         ]
-        for target in targets:
-            _adopt(target, redirect, device)
-        _check_initialized(targets)
-        for target in targets:
-            target.flush()
-            advance(target.plan().nbytes)
-    if foreign:
-        warnings.warn(
-            f"the random fill of {_rules.listed(foreign)} could not be redirected, so it has "
-            "PyTorch's numbers, which may change with the device or the release: give it a rule",
-            stacklevel=2,
-        )
+        # Where tensors overlap, a rule has the last word.
+        wanted.sort(key=lambda each: each.rule is not None)
+        made: dict[Target, torch.Tensor] = {}
+        total = sum(each.local.nbytes for each in wanted) if progress else 0
+        with progress_bar(total, progress) as advance, torch.inference_mode(False), torch.no_grad():
+            allocator = _allocate.Allocator(wanted, work.device)
+            for target in wanted:
+                if not target.is_real:
+                    made[target] = allocator.allocate(target)
+                _write(target, made.get(target), work.keys)
+                advance(target.local.nbytes)
+            _allocate.install(work.named, made)
+    if made:
+        _allocate.announce(work.named, work.targets)
     return model
 
 
-def _adopt(target: Target, redirect: Redirect, device: torch.device) -> None:
-    """Settles a target for which the model's code assigned a new tensor."""
-    if not _is_replaced(target, redirect):
+def _write(target: Target, fresh: torch.Tensor | None, keys: Keys) -> None:
+    if target.recipe is None:
         return
-    current = target.current()
-    if target.ruled:
-        target.put(target.tensor)
-    elif current is None or not current.is_meta:
-        target.write(target.whole, None)
-        if current is not None:
-            current.data = current.data.to(device)
-            target.put(current)
+    local = target.local.detach() if fresh is None else fresh
+    if target.shard is None or target.was_recorded_as_shard:
+        pieces = _distinct(local)
+        keys = keys if target.shard is None else keys._replace(shard=target.shard)
+    elif fresh is None:
+        pieces = _shards.outputs(target.tensor, target.shard)
+    else:
+        pieces = _shards.pieces(fresh, target.shard)
+    try:
+        with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
+            _replay.write(target.recipe, pieces, keys)
+    except Exception as error:
+        error.add_note(f"while computing {target.name!r}, which a rule would spare")
+        raise
+    if fresh is None:
+        torch.autograd.graph.increment_version(target.tensor)
+
+
+def _distinct(local: torch.Tensor) -> list[tuple[torch.Tensor, Layout]]:
+    """An expanded tensor's elements are written once."""
+    order = row_major(tuple(local.shape))
+    if 0 in order.shape:
+        return []
+    if 0 not in local.stride():
+        return [(local, order)]
+    positions = _shards.layout_of(local).without_repeats()
+    return [(_shards.at(local, positions), order._replace(shape=positions.shape))]

@@ -1,59 +1,12 @@
-"""Which global indices a rank's local tensor holds."""
+"""Which global indices a DTensor's local tensor holds."""
 
-import itertools
 import math
-import sys
-from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-
-Region = tuple[range, ...]
-"""Rising global indices, for each dimension."""
+from shardinit.torch._compat import local_of
 
 Segments = list[range]
 """Along one dimension, the global indices that a local tensor holds, in its own order."""
-
-
-def is_dtensor(tensor: object) -> bool:
-    """Importing DTensor takes a second, and nobody has one who has not imported it."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local_of(tensor: Any) -> torch.Tensor:
-    local: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
-    return local
-
-
-def whole(shape: Sequence[int]) -> Region:
-    return tuple(map(range, shape))
-
-
-def pieces(tensor: Any, region: Region) -> Iterator[tuple[torch.Tensor, Region]]:
-    """Views of the local tensor that together hold its part of `region`, each with its indices."""
-    local = local_of(tensor).detach()
-    if not is_dtensor(tensor) and region == whole(local.shape):
-        yield local, region
-        return
-    held = _segments(tensor) if is_dtensor(tensor) else [[each] for each in whole(tensor.shape)]
-    if held is None:
-        return
-    overlaps = [list(_overlaps(*each)) for each in zip(held, region, strict=True)]
-    for choice in itertools.product(*overlaps):
-        yield local[tuple(part for part, _ in choice)], tuple(indices for _, indices in choice)
-
-
-def _overlaps(segments: Segments, wanted: range) -> Iterator[tuple[slice, range]]:
-    position = 0
-    for segment in segments:
-        first, last = (
-            len(range(wanted.start, end, wanted.step)) for end in (segment.start, segment.stop)
-        )
-        if common := wanted[first:last]:
-            shift = position - segment.start
-            yield slice(common[0] + shift, common[-1] + shift + 1, common.step), common
-        position += len(segment)
 
 
 def _chunk(segments: Segments, count: int, index: int) -> Segments:
@@ -90,7 +43,7 @@ def _as_fsdp_cuts(length: int, cuts: list[Cut]) -> Segments | None:
     return _in_mesh_order(length, cuts)
 
 
-def _segments(tensor: Any) -> list[Segments] | None:
+def segments_of(tensor: Any) -> list[Segments] | None:
     """For each dimension; None on a rank that is not in the mesh."""
     mesh = tensor.device_mesh
     coordinate = mesh.get_coordinate()

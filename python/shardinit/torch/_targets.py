@@ -1,126 +1,198 @@
-"""A model's tensors, each with its name and the writes that it has been promised."""
+"""A model's tensors, each with its name, its shard and what decides its values."""
 
-import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
+from torch.nn import Module
 
-from shardinit import Distribution, TensorPlan
-from shardinit.torch import _init, _placements, _regions
-from shardinit.torch._placements import Region
+from shardinit import Constant, Distribution, _rules
+from shardinit.torch import _compat, _seeds, _shards, _slots, _watch
+from shardinit.torch._names import Names
+from shardinit.torch._recipe import Recipe
+from shardinit.torch._shards import Shard
+from shardinit.torch._slots import Kind, Slot
+from shardinit.torch._watch import Binding
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Target:
-    """One parameter or buffer, however many modules share it.
-
-    Fills are put off until something reads the tensor or the model is done. So when a module's
-    default is overwritten by the model's own scheme, only the second is computed.
-    """
+    """One tensor, however many modules share it."""
 
     name: str
     tensor: torch.Tensor
-    slots: list[tuple[torch.nn.Module, str]]
-    is_parameter: bool
-    distribution: Distribution | None = None
-    ruled: bool = False
-    read_unwritten: bool = False
-    _written: list[Region] = field(default_factory=list)
-    _pending: list[Callable[[], object]] = field(default_factory=list)
+    slots: list[Slot]
+    local: torch.Tensor
+    """What this rank holds; or, if the model's code gave the tensor other data, those."""
+    shard: Shard | None = None
+    binding: Binding | None = None
+    fault: str | None = None  # why the binding's recipe does not hold
+    is_kept: bool = False
+    rule: Distribution | None = None
+    last_resort: Distribution | None = None  # a catch-all rule, unless its own code writes it
+    recipe: Recipe | None = None
+    is_guessed: bool = False
 
     @property
-    def whole(self) -> Region:
-        return _placements.whole(self.tensor.shape)
+    def kind(self) -> Kind:
+        return self.slots[0].kind
 
     @property
-    def is_untouched(self) -> bool:
-        return not self._written and self.tensor.numel() > 0
+    def is_real(self) -> bool:
+        return not self.local.is_meta
 
     @property
-    def is_initialized(self) -> bool:
-        return _regions.cover(self._written, self.tensor.shape)
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.local.shape) if self.shard is None else self.shard.global_shape
 
-    @functools.cached_property
-    def stand_in(self) -> torch.Tensor:
-        """A DTensor's global shape without memory, on which its views are worked out."""
-        return torch.empty(self.tensor.shape, dtype=self.tensor.dtype, device="meta")
+    @property
+    def is_decided(self) -> bool:
+        """Whether it is beyond the reach of the model's code."""
+        return self.is_kept or self.rule is not None
 
-    def current(self) -> Any:
-        """What the first owner holds now."""
-        module, attribute = self.slots[0]
-        return getattr(module, attribute, None)
+    @property
+    def was_recorded_as_shard(self) -> bool:
+        return self.recipe is not None and self.recipe.view.layout.shape != self.shape
 
-    def put(self, tensor: Any) -> None:
-        """Gives every owner this tensor."""
-        self.tensor = tensor
-        for module, attribute in self.slots:
-            store: Any = module._parameters if self.is_parameter else module._buffers
-            store[attribute] = tensor
 
-    def write(
-        self, region: Region, action: Callable[[], object] | None, dist: Distribution | None = None
-    ) -> None:
-        """Notes that `region` is overwritten: later, by `action`, or else by the caller."""
-        if region == self.whole:
-            self._written, self._pending, self.distribution = [], [], dist
-        self._written.append(region)
-        if action is not None:
-            self._pending.append(action)
+def targets_of(named: Sequence[tuple[str, Module]], names: Names, keeps: bool) -> list[Target]:
+    """Parameters, buffers and then attributes, in the model's order. With `keeps`, those that have
+    values are to stay as they are."""
+    targets = []
+    for tensor, slots in _slots.tensors(named).values():
+        target = Target(slots[0].path, tensor, slots, _shards.local_of(tensor))
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{target.name!r} is lazy: run the model on meta inputs first")
+        target.is_kept = target.is_real and (
+            keeps or (target.kind is not Kind.PARAMETER and not is_plain(target.local))
+        )
+        if not target.is_kept:
+            _check_writable(target)
+        with _rules.naming(target.name):
+            target.shard = _shard_of(target)
+        if not target.is_kept:
+            _bind(target)
+        targets.append(target)
+    _name(targets, names)
+    return targets
 
-    def flush(self) -> None:
-        while self._pending:
-            self._pending.pop(0)()
 
-    def plan(self) -> TensorPlan:
-        tensor = self.tensor
-        shapes = tuple(tensor.shape), tuple(_placements.local_of(tensor).shape)
-        return TensorPlan(
-            self.name, *shapes, _init.dtype_name(tensor), tensor.element_size(), self.distribution
+def is_plain(tensor: torch.Tensor) -> bool:
+    has_own_memory = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return has_own_memory and tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def _shard_of(target: Target) -> Shard | None:
+    try:
+        return _shards.shard_of(target.tensor, target.slots[0].module)
+    except ValueError:
+        if not target.is_kept:
+            raise
+        return Shard(tuple(target.tensor.shape), tuple(target.local.shape), ())  # unreadable
+
+
+def _check_writable(target: Target) -> None:
+    if not is_plain(target.local):
+        raise TypeError(
+            f"{target.name!r} is sparse, quantized or a {type(target.local).__name__}, with no "
+            "dense memory of its own to fill: convert it after materialize"
+        )
+    if _compat.is_flattened_by_fsdp1(target.tensor):
+        raise ValueError(
+            f"FSDP1 has flattened {target.name!r}: materialize a deferred model while it is "
+            "wrapped, with param_init_fn=lambda unit: materialize(unit, key, only_missing=True)"
         )
 
 
-def targets_of(model: torch.nn.Module, prefix: str, aliases: Mapping[str, str]) -> list[Target]:
-    """Parameters, then buffers, in the model's order. A tied tensor has its first name."""
-    found: dict[int, Target] = {}
-    for store in ("_parameters", "_buffers"):
-        for path, module in model.named_modules(prefix=prefix, remove_duplicate=False):
-            for attribute, tensor in getattr(module, store).items():
-                if tensor is None:
-                    continue
-                name = without_wrappers(f"{path}.{attribute}")
-                if torch.nn.parameter.is_lazy(tensor):
-                    raise ValueError(f"{name!r} is lazy: run the model on meta inputs first")
-                target = Target(aliases.get(name, name), tensor, [], store == "_parameters")
-                found.setdefault(id(tensor), target).slots.append((module, attribute))
-    return list(found.values())
+def _bind(target: Target) -> None:
+    """Finds a tensor's recording: on the tensor itself, or else in the modules that hold it."""
+    tensor, binding = target.tensor, _watch.binding_of(target.tensor)
+    is_replaced = False
+    if binding is None:
+        records = [(_slots.record_of(slot.module), slot.attribute) for slot in target.slots]
+        held = [record.bindings.get(name) for record, name in records if record is not None]
+        if not (candidates := list(dict.fromkeys(filter(None, held)))):
+            return
+        if _compat.is_dtensor(tensor):
+            sources = [each for each in candidates if each.was_read or not each.is_watched]
+        else:
+            is_explained = target.is_real or target.shard is not None
+            sources = [each for each in candidates if is_explained or not each.is_watched]
+        binding, is_replaced = (sources or candidates)[0], len(sources) != 1
+
+    target.binding = binding
+    target.fault = _seeds.fault_of(binding, tensor, target.shape, tuple(target.local.shape))
+    if target.fault is None and is_replaced:
+        target.fault = _seeds.changed_since("replaced")
+    if target.fault is None:
+        target.recipe = binding.recipe
 
 
-# Activation checkpointing and torch.compile wrap a module, which must not change its weights.
-_WRAPPERS = frozenset({"_checkpoint_wrapped_module", "_orig_mod"})
+def _name(targets: list[Target], names: Names) -> None:
+    def own_names() -> list[str]:
+        return [
+            each.slots[0].path
+            if each.binding is None
+            else names.unaliased(each.binding.recording, each.binding.name)
+            for each in targets
+        ]
+
+    def clashes(chosen: list[str]) -> list[str]:
+        """The names that tensors of different recordings, or of none, would share."""
+        sources: dict[str, object] = {}
+        return [
+            name
+            for name, each in zip(chosen, targets, strict=True)
+            for source in [each.binding and each.binding.recording]
+            if not each.is_kept and sources.setdefault(name, source) is not source
+        ]
+
+    chosen = own_names()
+    if clashes(chosen):
+        names.follow_paths()
+        chosen = own_names()
+        if repeated := clashes(chosen):
+            raise ValueError(
+                f"tensors of different origins are named {_rules.listed(repeated)}, and would be "
+                "equal: put the model together inside one deferred call"
+            )
+
+    first_with: dict[str, Binding | None] = {}
+    known: dict[str, str] = {}
+    for target, name in zip(targets, chosen, strict=True):
+        # A layer that was copied since has its original's recording, but a name of its own.
+        if first_with.setdefault(name, target.binding) is not target.binding:
+            name = target.slots[0].path
+        target.name = names.alias(name)
+        known |= {slot.path: target.name for slot in target.slots} | {name: target.name}
+    names.check_aliases(known)
 
 
-def without_wrappers(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part and part not in _WRAPPERS)
-
-
-def allocate(model: torch.nn.Module, targets: list[Target], device: torch.device) -> None:
-    """`to_empty` for the meta tensors alone, keeping ties and the attributes set on parameters."""
-    made: dict[int, torch.Tensor] = {}
-
-    def real(tensor: torch.Tensor) -> torch.Tensor:
-        if not _placements.local_of(tensor).is_meta:
-            return tensor
-        if _placements.is_dtensor(tensor):  # _apply swaps these in place, which keeps their ties
-            return torch.empty_like(tensor, device=device)
-        if id(tensor) not in made:
-            made[id(tensor)] = torch.empty_like(tensor, device=device)
-        return made[id(tensor)]
-
-    attributes = [dict(vars(target.tensor)) for target in targets]
-    # FSDP2 overrides _apply, to point its own records at the new memory.
-    model._apply(real)
-    for target, kept in zip(targets, attributes, strict=True):
-        target.put(target.current())
-        vars(target.tensor).update(kept | vars(target.tensor))
+def apply_rules(
+    targets: list[Target], rules: _rules.Rules, *, must_cover: bool, counts_kept: bool
+) -> None:
+    """With `counts_kept`, a rule that matches only kept tensors does not count as unused."""
+    rules = list(rules.items() if hasattr(rules, "items") else rules)
+    exact = {rule[0] for rule in rules if isinstance(rule[0], str)}
+    eligible = [
+        each
+        for each in targets
+        if (counts_kept or not each.is_kept)
+        and (each.kind is not Kind.ATTRIBUTE or each.name in exact)
+    ]
+    required = [
+        each.name
+        for each in eligible
+        if must_cover and each.kind is Kind.PARAMETER and not each.is_kept
+    ]
+    matched = _rules.first_rules(rules, [each.name for each in eligible], required)
+    for target in eligible:
+        if target.is_kept or (rule := matched.get(target.name)) is None:
+            continue
+        is_noise = rule.is_catch_all and not isinstance(rule.dist, Constant)
+        if target.kind is Kind.PARAMETER or not is_noise:
+            target.rule = rule.dist
+        elif target.recipe is not None and not target.recipe.steps:
+            target.rule = rule.dist
+        elif target.binding is None and not target.is_real:
+            target.last_resort = rule.dist

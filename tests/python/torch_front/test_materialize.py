@@ -13,7 +13,7 @@ import shardinit.torch as st
 import transformer
 from bitwise import assert_same_bits
 from processes import run_code
-from shardinit.torch import _init
+from shardinit.torch import _kernels
 from transformer import on_meta
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -79,8 +79,8 @@ def test_a_channels_last_weight_keeps_its_format_and_its_values():
 
 def test_init_fn_follows_the_defaults_and_only_the_last_fill_is_computed(monkeypatch):
     fills = []
-    fill_region = _init.fill_region
-    monkeypatch.setattr(_init, "fill_region", lambda *a: (fills.append(a), fill_region(*a)))
+    fill = _kernels.fill
+    monkeypatch.setattr(_kernels, "fill", lambda *a: (fills.append(a), fill(*a)))
 
     def init_fn(module):
         if isinstance(module, nn.Linear):
@@ -145,15 +145,27 @@ def test_a_parameter_left_without_values_is_an_error_that_names_it(words, reset)
 @pytest.mark.parametrize(
     "reset",
     [
-        lambda self: nn.init.orthogonal_(self.weight),
         lambda self: self.weight.exponential_(),
-        lambda self: self.weight.copy_(torch.randn(6, 8) * 0.1),
-        lambda self: setattr(self.weight, "data", torch.randn(6, 8)),
+        lambda self: self.weight.copy_(torch.randint(9, (6, 8)) * 0.1),
+        lambda self: self.weight.copy_(torch.randint_like(self.weight, 9)),
+        lambda self: setattr(self.weight, "data", torch.randperm(48).view(6, 8).float()),
     ],
 )
 def test_a_fill_that_cannot_be_redirected_is_reported_and_still_repeats(reset):
     with pytest.warns(UserWarning, match="the random fill of 'weight' could not be redirected"):
         assert_same_bits(custom(reset), custom(reset))
+
+
+@pytest.mark.parametrize(
+    ("reset", "scale"),
+    [
+        (lambda self: self.weight.copy_(torch.randn(6, 8) * 0.5), 0.5),
+        (lambda self: setattr(self.weight, "data", torch.randn(6, 8)), 1),
+        (lambda self: setattr(self, "weight", nn.Parameter(torch.randn_like(self.other))), 1),
+    ],
+)
+def test_a_draw_into_a_temporary_has_the_key_of_the_tensor_that_it_reaches(reset, scale):
+    assert_same_bits(custom(reset), named("weight", si.Normal(), (6, 8)) * scale)
 
 
 def test_parameters_that_share_one_flat_storage_keep_their_own_names():
@@ -278,7 +290,7 @@ def test_progress_is_shown_and_ctrl_c_acts_between_tensors(capsys, monkeypatch):
 
     fills = []
     monkeypatch.setattr(
-        _init, "fill_region", lambda *a: (fills.append(a), signal.raise_signal(signal.SIGINT))
+        _kernels, "fill", lambda *a: (fills.append(a), signal.raise_signal(signal.SIGINT))
     )
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):

@@ -1,0 +1,198 @@
+"""All that is wrong with a request, or worth a warning, found before anything is written."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from torch.nn import Module
+
+from shardinit import Algorithm, _rules
+from shardinit.torch import _compat, _hugging_face, _kernels, _shards, _slots, _stacks
+from shardinit.torch._slots import Kind
+from shardinit.torch._tape import Draw, Foreign, Memory
+from shardinit.torch._targets import Target
+
+
+def _is_blank(target: Target) -> bool:
+    if target.recipe is not None:
+        return not target.recipe.is_written
+    if target.is_kept or math.prod(target.shape) == 0:
+        return False
+    return target.kind is Kind.PARAMETER or not target.is_real
+
+
+def _may_be_blank(target: Target) -> bool:
+    """A constructor may leave a cache empty, and a model may never use an attribute."""
+    return target.kind is Kind.ATTRIBUTE or (target.kind is Kind.BUFFER and bool(target.binding))
+
+
+def refuse(targets: Sequence[Target], algorithm: Algorithm) -> None:
+    """Raises alike on every rank."""
+    faults = [
+        (each.name, fault)
+        for each in targets
+        if (fault := each.fault or (each.recipe and each.recipe.unknown))
+    ]
+    if faults:
+        others = [name for name, _ in faults[1:]]
+        also = f" (and see {_rules.listed(others)})" if others else ""
+        raise ValueError(f"{faults[0][0]!r} {faults[0][1]}{also}")
+
+    if blank := [each for each in targets if _is_blank(each) and not _may_be_blank(each)]:
+        cure = "initialize it in the function that deferred calls"
+        if not all(each.binding for each in blank):
+            cure = (
+                "build the model with shardinit.torch.deferred(build) if its constructor does, "
+                "give the module a reset_parameters method"
+            )
+        raise ValueError(
+            f"nothing initializes all of {_rules.listed([each.name for each in blank])}: {cure}, "
+            "or cover it with init_fn or a rule"
+        )
+
+    for target in targets:
+        if target.recipe is None:
+            continue
+        if target.recipe.blanks:
+            source = target.recipe.blanks[0].name
+            raise ValueError(
+                f"the model's code reads {repr(source) if source else 'an empty tensor'} before "
+                f"anything initializes it, to compute {target.name!r}: mend that, or give it a rule"
+            )
+        for step in target.recipe.steps:
+            if isinstance(step, Draw):
+                _check_draw(target, step, algorithm)
+
+
+def _check_draw(target: Target, draw: Draw, algorithm: Algorithm) -> None:
+    assert draw.numbering is not None
+    shape = draw.numbering.shape
+    try:
+        _kernels.check(draw.dist, shape, draw.writes[0].dtype, draw.algorithm or algorithm)
+    except (TypeError, ValueError):
+        with _rules.naming(target.name):
+            raise
+    if target.was_recorded_as_shard and shape != target.shape:
+        is_settled = draw.was_looked_at or (draw.key is not None and draw.stock is not None)
+        if is_settled or shape != tuple(target.local.shape):
+            raise ValueError(
+                f"{target.name!r} is a shard of {target.shape}, and its draw of shape {shape} "
+                "would be the same on every rank: draw the whole tensor or the whole shard, "
+                "without looking at the values, or give it a rule"
+            )
+
+
+def warnings(targets: Sequence[Target], only_missing: bool | None) -> Iterator[str]:
+    if only_missing is None:
+        yield from _about_real_tensors(targets)
+
+    foreign = {
+        each.name: step.invocation.operator
+        for each in targets
+        for step in (each.recipe.steps if each.recipe and not each.recipe.is_local else ())
+        if isinstance(step, Foreign)
+    }
+    if foreign:
+        operators = ", ".join(dict.fromkeys(map(str, foreign.values())))
+        yield (
+            f"the random fill of {_rules.listed(foreign)} could not be redirected ({operators}), "
+            "so each rank computes all of it with PyTorch's generator, seeded from the key. Its "
+            "numbers may change with PyTorch's release: give it a rule"
+        )
+
+    blank = [each for each in targets if _is_blank(each)]
+    if names := [each.name for each in blank if each.recipe is None]:
+        yield (
+            f"nothing initializes {_rules.listed(names)}, so it stays on meta: build the model "
+            "with shardinit.torch.deferred(build), or set it afterwards"
+        )
+    if names := [each.name for each in blank if each.kind is Kind.BUFFER]:
+        yield (
+            f"the constructor leaves {_rules.listed(names)} empty, so it is zero: if that is "
+            "meant, give it the rule Constant(0)"
+        )
+    if names := [each.name for each in targets if _got_last_resort(each)]:
+        yield (
+            f"only a catch-all rule initializes the buffer {_rules.listed(names)}, so it is noise: "
+            "build the model with shardinit.torch.deferred(build), or name it in a rule"
+        )
+    if names := _with_local_fans(targets):
+        yield (
+            f"the constructor scaled {_rules.listed(names)} by the fans of a shard, which are not "
+            "those of the unsplit weight: initialize it in init_fn, which sees the global shape, "
+            "or give it a rule"
+        )
+
+
+def _got_last_resort(target: Target) -> bool:
+    steps = target.recipe.steps if target.recipe and target.last_resort else ()
+    return any(isinstance(step, Draw) and step.dist is target.last_resort for step in steps)
+
+
+def _about_real_tensors(targets: Sequence[Target]) -> Iterator[str]:
+    stored = [each for each in targets if each.kind is not Kind.ATTRIBUTE]
+    was_real = [each for each in stored if not _shards.local_of(each.tensor).is_meta]
+    overwritten = [each.name for each in was_real if each.recipe and each.kind is Kind.PARAMETER]
+    if overwritten and len(was_real) < len(stored):
+        yield (
+            f"the model is partly on meta, yet {_rules.listed(overwritten, 5)} already have values "
+            "and will be overwritten: pass only_missing=True to keep them, or only_missing=False "
+            "if this is meant"
+        )
+
+    def was_emptied(target: Target) -> bool:
+        slot = target.slots[0]
+        record = _slots.record_of(slot.module)
+        binding = record and record.bindings.get(slot.attribute)
+        return bool(binding and binding.was_emptied and not _compat.version(target.tensor))
+
+    kept = [each for each in stored if each.is_kept]
+    if doubtful := kept if len(kept) == len(stored) else list(filter(was_emptied, kept)):
+        yield (
+            f"{_rules.listed([each.name for each in doubtful], 5)} are not on meta any more, and "
+            "are left as they are: after to_empty, or to draw them again, pass only_missing=False; "
+            "if they were loaded, pass only_missing=True"
+        )
+
+
+def _fan(shape: tuple[int, ...], mode: str) -> int:
+    return shape[1 if mode == "fan_in" else 0] * math.prod(shape[2:])
+
+
+def _with_local_fans(targets: Sequence[Target]) -> list[str]:
+    shards: dict[Memory, Target] = {
+        each.recipe.view.memory: each
+        for each in targets
+        if each.recipe is not None and each.shard is not None and each.was_recorded_as_shard
+    }
+
+    def is_off(draw: Draw) -> bool:
+        if draw.fans is None or (shard := shards.get(draw.fans.memory)) is None:
+            return False
+        local = tuple(shard.local.shape)
+        return any(_fan(local, mode) != _fan(shard.shape, mode) for mode in draw.fans.modes)
+
+    return [
+        each.name
+        for each in (targets if shards else ())
+        if each.recipe and any(isinstance(s, Draw) and is_off(s) for s in each.recipe.steps)
+    ]
+
+
+def naming_warnings(
+    named: Sequence[tuple[str, Module]], prefix: str, has_aliases: bool, has_scheme: bool
+) -> Iterator[str]:
+    """About a part of a model that may not get the weights that it has in the whole."""
+    root = named[0][1]
+    record = _slots.record_of(root)
+    built_alone = record is not None and not record.path
+    if prefix and built_alone and not has_scheme and _hugging_face.is_part_of_a_model(root):
+        yield (
+            f"{type(root).__name__} was built alone, without the initialization that its model "
+            "gives it: build the whole model with deferred, and keep this part of it"
+        )
+    local = [path for path, module in named if _stacks.is_numbered_locally(path, module)]
+    if local and not has_aliases and not prefix:
+        yield (
+            f"Megatron gives {_rules.listed(local, 3)} names that other ranks use for other "
+            "layers or experts, so their weights would be equal: pass aliases with the global names"
+        )

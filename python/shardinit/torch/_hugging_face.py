@@ -1,0 +1,51 @@
+"""What the constructor of a transformers model does after its modules' defaults."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch.nn import Module
+
+from shardinit.torch._slots import Slot, join
+
+Scheme = Callable[[Module], object]
+
+_INITIALIZED = "_is_hf_initialized"
+
+
+def scheme_of(module: Module) -> Scheme | None:
+    """The function that a model applies to each of its modules."""
+    if any(each.__name__ == "PreTrainedModel" for each in type(module).__mro__):
+        return getattr(module, "_init_weights", None)
+    return None
+
+
+def is_part_of_a_model(module: Module) -> bool:
+    """Whether it is a layer that gets its initialization from the model round it."""
+    return type(module).__module__.startswith("transformers.") and scheme_of(module) is None
+
+
+def tied_afterwards(named: Sequence[tuple[str, Module]]) -> set[str]:
+    """The paths that are given another's tensor only after theirs has been initialized."""
+    return {
+        join(path, name)
+        for path, module in named
+        for name in vars(module).get("all_tied_weights_keys") or ()
+    }
+
+
+def late_slots(slots: Sequence[Slot], paths: set[str]) -> list[Slot]:
+    """Those of a tensor's slots, provided that the tensor's first home is here too."""
+    early = {(id(slot.module), slot.attribute) for slot in slots if slot.path not in paths}
+    return [slot for slot in slots if early and (id(slot.module), slot.attribute) not in early]
+
+
+@contextlib.contextmanager
+def not_marked_as_loaded(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """A scheme skips what `from_pretrained` has marked, which would leave PyTorch's defaults."""
+    marked = [each for each in tensors if vars(each).pop(_INITIALIZED, False)]
+    try:
+        yield
+    finally:
+        for each in marked:
+            setattr(each, _INITIALIZED, True)

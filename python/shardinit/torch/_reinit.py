@@ -1,0 +1,310 @@
+"""Records `reset_parameters`, a model's scheme and `init_fn`, over what the tensors already are."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch.nn import Module
+
+from shardinit.torch import _compat, _disguise, _hugging_face, _seeds, _shards, _slots, _tape
+from shardinit.torch._disguise import Disguise
+from shardinit.torch._labels import Labeller
+from shardinit.torch._names import Names
+from shardinit.torch._recipe import Recipe
+from shardinit.torch._record import Recorder
+from shardinit.torch._replay import Keys
+from shardinit.torch._shards import Shard
+from shardinit.torch._slots import Kind, Snapshot
+from shardinit.torch._stand_ins import StandIn
+from shardinit.torch._storages import META, Storages, is_small_constant
+from shardinit.torch._tape import Label, Memory, Unknown, Values, View
+from shardinit.torch._targets import Target, is_plain
+
+InitFn = Callable[[Module], object]
+
+_RECORDED_AS_SHARD = (
+    "was recorded as a shard alone, so init_fn must overwrite all of it or leave it: move that "
+    "step inside the function that deferred calls"
+)
+
+
+def is_needed(targets: Sequence[Target], init_fn: InitFn | None) -> bool:
+    return init_fn is not None or any(map(_awaits_defaults, targets))
+
+
+def _awaits_defaults(target: Target) -> bool:
+    if target.is_decided or target.binding is not None:
+        return False
+    return target.kind is Kind.PARAMETER or not target.is_real
+
+
+def _children_first(
+    module: Module, path: str, scheme: InitFn | None
+) -> Iterator[tuple[str, Module, InitFn | None]]:
+    """Each module, with the scheme of the nearest Hugging Face model round it."""
+    scheme = _hugging_face.scheme_of(module) or scheme
+    for name, child in module.named_children():
+        yield from _children_first(child, _slots.child_path(path, name), scheme)
+    yield path, module, scheme
+
+
+class Reinit:
+    """Does what the constructors did: every module's defaults, then one scheme over them all."""
+
+    def __init__(
+        self,
+        named: Sequence[tuple[str, Module]],
+        targets: list[Target],
+        names: Names,
+        keys: Keys,
+        device: torch.device,
+        is_dry: bool,
+    ) -> None:
+        self._named, self._names, self._keys = named, names, keys
+        self._device, self._is_dry = device, is_dry
+        self._given = targets
+        self._targets = [each for each in targets if is_plain(each.local)]
+        self._labeller = Labeller()
+        self._storages = Storages(self._look, is_dry)
+        self._recorder = Recorder(self._storages)
+        self._disguise = Disguise(self._recorder, adopt=lambda tensor: None)
+        self._views: dict[Target, View] = {}
+        self._stand_ins: dict[Target, StandIn] = {}
+        self._held: dict[Values, Target] = {}
+        self._path = ""  # of the module whose code is running
+        self.notes: list[str] = []
+
+    def run(self, init_fn: InitFn | None, snapshot: Snapshot) -> list[Target]:
+        """Gives the targets their recipes, and returns them with those that the code has added."""
+        with _compat.plain():
+            for target in self._targets:
+                self._seed(target)
+            tensors = [each.tensor for each in self._targets]
+            versions = _compat.keeping_versions([*tensors, *[t.local for t in self._targets]])
+        start = _tape.now()
+        root, model = self._named[0]
+        modules = list(_children_first(model, root, None))
+        unloaded = [each.tensor for each in self._targets if not each.is_kept]
+        with (
+            versions,
+            _hugging_face.not_marked_as_loaded(unloaded),
+            torch.no_grad(),
+            _disguise.recording(self._disguise, self._device) as self.notes,
+        ):
+            self._run_defaults(modules, with_schemes=init_fn is None)
+            if init_fn is not None:
+                self._close(lambda target: target.is_decided)
+                self._recorder.fuses_inverse_cdf = any(each.binding for each in self._targets)
+                for path, module, _ in modules:
+                    self._call(path, module, init_fn, module)
+        for generator, state in self._recorder.generators.items() if self._is_dry else ():
+            generator.set_state(state)
+        with _compat.plain():
+            return self._finish(start, snapshot, is_guess=init_fn is None)
+
+    def close(self) -> None:
+        """The tape and this object are full of cycles, which must not keep weights alive."""
+        for view in self._views.values():
+            view.memory.writes.clear()
+        self._storages.before_use.clear()
+        vars(self).clear()
+
+    def _look(self, recipe: Recipe) -> Keys:
+        self._labeller.label_look(_slots.join(self._path, "<temporary>"), recipe)
+        return self._keys
+
+    def _seed(self, target: Target) -> None:
+        """Puts on the tape what a tensor holds before any code runs."""
+        device = target.local.device if target.is_real else self._device
+        if target.shard is None:
+            view = self._storages.add(target.local, device)
+            self._storages.given.add(view.memory)
+        else:
+            self._stand_ins[target] = StandIn(target, self._disguise, device)
+            view = self._stand_ins[target].whole
+        self._views[target] = view
+        self._disguise.protected.add(id(target.tensor))
+        view.memory.name = view.memory.name or target.name
+        self._labeller.own(target.name, view)
+
+        if (dist := target.rule or target.last_resort) is not None:
+            _seeds.rule(view, self._keys.of_label(Label(None, target.name, 0)), dist)
+        elif target.was_recorded_as_shard:
+            _tape.append(Unknown(view, _RECORDED_AS_SHARD))
+        elif (binding := target.binding) is not None:
+            _seeds.continue_recording(view, binding, target.fault)
+            self._labeller.inherit(target.name, binding.recording.draws.get(binding.name, ()))
+        elif target.is_real and (target.is_kept or target.kind is not Kind.PARAMETER):
+            held = Values(
+                view, _shards.pieces(target.local, target.shard or Shard.whole(target.shape))
+            )
+            self._held[held] = target
+            _tape.append(held)
+
+    def _close(self, is_closed: Callable[[Target], bool]) -> None:
+        """A memory that several tensors share stays open if one of them is."""
+        open_ones = {view.memory for each, view in self._views.items() if not is_closed(each)}
+        for view in self._views.values():
+            view.memory.is_closed = view.memory not in open_ones
+
+    def _call(self, path: str, module: Module, code: Callable[..., object], *args: Module) -> None:
+        self._path = path
+        try:
+            code(*args)
+        except Exception as error:
+            error.add_note(f"while initializing module {path!r} ({type(module).__name__})")
+            raise
+
+    def _run_defaults(
+        self, modules: Sequence[tuple[str, Module, InitFn | None]], with_schemes: bool
+    ) -> None:
+        def is_closed(target: Target) -> bool:
+            return target.is_decided or target.binding is not None
+
+        self._close(is_closed)
+        self._recorder.fuses_inverse_cdf = False  # Unrecorded, that chain has always run as it is.
+        wanted = {
+            slot.module for each in self._targets if not is_closed(each) for slot in each.slots
+        }
+        for _, module, _ in modules:
+            if not wanted.isdisjoint(module.children()):
+                wanted.add(module)
+        modules = [each for each in modules if each[1] in wanted]
+
+        with self._untied() as borrowers:
+            for path, module, _ in modules:
+                if (reset := _compat.default_initializer(module)) is not None:
+                    with self._sparing(borrowers.get(module, ())):
+                        self._call(path, module, reset)
+            for path, module, scheme in modules if with_schemes else ():
+                if scheme is not None and module in wanted:
+                    wanted.remove(module)
+                    self._call(path, module, scheme, module)
+        for target in filter(is_closed, self._targets):
+            self._put_back(target)
+
+    @contextlib.contextmanager
+    def _untied(self) -> Iterator[dict[Module, list[Target]]]:
+        """Takes back the ties that a Hugging Face model makes after its initialization, and gives
+        the modules that hold another's tensor all the same."""
+        paths = _hugging_face.tied_afterwards(self._named)
+        borrowers: dict[Module, list[Target]] = defaultdict(list)
+        untied = []
+        for target in (each for each in self._targets if len(each.slots) > 1):
+            late = _hugging_face.late_slots(target.slots, paths)
+            for slot in late:
+                spare = torch.empty(target.shape, dtype=target.local.dtype)
+                slot.store[slot.attribute] = torch.nn.Parameter(spare, requires_grad=False)
+                untied.append((slot, target.tensor))
+            owners = dict.fromkeys(slot.module for slot in target.slots if slot not in late)
+            for module in list(owners)[1:]:
+                borrowers[module].append(target)
+        yield borrowers
+        for slot, tensor in untied:
+            slot.store[slot.attribute] = tensor
+
+    @contextlib.contextmanager
+    def _sparing(self, borrowed: Sequence[Target]) -> Iterator[None]:
+        """A module's defaults went to a tensor of its own, before it was tied to another's."""
+        stand_ins = self._disguise.stand_ins
+        spared = [each.tensor for each in borrowed if self._views[each].memory.writes]
+        before = {id(each): stand_ins[id(each)] for each in spared if id(each) in stand_ins}
+        for tensor in spared:
+            stand_ins[id(tensor)] = tensor, tensor.clone()
+        yield
+        for tensor in spared:
+            stand_ins.pop(id(tensor), None)
+        stand_ins.update(before)
+
+    def _put_back(self, target: Target) -> None:
+        for slot in target.slots:
+            if "." not in slot.attribute:
+                slot.store[slot.attribute] = target.tensor
+        if target.shard is None:
+            self._disguise.stand_ins.pop(id(target.tensor), None)
+
+    def _finish(self, start: int, snapshot: Snapshot, is_guess: bool) -> list[Target]:
+        targets = self._follow_assignments() if snapshot.has_changed() else self._given
+        for target in targets:
+            if target in self._views and not target.is_decided:
+                self._settle(target, start, is_guess)
+        recipes = [(each.name, each.recipe) for each in targets if each.recipe is not None]
+        self._labeller.label(recipes)
+
+        # Old values that something still needs must outlast the writes.
+        for _, recipe in recipes:
+            for step in recipe.steps:
+                if isinstance(step, Values) and (owner := self._held.pop(step, None)):
+                    if owner.recipe is not None and not self._is_dry:
+                        step.pieces = [(piece.clone(), index) for piece, index in step.pieces]
+
+        self._disguise.stand_ins.clear()
+        owned: set[Memory] = {recipe.view.memory for _, recipe in recipes}
+        self._storages.release_strays(
+            owned, lambda recipe: not self._is_dry or is_small_constant(recipe)
+        )
+        return targets
+
+    def _settle(self, target: Target, start: int, is_guess: bool) -> None:
+        view, stand_in = self._views[target], self._stand_ins.get(target)
+        if stand_in is not None:
+            stand_in.check(start)
+        if stand_in is not None and stand_in.is_local:
+            final = stand_in.local
+        else:
+            current = self._disguise.in_place_of(target.tensor)
+            final = self._storages.view(current)
+            if final != view and stand_in is None:
+                target.local = (
+                    current if current.is_meta else torch.empty_like(current, device=META)
+                )
+            elif final.layout.shape != view.layout.shape:
+                raise ValueError(
+                    f"the model's code reshapes the sharded {target.name!r} from {target.shape} to "
+                    f"{final.layout.shape}: do that before sharding"
+                )
+        if final != view:
+            self._labeller.own(target.name, final)
+        elif not _tape.was_written(view, start) and target.last_resort is None:
+            return
+        target.recipe, target.fault = Recipe(final, _tape.now()), None
+        target.is_guessed = is_guess
+
+    def _follow_assignments(self) -> list[Target]:
+        """The targets, after code has put other tensors in the modules."""
+        known = {id(each.tensor): each for each in self._given}
+        names = {}
+        for target in self._targets:
+            slot = target.slots[0]
+            current = slot.store.get(slot.attribute, target.tensor)
+            names[slot.module, slot.attribute] = target.name
+            if current is target.tensor:
+                continue
+            is_new = isinstance(current, torch.Tensor) and id(current) not in known
+            if target.is_decided:
+                self._put_back(target)
+            elif is_new and target.shard is not None and not _compat.is_dtensor(current):
+                self._disguise.stand_ins[id(target.tensor)] = target.tensor, current
+                self._put_back(target)
+
+        root, model = self._named[0]
+        targets = []
+        for tensor, slots in _slots.tensors(_slots.modules(model, root)).values():
+            if (found := known.get(id(tensor))) is None:
+                name = names.get((slots[0].module, slots[0].attribute))
+                found = Target(
+                    name or self._names.alias(slots[0].path),
+                    tensor,
+                    slots,
+                    _compat.local_of(tensor),
+                )
+                found.shard = _shards.shard_of(tensor) if _compat.is_dtensor(tensor) else None
+                if found.is_real:
+                    found.is_kept = True
+                else:
+                    view = self._storages.view(found.local)
+                    self._labeller.own(found.name, view)
+                    found.recipe = Recipe(view, _tape.now())
+            targets.append(found)
+        return targets

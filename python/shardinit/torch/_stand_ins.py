@@ -1,0 +1,68 @@
+"""Lets initialization code work on a sharded tensor as on the whole."""
+
+import torch
+
+from shardinit.torch import _compat, _layouts, _tape
+from shardinit.torch._disguise import Disguise
+from shardinit.torch._layouts import row_major
+from shardinit.torch._storages import META
+from shardinit.torch._tape import Copy, Unknown
+from shardinit.torch._targets import Target
+
+_BEHIND_ITS_BACK = "reaches the memory of a shard through another tensor: use the parameter itself"
+
+
+class StandIn:
+    """A meta tensor of the global shape, which the code gets in a sharded tensor's place.
+
+    Code may also write a DTensor's local shard. From then on the shard alone counts, and DTensor
+    does the work.
+    """
+
+    def __init__(self, target: Target, disguise: Disguise, device: torch.device) -> None:
+        self._target, self._disguise = target, disguise
+        storages = disguise.storages
+        whole = torch.empty(target.shape, dtype=target.local.dtype, device=META)
+        self.whole, self.local = storages.add(whole, device), storages.add(target.local, device)
+        storages.given.update((self.whole.memory, self.local.memory))
+        disguise.stand_ins[id(target.tensor)] = target.tensor, whole
+        self._tensor = whole
+        self._copied_at: int | None = None  # how many writes the whole had then
+        self.is_local = False
+        if _compat.is_dtensor(target.tensor):
+            storages.before_use[self.local.memory] = self._before_local_use
+        else:
+            _tape.append(Unknown(self.local, _BEHIND_ITS_BACK))
+
+    def _before_local_use(self, is_write: bool) -> None:
+        if self.is_local:
+            return
+        whole, local = self.whole, self.local
+        local.memory.name, local.memory.is_closed = whole.memory.name, False
+        if self._copied_at != len(whole.memory.writes):
+            self._copied_at = len(whole.memory.writes)
+            assert self._target.shard is not None
+            order = row_major(local.layout.shape)
+            for part in self._target.shard.parts:
+                for positions, index in _layouts.translate(part, order, local.layout):
+                    _tape.append(
+                        Copy(local._replace(layout=positions), whole._replace(layout=index))
+                    )
+        local.memory.is_closed = whole.memory.is_closed
+        if is_write and not whole.memory.is_closed:
+            self.is_local = True
+            self._disguise.storages.before_use[whole.memory] = self._refuse
+            stand_ins = self._disguise.stand_ins
+            for each in [key for key, (_, whole) in stand_ins.items() if whole is self._tensor]:
+                del stand_ins[each]
+
+    def _refuse(self, is_write: bool) -> None:
+        raise ValueError(
+            f"the model's code uses a view of all of {self._target.name!r} after writing its local "
+            "shard: work on one or the other"
+        )
+
+    def check(self, start: int) -> None:
+        """Raises if code has written the shard's memory since, and the stand-in knows nothing."""
+        if not _compat.is_dtensor(self._target.tensor) and _tape.was_written(self.local, start):
+            raise ValueError(f"the code that initializes {self._target.name!r} {_BEHIND_ITS_BACK}")

@@ -1,0 +1,50 @@
+"""Replays a recording with PyTorch's own generator, which must give the eager model exactly."""
+
+import torch
+
+from shardinit.torch import _compat, _replay, _slots, _watch, _whole
+from shardinit.torch._deferred import Construction
+from shardinit.torch._recipe import Recipe
+from shardinit.torch._tape import Draw, Foreign
+
+
+def tensors(model):
+    """Parameters, buffers and tensor attributes, under each of their names."""
+    found = _slots.tensors(_slots.modules(model), search_all=True).values()
+    return {slot.path: tensor for tensor, slots in found for slot in slots}
+
+
+def record(build):
+    """The deferred model, and a function that computes its tensors as PyTorch would."""
+    construction = Construction()
+    model = construction.run(build)
+    bindings = {name: _watch.binding_of(tensor) for name, tensor in tensors(model).items()}
+    recipes = {name: binding.recipe for name, binding in bindings.items() if binding}
+    return model, lambda: _replay_as_pytorch(recipes, construction.recorder.random)
+
+
+def _replay_as_pytorch(recipes, random):
+    # Only the steps of the recipes run, and the other draws, to keep the generator in step.
+    steps = {step for recipe in recipes.values() for step in recipe.steps} | set(random)
+    for step in random:
+        steps.update(each for read in step.reads for each in Recipe(read, step.time).steps)
+    steps = sorted(steps, key=lambda step: step.time)
+    heap = _whole.Heap(steps, [recipe.view for recipe in recipes.values()])
+    source = _replay.Replay(_replay.Keys(None, "philox"))
+    with _compat.plain():
+        for step in steps:
+            if isinstance(step, Draw) and step.stock is not None:
+                step.stock(heap.tensor(step.writes[0]))
+                heap.release(step)
+            elif isinstance(step, Foreign):
+                heap.invoke(step.invocation)
+            else:
+                heap.run(step, source)
+        return {name: heap.tensor(recipe.view) for name, recipe in recipes.items()}
+
+
+def same_bits(first, second):
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    flat = (each.detach().resolve_conj().flatten().clone() for each in (first, second))
+    return torch.equal(*(each.view(torch.uint8) for each in flat))
