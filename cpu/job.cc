@@ -34,7 +34,7 @@ Job::Job(const detail::Work& work, InstructionSet set)
     : work_(work),
       kernels_(kernels_for(work.plan.values, set)),
       streaming_(work.bytes_in_copy() * work.copies >= kLeastStreamingBytes),
-      transposed_(is_transposed(work.plan.layout, size_of(work.plan.values.dtype))),
+      transposed_(is_transposed(work.plan.layout, size_of(work.dtype()))),
       task_size_(elements_in_task(element_count())),
       tasks_in_copy_(divide_up(work.plan.layout.count, task_size_)) {
   const detail::Layout& layout = work.plan.layout;
@@ -67,9 +67,9 @@ void Job::run(std::int64_t task) const {
   detail::Plan plan = work_.plan;
   plan.key = work_.key_of(copy);
   plan.layout.first_index = work_.first_index();
-  plan.layout.data += copy * work_.bytes_in_copy();
+  plan.layout.data += work_.offset_of(copy);
 
-  Writer writer(plan, kernels_, streaming_);
+  Writer writer(plan, work_.finish, kernels_, streaming_);
   if (transposed_) {
     writer.write_strip(strip(plan.layout, task));
   } else {

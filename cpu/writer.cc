@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/finish.h"
+
 namespace shardinit::cpu {
 namespace {
 
@@ -68,18 +70,20 @@ const std::byte* scatter(const std::byte* from, const Rows& rows, const detail::
 
 }  // namespace
 
-Writer::Writer(const detail::Plan& plan, const Kernels& kernels, bool streaming)
+Writer::Writer(const detail::Plan& plan, const detail::Finish& finish, const Kernels& kernels,
+               bool streaming)
     : plan_(plan),
       layout_(plan.layout),
+      finish_(finish),
       kernels_(kernels),
-      element_size_(size_of(plan.values.dtype)),
+      element_size_(size_of(finish.is_set ? finish.dtype : plan.values.dtype)),
       streaming_(streaming),
-      dense_(is_dense(layout_, element_size_)),
+      dense_(!finish.is_set && is_dense(layout_, element_size_)),
       whole_quads_(has_whole_quads(layout_)) {}
 
 void Writer::write_range(std::int64_t first, std::int64_t count) {
   Cursor cursor(layout_, first);
-  if (layout_.run().byte_stride == element_size_ &&
+  if (!finish_.is_set && layout_.run().byte_stride == element_size_ &&
       layout_.run().extent >= std::min(kLongRun, layout_.count)) {
     while (count > 0) {
       const Rows run = cursor.take(std::min(count, cursor.left_in_run()));
@@ -221,7 +225,7 @@ void Writer::generate_words(std::uint64_t* list_end) {
 }
 
 void Writer::transform_to(const std::uint32_t* words, std::byte* address, std::int64_t count) {
-  const std::int64_t body = count & -kernels_.step;
+  const std::int64_t body = finish_.is_set ? 0 : count & -kernels_.step;
   if (body > 0) kernels_.transform(plan_.values.coefficients, words, destination(address, body));
   if (body == count) return;
   transform_to_stage(words + body, count - body);
@@ -230,7 +234,9 @@ void Writer::transform_to(const std::uint32_t* words, std::byte* address, std::i
 }
 
 void Writer::transform_to_stage(const std::uint32_t* words, std::int64_t count) {
-  kernels_.transform(plan_.values.coefficients, words, {stage_, whole_steps(count)});
+  std::byte* const drawn = finish_.is_set ? unfinished_ : stage_;
+  kernels_.transform(plan_.values.coefficients, words, {drawn, whole_steps(count)});
+  if (finish_.is_set) apply(finish_, plan_.values.dtype, drawn, stage_, count);
 }
 
 std::int64_t Writer::whole_steps(std::int64_t count) const {

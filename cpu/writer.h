@@ -5,7 +5,7 @@
 
 #include "cpu/cursor.h"
 #include "cpu/kernels.h"
-#include "shardinit/detail/plan.h"
+#include "shardinit/detail/work.h"
 
 namespace shardinit::cpu {
 
@@ -13,7 +13,8 @@ namespace shardinit::cpu {
 /// to memory. All else passes through a tile on the stack, so that short runs fill whole vectors.
 class Writer {
  public:
-  Writer(const detail::Plan& plan, const Kernels& kernels, bool streaming);
+  Writer(const detail::Plan& plan, const detail::Finish& finish, const Kernels& kernels,
+         bool streaming);
 
   /// Writes `count` elements from position `first` on, in the layout's order.
   void write_range(std::int64_t first, std::int64_t count);
@@ -44,10 +45,11 @@ class Writer {
 
   const detail::Plan& plan_;
   const detail::Layout& layout_;
+  const detail::Finish& finish_;
   const Kernels& kernels_;
   std::int64_t element_size_;
   bool streaming_;
-  bool dense_;        ///< The layout's order is that of consecutive elements in memory.
+  bool dense_;        ///< The layout's order is that of memory, and kernels may store there.
   bool whole_quads_;  ///< Every run starts and ends with a quad.
 
   // Kernels work in whole steps, hence the slack. Zeroing these would cost a small fill more than
@@ -56,6 +58,7 @@ class Writer {
   alignas(kCacheLine) std::uint32_t words_[kTile * detail::kQuad + 2 * kMaxStep];
   alignas(kCacheLine) std::uint32_t ordered_words_[kTile + kMaxStep];
   alignas(kCacheLine) std::byte stage_[kTile * sizeof(double)];
+  alignas(kCacheLine) std::byte unfinished_[kTile * sizeof(float)];
 };
 
 }  // namespace shardinit::cpu

@@ -63,9 +63,8 @@ struct FillKernelOf {
 
 void launch(Work work, Stream stream) {
   if (work.plan.layout.count == 0 || work.copies == 0) return;
-  prefer_long_rows(work.plan.layout, work.plan.values.dtype);
-  enqueue(detail::visit_kernel(work.plan.values, FillKernelOf{}), choose_launch_shape(work), work,
-          stream);
+  prefer_long_rows(work.plan.layout, work.dtype());
+  enqueue(detail::visit_kernel(work, FillKernelOf{}), choose_launch_shape(work), work, stream);
 }
 
 void launch(const detail::Derivation& derivation, Stream stream) {

@@ -49,7 +49,7 @@ void prefer_long_rows(detail::Layout& layout, DType dtype) {
 
 LaunchShape choose_launch_shape(const Work& work) {
   const detail::Layout& layout = work.plan.layout;
-  const DType dtype = work.plan.values.dtype;
+  const DType dtype = work.dtype();
   const std::int64_t chunks = divide_up(layout.run().extent, elements_in_chunk(dtype));
   const std::int64_t rows = layout.rows().extent;
   const std::int64_t planes = plane_count(work);

@@ -7,8 +7,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "cuda/launch_shape.h"
+#include "shardinit/detail/finish.h"
 #include "shardinit/detail/scalar.h"
 #include "shardinit/detail/words.h"
 
@@ -33,9 +35,8 @@ struct alignas(kVectorBytes) Vector {
 template <class Tag, class Memory>
 class RunWriter {
  public:
-  SHARDINIT_PORTABLE RunWriter(const detail::Coefficients& coefficients, Key key, Lane lane,
-                               Memory memory)
-      : coefficients_(coefficients), key_(key), lane_(lane), memory_(memory) {}
+  SHARDINIT_PORTABLE RunWriter(const Work& work, Key key, Lane lane, Memory memory)
+      : work_(work), key_(key), lane_(lane), memory_(memory) {}
 
   /// Cuts the run at multiples of 2^32. Within a piece the counter's high word is constant, which
   /// takes half a round and all 64-bit arithmetic out of the inner loop.
@@ -56,7 +57,10 @@ class RunWriter {
   using Element = detail::Stored<Tag::kDType>;
 
   [[nodiscard]] SHARDINIT_PORTABLE float value_of(std::uint32_t word) const {
-    return detail::scalar::transform<Tag>(word, coefficients_);
+    if constexpr (std::is_same_v<Tag, detail::FinishTag<Tag::kAlgorithm, Tag::kDType>>)
+      return detail::finished_value(work_, word);
+    else
+      return detail::scalar::transform<Tag>(word, work_.plan.values.coefficients);
   }
 
   SHARDINIT_PORTABLE void write_piece(std::uint64_t index, std::byte* address, std::int64_t length,
@@ -161,7 +165,7 @@ class RunWriter {
     }
   }
 
-  const detail::Coefficients& coefficients_;
+  const Work& work_;
   Key key_;
   Lane lane_;
   Memory memory_;
@@ -169,6 +173,7 @@ class RunWriter {
 
 template <class Tag, class Memory>
 SHARDINIT_PORTABLE void fill_thread(const Work& work, const Thread& thread, Memory memory) {
+  if (work.is_elsewhere()) return;
   const detail::Layout& layout = work.plan.layout;
   const detail::Axis run = layout.run();
   const detail::Axis rows = layout.rows();
@@ -186,10 +191,9 @@ SHARDINIT_PORTABLE void fill_thread(const Work& work, const Thread& thread, Memo
       index += static_cast<std::uint64_t>(digit) * axis.index_stride;
       offset += digit * axis.byte_stride;
     }
-    offset += copy * work.bytes_in_copy();
+    offset += work.offset_of(copy);
 
-    RunWriter<Tag, Memory> writer(work.plan.values.coefficients, work.key_of(copy), thread.x,
-                                  memory);
+    RunWriter<Tag, Memory> writer(work, work.key_of(copy), thread.x, memory);
     for (std::int64_t row = thread.y.id; row < rows.extent; row += thread.y.count) {
       writer.write(index + static_cast<std::uint64_t>(row) * rows.index_stride,
                    layout.data + offset + row * rows.byte_stride, run);

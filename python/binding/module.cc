@@ -48,11 +48,23 @@ void fill(py::handle array, Words words, const py::tuple& fields, py::handle glo
   }
 }
 
-void check_law(const LawFields& fields, std::string_view dtype, std::string_view algorithm) {
+detail::Values values_of(const LawFields& fields, std::string_view dtype,
+                         std::string_view algorithm) {
   const auto [family, lower, upper, scale, shift] = fields;
-  std::ignore =
-      detail::plan_values({static_cast<detail::Family>(family), lower, upper, scale, shift},
-                          to_dtype(dtype), algorithm_named(algorithm));
+  return detail::plan_values({static_cast<detail::Family>(family), lower, upper, scale, shift},
+                             to_dtype(dtype), algorithm_named(algorithm));
+}
+
+void check_law(const LawFields& fields, std::string_view dtype, std::string_view algorithm) {
+  std::ignore = values_of(fields, dtype, algorithm);
+}
+
+/// The least and greatest value that `philox` may give.
+std::tuple<float, float> bounds(const LawFields& fields, std::string_view dtype) {
+  const detail::Values values = values_of(fields, dtype, "philox");
+  const detail::Coefficients& c = values.coefficients;
+  if (values.formula == detail::Formula::kConstant) return {c.outer.intercept, c.outer.intercept};
+  return {c.min, c.max};
 }
 
 LawFields law(const py::tuple& fields, py::handle shape, std::string_view dtype,
@@ -92,6 +104,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("fill", fill);
   module.def("law", law);
   module.def("check_law", check_law);
+  module.def("bounds", bounds);
 
   module.def("instruction_set", cpu::instruction_set);
   module.def("default_threads", cpu::default_threads);

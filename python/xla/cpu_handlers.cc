@@ -2,6 +2,7 @@
 #include <atomic>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "cpu/dispatch.h"
 #include "cpu/job.h"
@@ -11,21 +12,29 @@
 namespace shardinit::xla {
 namespace {
 
-/// A job's tasks, which the workers take in turn.
+/// The tasks of one call, which the workers take in turn.
 class TaskQueue {
  public:
-  explicit TaskQueue(const detail::Work& work) : job_(work, cpu::chosen_instruction_set()) {}
+  /// The works of one call are of one size.
+  explicit TaskQueue(const std::vector<detail::Work>& works) {
+    for (const detail::Work& work : works) {
+      if (!work.is_elsewhere()) jobs_.emplace_back(work, cpu::chosen_instruction_set());
+    }
+  }
 
   void drain() {
-    for (std::int64_t task = next_++; task < job_.task_count(); task = next_++) job_.run(task);
+    const std::int64_t in_job = jobs_.empty() ? 0 : jobs_[0].task_count();
+    for (std::int64_t task = next_++; task < in_job * std::ssize(jobs_); task = next_++)
+      jobs_[static_cast<std::size_t>(task / in_job)].run(task % in_job);
   }
 
   [[nodiscard]] std::int64_t useful_workers() const {
-    return cpu::threads_worth_using(job_.element_count());
+    if (jobs_.empty()) return 0;
+    return cpu::threads_worth_using(jobs_[0].element_count() * std::ssize(jobs_));
   }
 
  private:
-  cpu::Job job_;
+  std::vector<cpu::Job> jobs_;
   std::atomic<std::int64_t> next_ = 0;
 };
 
@@ -34,8 +43,8 @@ class TaskQueue {
 ffi::Future run(ffi::ThreadPool pool, const WordBuffer& keys, const WordBuffer* origin,
                 const ffi::AnyBuffer& out, const ffi::Dictionary& attributes) {
   std::shared_ptr<TaskQueue> queue;
-  const ffi::Error error =
-      guarded([&] { queue = std::make_shared<TaskQueue>(work_of(keys, origin, out, attributes)); });
+  const ffi::Error error = guarded(
+      [&] { queue = std::make_shared<TaskQueue>(works_of(keys, origin, out, attributes)); });
   const std::int64_t workers =
       queue ? std::max<std::int64_t>(1, std::min(pool.num_threads(), queue->useful_workers())) : 1;
   ffi::CountDownPromise done(workers);
@@ -57,7 +66,8 @@ ffi::Future fill(ffi::ThreadPool pool, WordBuffer keys, ffi::RemainingArgs /*ign
 }
 
 ffi::Future fill_shard(ffi::ThreadPool pool, WordBuffer keys, WordBuffer origin,
-                       ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary attributes) {
+                       ffi::RemainingArgs /*aliased*/, ffi::Result<ffi::AnyBuffer> out,
+                       ffi::Dictionary attributes) {
   return run(pool, keys, &origin, *out, attributes);
 }
 
@@ -69,7 +79,7 @@ auto with_pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<WordBuffer
 
 XLA_FFI_DEFINE_HANDLER(kFill, fill, with_pool().RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
 XLA_FFI_DEFINE_HANDLER(kFillShard, fill_shard,
-                       with_pool().Arg<WordBuffer>().Ret<ffi::AnyBuffer>().Attrs());
+                       with_pool().Arg<WordBuffer>().RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
 XLA_FFI_DEFINE_HANDLER(kFoldIn, fold_in,
                        ffi::Ffi::Bind().Arg<WordBuffer>().Arg<WordBuffer>().Ret<WordBuffer>());
 

@@ -10,7 +10,7 @@ struct Handlers {
   XLA_FFI_Handler* fill;
 
   /// (keys, origin) -> [batch..., local shape...], where `origin` is the global index of the first
-  /// element: u32[2], low word first.
+  /// element: u32[2], low word first. A third operand is the result's buffer, partly written.
   XLA_FFI_Handler* fill_shard;
 
   /// (keys, u32[batch...]) -> keys.

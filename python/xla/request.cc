@@ -1,7 +1,10 @@
 #include "python/xla/request.h"
 
 #include <algorithm>
+#include <numeric>
+#include <span>
 #include <string_view>
+#include <utility>
 
 #include "shardinit/detail/refuse.h"
 
@@ -48,37 +51,141 @@ DType dtype_of(ffi::DataType type) {
   }
 }
 
-}  // namespace
+Shape sizes(const ffi::Dictionary& attributes, std::string_view name, Shape otherwise) {
+  if (!attributes.contains(name)) return otherwise;
+  const auto span = attribute<ffi::Span<const std::int64_t>>(attributes, name);
+  return Shape(span.begin(), span.end());
+}
 
-detail::Work work_of(const WordBuffer& keys, const WordBuffer* origin, const ffi::AnyBuffer& out,
-                     const ffi::Dictionary& attributes) {
-  const Shape batch = batch_of(keys);
-  Shape local = shape_of(out);
-  if (local.size() < batch.size() || !std::equal(batch.begin(), batch.end(), local.begin())) {
-    refuse("the result's shape ", local, " does not start with that of the keys, ", batch);
+/// One axis of the result, and the part of it that a call writes.
+struct ResultAxis {
+  std::int64_t size = 0;
+  std::int64_t start = 0;
+  std::int64_t extent = 0;
+  std::int64_t byte_stride = 0;
+};
+
+/// The result's axes, in the order of the keys' and then of the draw's.
+std::vector<ResultAxis> axes_of(const ffi::AnyBuffer& out, const ffi::Dictionary& attributes) {
+  const Shape shape = shape_of(out);
+  const Shape start = sizes(attributes, "start", Shape(shape.size(), 0));
+  const Shape extent = sizes(attributes, "extent", shape);
+  Shape rising(shape.size());
+  std::iota(rising.begin(), rising.end(), 0);
+  const Shape order = sizes(attributes, "order", rising);
+  if (!std::ranges::is_permutation(order, rising))
+    refuse("order ", order, " is not an order of the axes of shape ", shape);
+
+  std::vector<ResultAxis> axes(shape.size());
+  std::int64_t stride = size_of(dtype_of(out.element_type()));
+  const bool ranks_agree = start.size() == shape.size() && extent.size() == shape.size();
+  for (std::size_t d = shape.size(); d-- > 0; stride *= shape[d]) {
+    if (!ranks_agree || start[d] < 0 || extent[d] < 0 || extent[d] > shape[d] - start[d])
+      refuse("start ", start, " and extent ", extent, " do not lie in the result's shape ", shape);
+    const auto position = static_cast<std::size_t>(std::ranges::find(order, d) - order.begin());
+    axes[position] = {shape[d], start[d], extent[d], stride};
   }
-  local.erase(local.begin(), local.begin() + std::ssize(batch));
-  if (origin != nullptr && shape_of(*origin) != Shape{2})
-    refuse("the origin must have shape (2,), not ", shape_of(*origin));
+  return axes;
+}
 
+/// Sets the values and the finish.
+void plan_values(detail::Work& work, DType stored, const ffi::Dictionary& attributes) {
   const detail::Law law{
       static_cast<detail::Family>(attribute<std::int32_t>(attributes, "family")),
       attribute<double>(attributes, "lower"), attribute<double>(attributes, "upper"),
       attribute<double>(attributes, "scale"), attribute<double>(attributes, "shift")};
   const Algorithm algorithm = algorithm_named(attribute<std::string_view>(attributes, "algorithm"));
-  const auto global = attribute<ffi::Span<const std::int64_t>>(attributes, "shape");
-  const View view{out.untyped_data(), dtype_of(out.element_type()), local};
+  if (!attributes.contains("drawn")) {
+    work.plan.values = detail::plan_values(law, stored, algorithm);
+    return;
+  }
+  const DType drawn = dtype_named(attribute<std::string_view>(attributes, "drawn"));
+  const detail::Line line{attribute<float>(attributes, "factor"),
+                          attribute<float>(attributes, "addend")};
+  const bool only_casts = line.slope == 1 && line.intercept == 0;
+  if (drawn == DType::kUint32 || stored == DType::kUint32 ||
+      (drawn == DType::kFloat64 && !only_casts)) {
+    refuse("a draw of ", name_of(drawn), " cannot be finished into ", name_of(stored));
+  }
+  work.plan.values = detail::plan_values(law, drawn, algorithm);
+  if (only_casts && algorithm == Algorithm::kPhilox && size_of(drawn) >= 4) {
+    // These kernels compute in float32 and round as they store, so only the bounds tell a cast
+    // from a draw in the stored dtype.
+    work.plan.values.dtype = stored;
+  } else {
+    work.finish = {true, stored, line};
+  }
+}
 
+/// One key's work, repeated for the keys that `batch` selects.
+std::vector<detail::Work> for_each_key(detail::Work work, std::span<const ResultAxis> batch) {
+  // Whole axes that continue each other in memory make one row of copies.
+  work.copy_stride = batch.empty() ? 0 : batch.back().byte_stride;
+  std::int64_t keys_in_step = 1;
+  while (!batch.empty() && work.copies == keys_in_step &&
+         batch.back().byte_stride == work.copies * work.copy_stride) {
+    work.keys += 2 * batch.back().start * keys_in_step;
+    work.copies *= batch.back().extent;
+    keys_in_step *= batch.back().size;
+    batch = batch.first(batch.size() - 1);
+  }
+
+  std::vector<detail::Work> works{work};
+  for (; !batch.empty(); batch = batch.first(batch.size() - 1)) {
+    const ResultAxis& axis = batch.back();
+    std::vector<detail::Work> repeated;
+    for (std::int64_t i = 0; i < axis.extent; ++i) {
+      for (detail::Work each : works) {
+        each.keys += 2 * (axis.start + i) * keys_in_step;
+        each.plan.layout.data += i * axis.byte_stride;
+        repeated.push_back(each);
+      }
+    }
+    works = std::move(repeated);
+    keys_in_step *= axis.size;
+  }
+  return works;
+}
+
+}  // namespace
+
+std::vector<detail::Work> works_of(const WordBuffer& keys, const WordBuffer* origin,
+                                   const ffi::AnyBuffer& out, const ffi::Dictionary& attributes) {
+  Shape batch = batch_of(keys);
+  std::int64_t row = 0;
+  if (attributes.contains("row")) {
+    row = attribute<std::int64_t>(attributes, "row");
+    if (batch.size() != 1 || row < 0 || row >= batch[0])
+      refuse("keys of shape ", batch, " have no row ", row);
+    batch.clear();
+  }
+  const std::vector<ResultAxis> axes = axes_of(out, attributes);
+  if (axes.size() < batch.size() ||
+      !std::ranges::equal(batch, std::span(axes).first(batch.size()), {}, {}, &ResultAxis::size)) {
+    refuse("the result's shape ", shape_of(out), " does not start with that of the keys, ", batch);
+  }
+  if (origin != nullptr && shape_of(*origin) != Shape{2})
+    refuse("the origin must have shape (2,), not ", shape_of(*origin));
+
+  auto* data = static_cast<std::byte*>(out.untyped_data());
+  for (const ResultAxis& axis : axes) data += axis.start * axis.byte_stride;
+  View view{data, dtype_of(out.element_type())};
+  for (const ResultAxis& axis : std::span(axes).subspan(batch.size())) {
+    view.shape.push_back(axis.extent);
+    view.byte_strides.push_back(axis.byte_stride);
+  }
+
+  detail::Work work{
+      {}, keys.typed_data() + 2 * row, origin == nullptr ? nullptr : origin->typed_data()};
+  plan_values(work, view.dtype, attributes);
   // The block is planned at the array's corner and moved by the origin. So a last shard that XLA
   // has padded needs no care: its padding gets the values of other indices, which XLA drops.
+  const auto global = attribute<ffi::Span<const std::int64_t>>(attributes, "shape");
   const Shard corner =
-      Shard::block(Shape(global.begin(), global.end()), Shape(global.size(), 0), local);
-  detail::Work work{{{}, detail::plan_values(law, view.dtype, algorithm), {}},
-                    keys.typed_data(),
-                    origin == nullptr ? nullptr : origin->typed_data(),
-                    element_count(batch)};
-  if (work.copies > 0) work.plan.layout = detail::plan_layout(view, corner);
-  return work;
+      Shard::block(Shape(global.begin(), global.end()), Shape(global.size(), 0), view.shape);
+  if (std::ranges::count(axes, 0, &ResultAxis::extent) > 0) return {};
+  work.plan.layout = detail::plan_layout(view, corner);
+  return for_each_key(work, std::span(axes).first(batch.size()));
 }
 
 detail::Derivation derivation_of(const WordBuffer& keys, const WordBuffer& numbers,

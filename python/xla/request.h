@@ -6,6 +6,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "shardinit/detail/derivation.h"
 #include "shardinit/detail/work.h"
@@ -15,9 +16,16 @@ namespace shardinit::xla {
 namespace ffi = ::xla::ffi;
 using WordBuffer = ffi::Buffer<ffi::U32>;
 
-/// `origin` may be null. The attributes are `shape`, `algorithm` and the five fields of a Law.
-[[nodiscard]] detail::Work work_of(const WordBuffer& keys, const WordBuffer* origin,
-                                   const ffi::AnyBuffer& out, const ffi::Dictionary& attributes);
+/// `origin` may be null. The attributes are `shape`, `algorithm`, the five fields of a Law, and
+/// optionally:
+///
+/// - `row`: the one key to use, of a list;
+/// - `order`: the result's axis for each axis of the keys, and then of `shape`;
+/// - `start` and `extent`: the block of the result to write, and so of the keys to read;
+/// - `drawn`, `factor` and `addend`: the dtype of the draw, and the steps of a Finish.
+[[nodiscard]] std::vector<detail::Work> works_of(const WordBuffer& keys, const WordBuffer* origin,
+                                                 const ffi::AnyBuffer& out,
+                                                 const ffi::Dictionary& attributes);
 
 [[nodiscard]] detail::Derivation derivation_of(const WordBuffer& keys, const WordBuffer& numbers,
                                                const WordBuffer& out);

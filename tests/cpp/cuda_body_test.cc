@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <stdexcept>
 #include <vector>
 
+#include "cpu/dispatch.h"
+#include "cpu/job.h"
 #include "tests/cpp/host_grid.h"
 #include "tests/cpp/random_request.h"
 
@@ -74,6 +77,52 @@ TEST(CudaBody, ReadsKeysAndOriginFromMemory) {
   cpu::fill(view(std::span(expected).first(180)), {{1, 2}}, Normal{}, moved);
   cpu::fill(view(std::span(expected).last(180)), {{3, 4}}, Normal{}, moved);
   EXPECT_EQ(both, expected);
+}
+
+TEST(CudaBody, SkipsADrawThatLiesElsewhereAndStridesBetweenCopies) {
+  const std::array<std::uint32_t, 4> keys{1, 2, 3, 4};
+  std::array<std::uint32_t, 2> origin{UINT32_MAX, UINT32_MAX};
+  std::vector<float> pairs(100);
+  const auto column = [](float* first) { return View{first, DType::kFloat32, {50}, {8}}; };
+  const Shard whole = Shard::whole({50});
+  const detail::Work work{
+      detail::plan_fill(column(pairs.data()), {}, Normal{}, whole, Algorithm::kPhilox), keys.data(),
+      origin.data(), 2, sizeof(float)};
+  std::vector<float> expected(pairs.size());
+  run_grid(work, kShapes[3]);
+  EXPECT_EQ(pairs, expected);
+
+  origin = {};
+  run_grid(work, kShapes[3]);
+  cpu::fill(column(expected.data()), {{1, 2}}, Normal{}, whole);
+  cpu::fill(column(&expected[1]), {{3, 4}}, Normal{}, whole);
+  EXPECT_EQ(pairs, expected);
+}
+
+TEST(CudaBody, FinishesAsTheCpuDoes) {
+  constexpr std::array kDrawn{DType::kFloat32, DType::kBfloat16, DType::kFloat16};
+  for (std::uint64_t seed = 7000; seed < 7600; ++seed) {
+    Trial trial = random_trial(seed);
+    const Request& r = trial.request;
+    detail::Work work{r.plan()};
+    if (work.plan.layout.count == 0 || r.out.dtype == DType::kUint32) continue;
+    const DType drawn = kDrawn[seed % kDrawn.size()];
+    const detail::Law law =
+        detail::resolve(r.distribution, r.shard.global_shape(), drawn, r.algorithm);
+    try {
+      work.plan.values = detail::plan_values(law, drawn, r.algorithm);
+    } catch (const std::invalid_argument&) {
+      continue;  // The distribution was chosen for another dtype.
+    }
+    work.finish = {true, r.out.dtype, {-0.3F, 0.7F}};
+    run_grid(work, kShapes[seed % kShapes.size()]);
+
+    const std::vector<std::byte> from_body = trial.buffer;
+    std::ranges::fill(trial.buffer, kGuard);
+    const cpu::Job job(work, cpu::chosen_instruction_set());
+    for (std::int64_t task = 0; task < job.task_count(); ++task) job.run(task);
+    ASSERT_TRUE(from_body == trial.buffer) << seed;
+  }
 }
 
 TEST(CudaLaunchShape, StaysWithinCudasLimits) {

@@ -24,7 +24,7 @@ void run_grid(const detail::Work& work, cuda::LaunchShape shape, const StoreObse
   // A GPU has no float mode for the caller to change.
   const detail::StandardFloatMode mode;
   const auto body = detail::visit_kernel(
-      work.plan.values, []<class Tag>(Tag) { return &cuda::fill_thread<Tag, HostMemory>; });
+      work, []<class Tag>(Tag) { return &cuda::fill_thread<Tag, HostMemory>; });
   cuda::Thread thread{{0, std::int64_t{shape.grid.x} * shape.block.x},
                       {0, std::int64_t{shape.grid.y} * shape.block.y},
                       {0, std::int64_t{shape.grid.z} * shape.block.z}};

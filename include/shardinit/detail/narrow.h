@@ -96,6 +96,17 @@ SHARDINIT_PORTABLE Stored<kDType> to_stored(float x) {
     return as_bits(x);
 }
 
+/// The inverse of `to_stored`, for the floats of at most 32 bits.
+template <DType kDType>
+SHARDINIT_PORTABLE float from_stored(Stored<kDType> element) {
+  if constexpr (kDType == DType::kBfloat16)
+    return from_bfloat16(element);
+  else if constexpr (kDType == DType::kFloat16)
+    return from_float16(element);
+  else
+    return as_float(element);
+}
+
 /// The nearest value that the dtype can represent.
 template <DType kDType>
 SHARDINIT_PORTABLE float round_to(float x) {

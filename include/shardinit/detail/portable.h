@@ -11,6 +11,12 @@
 #define SHARDINIT_PORTABLE inline __attribute__((always_inline))
 #endif
 
+#ifdef __CUDACC__
+#define SHARDINIT_CALLED __host__ __device__ __noinline__
+#else
+#define SHARDINIT_CALLED
+#endif
+
 #if defined(__CUDA_ARCH__)
 #define SHARDINIT_UNROLL _Pragma("unroll")
 #elif defined(__CUDACC__) || defined(SHARDINIT_SANITIZE)

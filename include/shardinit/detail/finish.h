@@ -1,0 +1,87 @@
+#pragma once
+
+// The steps that a compiled JAX program may fold into a fill, each rounded as it would be alone.
+
+#include <cstdint>
+
+#include "shardinit/detail/narrow.h"
+#include "shardinit/detail/portable.h"
+#include "shardinit/detail/scalar.h"
+#include "shardinit/detail/work.h"
+
+namespace shardinit::detail {
+
+/// A value of dtype `kDrawn` after the finish's arithmetic, but before its cast.
+template <DType kDrawn>
+SHARDINIT_PORTABLE float finished(float drawn, Line line) {
+  return round_to<kDrawn>(scalar::apply_unfused<kDrawn, false>(line, drawn));
+}
+
+template <DType kDrawn>
+SHARDINIT_PORTABLE float finished_value(const Work& work, std::uint32_t word) {
+  const Coefficients& c = work.plan.values.coefficients;
+  float value = c.outer.intercept;
+  switch (work.plan.values.formula) {
+    case Formula::kUniform:
+      value = scalar::uniform<kDrawn>(word, c);
+      break;
+    case Formula::kRescaledUniform:
+      value = scalar::rescaled_uniform(word, c);
+      break;
+    case Formula::kNormal:
+      value = scalar::normal(word, c);
+      break;
+    case Formula::kCentralNormal:
+      value = scalar::central_normal(word, c);
+      break;
+    case Formula::kGeneralNormal:
+      value = scalar::general_normal(word, c);
+      break;
+    case Formula::kJaxUniform:
+      value = scalar::jax_uniform<kDrawn>(word, c);
+      break;
+    case Formula::kJaxNormal:
+      value = scalar::jax_normal<kDrawn>(word, c);
+      break;
+    case Formula::kConstant:
+    case Formula::kPhiloxBits:
+    case Formula::kThreefryBits:
+      break;
+  }
+  return finished<kDrawn>(round_to<kDrawn>(value), work.finish.line);
+}
+
+/// One word's value for any work with a finish. It is called and not inlined, because a kernel for
+/// each formula and pair of dtypes would triple the library's code.
+SHARDINIT_CALLED inline float finished_value(const Work& work, std::uint32_t word) {
+  const DType drawn = work.plan.values.dtype;
+  if (drawn == DType::kBfloat16) return finished_value<DType::kBfloat16>(work, word);
+  if (drawn == DType::kFloat16) return finished_value<DType::kFloat16>(work, word);
+  return finished_value<DType::kFloat32>(work, word);
+}
+
+/// Names the kernel for all work that has a finish into this dtype.
+template <Algorithm kAlgorithmOfKernel, DType kDTypeOfKernel>
+struct FinishTag {
+  static constexpr DType kDType = kDTypeOfKernel;
+  static constexpr Algorithm kAlgorithm = kAlgorithmOfKernel;
+};
+
+template <Algorithm kAlgorithm, class Visitor>
+auto visit_finish_kernel(DType dtype, Visitor& visitor) {
+  if (dtype == DType::kBfloat16) return visitor(FinishTag<kAlgorithm, DType::kBfloat16>{});
+  if (dtype == DType::kFloat16) return visitor(FinishTag<kAlgorithm, DType::kFloat16>{});
+  if (dtype == DType::kFloat64) return visitor(FinishTag<kAlgorithm, DType::kFloat64>{});
+  return visitor(FinishTag<kAlgorithm, DType::kFloat32>{});
+}
+
+/// Calls `visitor` with the KernelTag or FinishTag of the GPU kernel that does this work.
+template <class Visitor>
+auto visit_kernel(const Work& work, Visitor visitor) {
+  if (!work.finish.is_set) return visit_kernel(work.plan.values, visitor);
+  if (algorithm_of(work.plan.values.formula) == Algorithm::kPhilox)
+    return visit_finish_kernel<Algorithm::kPhilox>(work.finish.dtype, visitor);
+  return visit_finish_kernel<Algorithm::kThreefry>(work.finish.dtype, visitor);
+}
+
+}  // namespace shardinit::detail
