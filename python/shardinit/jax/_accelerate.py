@@ -1,59 +1,142 @@
 """Runs an unedited init function on the kernels."""
 
+import contextlib
 import functools
+import gc
+import types
 import warnings
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import set_current_trace, take_current_trace
 
 from shardinit import Algorithm, Normal
-from shardinit.jax import _hooks
+from shardinit.jax import _references
+from shardinit.jax._deferred import Deferred
 from shardinit.jax._draw import Draw
-from shardinit.jax._report import Report
+from shardinit.jax._fold import fold
+from shardinit.jax._recognize import Options
+from shardinit.jax._recorder import Recorder
+from shardinit.jax._report import Call, Report, with_cures
 from shardinit.jax._rewrite import Rewriter
 from shardinit.jax._trees import Packed
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-
-class _Traced(NamedTuple):
-    program: Any
-    report: Report
-    inputs: Packed
-    outputs: Packed
-    state: Packed  # of the NNX objects among the inputs, after the call
+# A smaller draw costs JAX too little to be worth a warning.
+_LARGE_BYTES = 2**20
 
 
-def _trace(fn: Callable[..., Any], args: Any, kwargs: Any, algorithm: str) -> _Traced:
-    inputs = Packed((args, kwargs))
-    results: list[Packed] = []
+class _Run:
+    """One call of a function under a recorder."""
 
-    def on_arrays(*arrays: Any) -> list[Any]:
-        args, kwargs = inputs.unpack(arrays)
-        objects = Packed((args, kwargs)).objects
-        with _hooks.quick_sharding_lookups():
-            results.extend([Packed(fn(*args, **kwargs)), Packed(objects)])
-        return [array for packed in results for array in packed.arrays]
+    def __init__(self, options: Options, *, refuses: bool) -> None:
+        self.rewriter = Rewriter(options)
+        self.left: list[Call] = []
+        """The draws that JAX makes, without those whose results nothing uses."""
+        self._refuses = refuses
 
-    rewriter = Rewriter(algorithm)
-    program = rewriter.rewrite(jax.make_jaxpr(on_arrays)(*inputs.arrays))
-    report = Report(
-        replaced=tuple(call for call in rewriter.calls if call.reason is None),
-        kept=tuple(call for call in rewriter.calls if call.reason is not None),
+    def __call__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        inputs = filter(_references.is_array, _references.reachable(args, kwargs))
+        with take_current_trace() as parent:
+            recorder = Recorder(parent, inputs, self.rewriter.rewrite, self._prepare)
+        results = []
+        try:
+            with set_current_trace(recorder):
+                results.append(fn(*(_with_key_deferred(each, recorder) for each in args), **kwargs))
+            _settle(recorder, [results, fn, args, kwargs])
+        except Exception:
+            # The caller's objects may have changed before the error, and must still hold arrays.
+            self._refuses = False
+            with contextlib.suppress(Exception):
+                _settle_within(recorder, _references.reachable(fn, args, kwargs))
+            raise
+        finally:
+            recorder.thread = None
+        return results[0]
+
+    def _prepare(self, program: Any) -> Any:
+        left = self.rewriter.draws_left_in(program)
+        if left and self._refuses:
+            raise ValueError(
+                f"strict=True, but these draws would stay with JAX:\n{with_cures(left)}"
+            )
+        self.left += left
+        return fold(program)
+
+
+def _with_key_deferred(argument: Any, recorder: Recorder) -> Any:
+    """A key argument looks to the function like every key that is derived from it."""
+    is_key = _references.is_array(argument) and jax.dtypes.issubdtype(
+        argument.dtype, jax.dtypes.prng_key
     )
-    return _Traced(program, report, inputs, *results)
+    return recorder.placeholder_for(argument) if is_key else argument
+
+
+def _own(recorder: Recorder, objects: list[Any]) -> list[Deferred]:
+    return [each for each in objects if recorder.owns(each)]
+
+
+def _put_arrays(recorder: Recorder, containers: list[Any]) -> None:
+    _references.substitute(
+        containers, Deferred, lambda each: each.array if recorder.owns(each) else each
+    )
+
+
+def _settle_within(recorder: Recorder, objects: list[Any]) -> None:
+    recorder.compute(_own(recorder, objects))
+    _put_arrays(recorder, objects)
+
+
+def _settle(recorder: Recorder, roots: list[Any]) -> None:
+    """Computes every placeholder that is still held, and puts the array in its place."""
+    objects = _references.reachable(*roots)
+    held = len(_own(recorder, objects))
+    # The others are mostly garbage, such as the activations of a Flax `init`, and cost nothing.
+    for generation in range(3):
+        if len(recorder.placeholders()) > held:
+            gc.collect(generation)
+    recorder.compute(recorder.placeholders(), is_last=True)
+    _put_arrays(recorder, objects)
+    del objects
+    if recorder.placeholders():
+        _put_arrays(recorder, _references.holders(recorder.placeholders()))
+        _refuse_tracers(roots, recorder.owns, "it cannot put an array there")
+
+
+def _refuse_tracers(roots: list[Any], is_stray: Callable[[Any], bool], why: str) -> None:
+    objects = _references.reachable(*roots)
+    if any(map(is_stray, objects)):
+        holders = (x for x in objects if any(map(is_stray, _references.contents(x))))
+        names = ", ".join(dict.fromkeys(type(holder).__qualname__ for holder in holders))
+        raise TypeError(f"accelerate has left a tracer in a {names}: {why}")
+
+
+def _report(fn: Callable[..., Any], args: Any, kwargs: Any, options: Options) -> Report:
+    run, inputs = _Run(options, refuses=False), Packed((args, kwargs))
+    tracers = []
+
+    def on_copies(*arrays: Any) -> None:
+        tracers.append(jax.numpy.zeros(()))
+        run(fn, *inputs.unpack(arrays))
+
+    jax.make_jaxpr(on_copies)(*inputs.arrays)
+    calls = run.rewriter.calls
+    return Report(
+        replaced=tuple(call for call in calls if call.reason is None),
+        kept=tuple(call for call in calls if call.reason is not None),
+    )
 
 
 @functools.cache
 def _check_jax() -> None:
     """Warns if this JAX's samplers are no longer what the rewrite looks for."""
 
-    def probe(key: jax.Array) -> Any:
+    def probe() -> Any:
         random = jax.random
-        key = random.split(random.fold_in(key, 1))[0]
+        key = random.split(random.fold_in(random.key(0, impl="threefry2x32"), 1))[0]
         return (
             random.uniform(key, (2,), "float32"),
             random.normal(key, (2,), "float32"),
@@ -61,9 +144,7 @@ def _check_jax() -> None:
         )
 
     with jax.threefry_partitionable(True):
-        report = _trace(
-            lambda: probe(jax.random.key(0, impl="threefry2x32")), (), {}, "threefry"
-        ).report
+        report = _report(probe, (), {}, Options("threefry", strict=False))
     expected = {"fold_in", "split", "uniform", "normal", "truncated_normal"}
     if missed := expected - {call.operation for call in report.replaced}:
         warnings.warn(
@@ -77,43 +158,72 @@ def _check_jax() -> None:
 class Accelerated(Generic[Parameters, Result]):
     """What `accelerate` returns. Call it, or `jax.jit` it, as the function itself."""
 
-    def __init__(self, fn: Callable[Parameters, Result], algorithm: Algorithm) -> None:
+    def __init__(
+        self, fn: Callable[Parameters, Result], algorithm: Algorithm, strict: bool = False
+    ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
-        self._algorithm = algorithm
+        self._options = Options(algorithm, strict)
+        self._warned: set[Call] = set()
 
-    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        program, _, inputs, outputs, state = _trace(self._fn, args, kwargs, self._algorithm)
-        # One program even in eager mode, so that each fill sees the sharding that follows it.
-        arrays = jax.jit(jaxpr_as_fun(program), inline=True)(*inputs.arrays)
-        count = len(outputs.arrays)
-        state.update(inputs.objects, arrays[count:])
-        result: Result = outputs.unpack(arrays[:count])
+    def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        run = _Run(self._options, refuses=self._options.strict)
+        result: Result = run(self._fn, args, kwargs)
+        large = [call for call in run.left if call.nbytes >= _LARGE_BYTES]
+        if not self._warned.issuperset(large):
+            self._warned.update(large)
+            warnings.warn(
+                "accelerate leaves these draws with JAX, which may need several times their size "
+                f"on every device:\n{with_cures(large)}",
+                stacklevel=2,
+            )
         return result
 
-    def report(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Report:
-        """Lists what a call with these arguments would and would not replace. Nothing runs."""
-        return _trace(self._fn, args, kwargs, self._algorithm).report
+    def __get__(self, instance: Any, owner: Any = None) -> "Accelerated[..., Result]":
+        """Binds as the function itself would, so that it decorates methods."""
+        bind = getattr(type(self._fn), "__get__", None)
+        if bind is None or isinstance(self._fn, types.MethodType):
+            return self
+        if (fn := bind(self._fn, instance, owner)) is self._fn:
+            return self
+        bound: Accelerated[..., Result] = Accelerated(fn, *self._options)  # type: ignore[arg-type]
+        bound._warned = self._warned
+        return bound
+
+    def report(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Report:
+        """Lists what a call with these arguments would and would not replace. Nothing runs.
+
+        A `jax.ShapeDtypeStruct` may stand for any array. The function is traced, as by
+        `jax.eval_shape`, on copies of the pytrees and NNX objects among its arguments.
+        """
+        return _report(self._fn, args, kwargs, self._options)
 
 
 def accelerate(
-    fn: Callable[Parameters, Result], *, algorithm: Algorithm = "threefry"
+    fn: Callable[Parameters, Result], *, algorithm: Algorithm = "threefry", strict: bool = False
 ) -> Accelerated[Parameters, Result]:
     """`fn`, with its uniform, normal and truncated-normal draws and its key derivation replaced.
 
-    `fn` is traced as under `jax.jit`, but only JAX arrays among its arguments become tracers. NNX
-    objects among them, such as `nnx.Rngs`, are updated as by a plain call.
+    `fn` is called once, on the arguments themselves, and its JAX operations run together.
 
     Args:
-        fn: An init function, or a model's class.
+        fn: An init function, a method, or a model's class.
         algorithm: "threefry" keeps JAX's values; "philox" gives faster and more accurate ones.
+        strict: Whether a draw that would stay with JAX is an error; otherwise a large one warns.
+            With "philox" it also replaces the draws from every other kind of key.
+
+    Returns:
+        A function like `fn`, with a method `report`. With `strict` it may raise ValueError.
+
+    Raises:
+        ValueError: The algorithm is unknown.
 
     >>> init = accelerate(lambda key: 0.02 * jax.random.normal(key, (4, 4)))
     >>> print(init.report(jax.random.key(0)))
     replaced: 1
-      1 x normal float32[4, 4]
+      1 x normal float32[4, 4] (64 bytes, threefry)
     left with JAX: 0
     """
     Draw.of(Normal(), (), "float32", algorithm)  # A wrong name must not pass for "cannot replace".
     _check_jax()
-    return Accelerated(fn, algorithm)
+    return Accelerated(fn, algorithm, strict)

@@ -8,10 +8,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core.primitives import random_fold_in_p, random_split_p
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 from shardinit.jax import _primitive, _targets
 
@@ -23,13 +24,16 @@ def _broadcast(words: Any, shape: Sequence[int], dimensions: Sequence[int]) -> A
     return stablehlo.broadcast_in_dim(result_type, words, mlir.dense_int_array(dimensions))
 
 
-def _derive(ctx: Any, keys: Any, numbers: Any) -> Any:
+def folded_in(keys: Any, numbers: Any, shape: Sequence[int]) -> Any:
     """Keys line up with the result's leading dimensions, and numbers with its trailing ones."""
-    shape = ctx.avals_out[0].shape
     rank = len(shape)
     keys = _broadcast(keys, (*shape, 2), [*range(keys.type.rank - 1), rank])
     numbers = _broadcast(numbers, shape, range(rank - numbers.type.rank, rank))
-    return _targets.call(_targets.FOLD_IN, keys.type, [keys, numbers], {}).results
+    return _targets.call(_targets.FOLD_IN, [keys.type], [keys, numbers], {}).result
+
+
+def _derive(ctx: Any, keys: Any, numbers: Any) -> Any:
+    return [folded_in(keys, numbers, ctx.avals_out[0].shape)]
 
 
 def _lower_split(ctx: Any, keys: Any, *, shape: tuple[int, ...], out_sharding: Any = None) -> Any:
@@ -41,9 +45,29 @@ def _lower_split(ctx: Any, keys: Any, *, shape: tuple[int, ...], out_sharding: A
     return _derive(ctx, keys, stablehlo.reshape(_targets.tensor_type(shape, np.uint32), counts))
 
 
-def _typed_as(original: Any) -> _primitive.Rule:
-    return lambda *operands, **params: original.abstract_eval(*operands, **params)[0]
+def _define(name: str, original: Any, lowering: _primitive.Rule) -> Any:
+    """Operands have their batch dimensions first, and broadcast as JAX's elementwise ones do."""
+
+    def abstract_eval(*operands: Any, **params: Any) -> Any:
+        return original.abstract_eval(*operands, **params)[0]
+
+    def portable(*operands: Any, **params: Any) -> Any:
+        with jax.threefry_partitionable(True):
+            return original.bind(*operands, **params)
+
+    def batch(operands: Any, axes: Any, **params: Any) -> tuple[Any, int]:
+        moved = [
+            operand[None] if axis is None else jax.numpy.moveaxis(operand, axis, 0)
+            for operand, axis in zip(operands, axes, strict=True)
+        ]
+        rank = max(operand.ndim for operand in moved)
+        aligned = [jax.lax.expand_dims(each, range(each.ndim, rank)) for each in moved]
+        return primitive.bind(*aligned, **params), 0
+
+    primitive = _primitive.define(name, abstract_eval, lowering, portable)
+    batching.primitive_batchers[primitive] = batch
+    return primitive
 
 
-fold_in_p = _primitive.define("shardinit_fold_in", _typed_as(random_fold_in_p), _derive)
-split_p = _primitive.define("shardinit_split", _typed_as(random_split_p), _lower_split)
+fold_in_p = _define("shardinit_fold_in", random_fold_in_p, _derive)
+split_p = _define("shardinit_split", random_split_p, _lower_split)

@@ -1,12 +1,23 @@
 """What a compiled program knows of one fill: all but its key."""
 
-from dataclasses import dataclass
+import enum
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from shardinit import _core
 from shardinit._distributions import Distribution, fields_of
+
+
+class Family(enum.IntEnum):
+    """As in detail/law.h."""
+
+    BITS = 0
+    CONSTANT = 1
+    UNIFORM = 2
+    NORMAL = 3
+    TRUNCATED_NORMAL = 4
 
 
 class Law(NamedTuple):
@@ -27,15 +38,26 @@ class Draw:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     algorithm: str
+    _signs: bytes = field(init=False, repr=False)  # JAX's caches must tell -0.0 from 0.0.
 
     def __post_init__(self) -> None:
         _core.check_law(self.law, self.dtype.name, self.algorithm)
+        object.__setattr__(self, "_signs", np.signbit(self.law).tobytes())
 
     @classmethod
     def of(cls, dist: Distribution, shape: Any, dtype: Any, algorithm: str) -> Self:
         shape, dtype = tuple(_core.checked_shape(shape)), np.dtype(dtype)
         law = Law(*_core.law(fields_of(dist), shape, dtype.name, algorithm))
         return cls(law, shape, dtype, algorithm)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.law.family == Family.CONSTANT
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether its values stay clear of float32's subnormals, which XLA's steps flush."""
+        return all(number == 0 or abs(number) > 2**-30 for number in self.law)
 
     def attributes(self) -> dict[str, Any]:
         """The handlers' attributes."""

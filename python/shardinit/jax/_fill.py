@@ -1,57 +1,78 @@
-"""The fill primitive: threefry2x32 keys `[batch...]` to values `[batch..., *draw.shape]`."""
+"""The fill primitive: threefry2x32 keys to the arrays that fillings describe."""
 
 import functools
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax.extend.mlir import ir
-from jax.interpreters import mlir
+import jax.numpy as jnp
+from jax.interpreters import batching
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from shardinit.jax import _partitioner, _primitive, _targets
+from shardinit.jax import _lowering, _partitioner, _portable, _primitive, _targets
 from shardinit.jax._draw import Draw
+from shardinit.jax._filling import Filling, share_keys
 
 OutSharding = NamedSharding | PartitionSpec | None
 
 
-def _abstract_eval(keys: Any, *, draw: Draw, sharding: NamedSharding | None = None) -> Any:
-    """`sharding` is the explicit one of a key's result. It only types the result: XLA learns it
-    from the result's users."""
-    batch_spec = (*keys.sharding.spec, *[None] * keys.ndim)[: keys.ndim]
-    spec = PartitionSpec(*batch_spec, *(() if sharding is None else sharding.spec))
-    return keys.update(
-        shape=keys.shape + draw.shape,
-        dtype=draw.dtype,
-        sharding=(sharding or keys.sharding).update(spec=spec),
+def _abstract_eval(*keys: Any, fillings: tuple[Filling, ...]) -> list[Any]:
+    results = []
+    for filling, own in zip(fillings, share_keys(fillings, keys), strict=True):
+        like = own[0] if own else jax.core.ShapedArray((), filling.dtype)
+        batch_spec = tuple(like.sharding.spec)[: len(filling.shape)]
+        sharding = filling.sharding or like.sharding.update(spec=PartitionSpec(*batch_spec))
+        results.append(like.update(shape=filling.shape, dtype=filling.dtype, sharding=sharding))
+    return results
+
+
+def _batch(keys: Any, axes: Any, *, fillings: tuple[Filling, ...]) -> tuple[Any, list[int | None]]:
+    operands: list[Any] = []
+    mapped: list[Filling] = []
+    result_axes: list[int | None] = []
+    pairs = list(zip(keys, axes, strict=True))
+    for filling, own in zip(fillings, share_keys(fillings, pairs), strict=True):
+        moved = [each if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in own]
+        first = next((x for x, (_, axis) in zip(moved, own, strict=True) if axis is not None), None)
+        result_axes.append(None if first is None else 0)
+        if first is not None:
+            size, entry = len(first), (*jax.typeof(first).sharding.spec, None)[0]
+            moved = [
+                jax.lax.broadcast(each, (size,)) if axis is None else each
+                for each, (_, axis) in zip(moved, own, strict=True)
+            ]
+            sharding, filling = filling.sharding, filling.batched(size)
+            if sharding is not None:
+                spec = PartitionSpec(entry, *sharding.spec)
+                filling = filling._replace(sharding=sharding.update(spec=spec))
+        operands += moved
+        mapped.append(filling)
+    return fill_p.bind(*operands, fillings=tuple(mapped)), result_axes
+
+
+# Its lowering looks at what follows each call, so JAX must not share it between calls.
+fill_p = _primitive.define(
+    "shardinit_fill",
+    _abstract_eval,
+    _lowering.lower,
+    _portable.fill,
+    multiple_results=True,
+    cacheable=False,
+)
+batching.primitive_batchers[fill_p] = _batch
+
+
+def fill_equation(beside: Any, filling: Filling, keys: Sequence[Any], result: Any) -> Any:
+    """An equation that defines `result`, with the source and settings of `beside`."""
+    sharding = result.aval.sharding
+    params = {"fillings": (filling._replace(sharding=None if sharding.mesh.empty else sharding),)}
+    return beside.replace(
+        primitive=fill_p, invars=list(keys), outvars=[result], params=params, effects=frozenset()
     )
 
 
-def _lower(ctx: Any, keys: Any, *, draw: Draw, sharding: NamedSharding | None = None) -> Any:
-    (out,) = ctx.avals_out
-    attributes = draw.attributes()
-    result_type = _targets.tensor_type(out.shape, out.dtype)
-    context = ctx.module_context.axis_context
-    manual = getattr(context, "manual_axes", ())
-    lanes = 0
-    if manual:
-        lanes = math.prod(size for axis, size in context.mesh.shape.items() if axis not in manual)
-
-    # There is nothing to partition in a full shard_map, and GSPMD aborts in a partial one.
-    if lanes == 1 or (lanes and not jax.config.jax_use_shardy_partitioner):  # type: ignore[attr-defined]
-        origin = mlir.ir_constant(np.zeros(2, np.uint32))
-        return _targets.call(_targets.FILL_SHARD, result_type, [keys, origin], attributes).results
-
-    operands = [keys, mlir.ir_constant(np.arange(lanes, dtype=np.uint32))] if lanes else [keys]
-    op = _targets.call(_targets.FILL, result_type, operands, attributes)
-    rule = _partitioner.sharding_rule(ctx.avals_in[0].shape, draw.shape, lanes)
-    if rule is not None and _partitioner.is_registered:
-        op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(rule)
-    return op.results
-
-
-fill_p = _primitive.define("shardinit_fill", _abstract_eval, _lower)
+def _fill_whole(key: jax.Array, draw: Draw, typed: NamedSharding | None = None) -> Any:
+    return fill_p.bind(key, fillings=(Filling.of(draw)._replace(sharding=typed),))[0]
 
 
 def fill(key: jax.Array, draw: Draw, out_sharding: OutSharding = None) -> jax.Array:
@@ -70,11 +91,16 @@ def fill(key: jax.Array, draw: Draw, out_sharding: OutSharding = None) -> jax.Ar
         )
     # On an explicit mesh a jit pins its result's sharding, so an unsharded fill must not be in one.
     result: jax.Array = (
-        fill_p.bind(key, draw=draw)
-        if out_sharding is None
-        else _fill_sharded(key, draw, out_sharding)
+        _fill_whole(key, draw) if out_sharding is None else _fill_sharded(key, draw, out_sharding)
     )
+    if out_sharding is not None and _is_off_device(out_sharding):
+        result = jax.device_put(result, out_sharding)
     return result
+
+
+def _is_off_device(sharding: NamedSharding) -> bool:
+    """A sharding constraint drops the memory kind."""
+    return sharding.memory_kind not in (None, "device")
 
 
 # Even an eager call needs the fill and its sharding in one program, or it would fill the whole.
@@ -82,10 +108,12 @@ def fill(key: jax.Array, draw: Draw, out_sharding: OutSharding = None) -> jax.Ar
 def _fill_sharded(key: jax.Array, draw: Draw, sharding: NamedSharding) -> Any:
     if not _partitioner.is_registered:
         return _fill_with_shard_map(key, draw, sharding)
-    values = fill_p.bind(key, draw=draw)
     explicit, auto = (_along(sharding, kind) for kind in (AxisType.Explicit, AxisType.Auto))
     if AxisType.Explicit in sharding.mesh.axis_types:
-        values = jax.sharding.reshard(values, explicit)
+        typed = NamedSharding(sharding.mesh.abstract_mesh, explicit.spec)
+        values = jax.sharding.reshard(_fill_whole(key, draw, typed), explicit)
+    else:
+        values = _fill_whole(key, draw)
     if any(auto.spec) or AxisType.Explicit not in sharding.mesh.axis_types:
         values = jax.lax.with_sharding_constraint(values, auto)
     return values

@@ -1,33 +1,43 @@
-"""The only uses of JAX's private interfaces: the partitioner hook, and a shortcut in tracing."""
+"""The only uses of JAX's private interfaces.
 
-import contextlib
+Nothing here changes one of JAX's classes or functions, so other threads see JAX as it is.
+"""
+
 import functools
+import sys
 import warnings
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import config, core, literals
+from jax._src.interpreters import mlir, partial_eval
+from jax._src.sharding_impls import UnspecifiedValue
+
+from shardinit.jax import _jaxprs
+
+Callback = Callable[..., Any]
 
 
-def register_partitioner(
-    target: str, partition: Callable[..., Any], infer: Callable[..., Any]
-) -> bool:
+def register_partitioners(callbacks: Mapping[str, tuple[Callback, Callback]]) -> bool:
     """Registers with the CPU back end and with every plugin. Warns if that cannot be done."""
     try:
         from jax._src import xla_bridge
         from jaxlib import xla_client
 
-        register = functools.partial(
-            xla_client.register_custom_call_partitioner,
-            name=target,
-            prop_user_sharding=lambda user_sharding, shape, config: user_sharding,
-            partition=partition,
-            infer_sharding_from_operands=infer,
-        )
-        register()
-        # A GPU plugin has its own copy of XLA, and of XLA's registry.
-        xla_bridge.register_plugin_callbacks(register)
+        for target, (partition, infer) in callbacks.items():
+            register = functools.partial(
+                xla_client.register_custom_call_partitioner,
+                name=target,
+                prop_user_sharding=lambda user_sharding, shape, config: user_sharding,
+                partition=partition,
+                infer_sharding_from_operands=infer,
+            )
+            register()
+            # A GPU plugin has its own copy of XLA, and of XLA's registry.
+            xla_bridge.register_plugin_callbacks(register)
     except (ImportError, AttributeError, TypeError) as error:
         warnings.warn(
             f"this JAX has no usable hook for custom-call partitioners ({error}). shardinit will "
@@ -47,33 +57,165 @@ def tiled_sharding(devices: np.ndarray[Any, Any] | None) -> Any:
     if devices is None or devices.size == devices.shape[-1]:
         return xla_client.HloSharding.replicate()
     return xla_client.HloSharding.subgroup_with_device_ordering(
-        devices, [xla_client.OpSharding.Type.REPLICATED]
+        np.ascontiguousarray(devices), [xla_client.OpSharding.Type.REPLICATED]
     )
 
 
-@contextlib.contextmanager
-def quick_sharding_lookups() -> Iterator[None]:
-    """While tracing, makes `tracer.sharding` fail with a short message in place of JAX's.
+def pin_sharding(ctx: Any, value: Any, aval: Any) -> Any:
+    """Tells XLA the sharding that a value's type has on an explicit mesh."""
+    return mlir.lower_with_sharding_in_types(ctx, value, aval)
 
-    NNX looks that attribute up whenever it draws a key. JAX searches the whole trace to word the
-    AttributeError, which NNX then drops, so tracing a model is quadratic in its size.
+
+_transposes: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def transposes_of_results(ctx: Any) -> list[tuple[int, ...] | None]:
+    """In a lowering rule: for each result that is only transposed, the permutation.
+
+    JAX tells a rule nothing of its equation, so this looks in the frame that lowers it. The answer
+    may decide a layout, but never a value.
     """
-    probe = jax.numpy.copy(np.float32(0))
-    kind: Any = type(probe)
-    if (
-        not isinstance(probe, jax.core.Tracer)
-        or "sharding" in vars(kind)
-        or hasattr(probe, "sharding")
-    ):
-        yield
-        return
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not mlir.jaxpr_subcomp.__code__:
+        frame = frame.f_back
+    names = {} if frame is None else frame.f_locals
+    body, equation = names.get("jaxpr"), names.get("eqn")
+    if body is None or getattr(equation, "primitive", None) is not ctx.primitive:
+        return [None] * len(ctx.avals_out)
+    if body not in _transposes:
+        _transposes[body] = _jaxprs.sole_transposes(body)
+    return [_transposes[body].get(result) for result in equation.outvars]  # type: ignore[union-attr]
 
-    def missing(tracer: object) -> None:
-        raise AttributeError("a tracer has no sharding: use jax.typeof(x).sharding")
 
-    kind.sharding = property(missing)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(AttributeError):  # Another thread may have finished first.
-            del kind.sharding
+def is_unconstrained_jit(params: Mapping[str, Any]) -> bool:
+    """Whether a `jit` equation says nothing of shardings or layouts, and so only calls its body."""
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    layouts = (*params["in_layouts"], *params["out_layouts"])
+    return all(isinstance(each, UnspecifiedValue) for each in shardings) and not any(layouts)
+
+
+def is_inlined_jit(params: Mapping[str, Any]) -> bool:
+    """Whether JAX's own tracing would put a `jit`'s body in its place."""
+    inline = params["inline"]
+    is_early = inline is True or getattr(inline, "name", None) == "JAX_EARLY"
+    return is_early and is_unconstrained_jit(params)
+
+
+def is_literal(value: Any) -> bool:
+    return np.ndim(value) == 0 and not isinstance(value, jax.Array) and core.is_literalable(value)
+
+
+def snapshot(value: Any) -> Any:
+    """A host operand as it is now, with its JAX type. Its owner may yet write to it."""
+    if not isinstance(value, np.ndarray):
+        return value
+    return literals.TypedNdArray(np.array(value), jax.typeof(value))
+
+
+def abstract_eval(primitive: Any, avals: Sequence[Any], params: Any) -> tuple[list[Any], Any]:
+    """The types of an operation's results, and its effects."""
+    if primitive.ref_allocating:
+        results, effects = primitive.abstract_eval(*avals, **params)
+    else:
+        results, effects = partial_eval._cached_abstract_eval(primitive, *avals, **params)
+    return list(results) if primitive.multiple_results else [results], effects
+
+
+def context_devices() -> tuple[Any, Any]:
+    """The mesh of `jax.set_mesh`, or None, and the device of `jax.default_device`."""
+    mesh = config.device_context.value
+    return (None if mesh is None or mesh.empty else mesh), config.default_device.value
+
+
+class _Level:
+    """Stands for an interceptor where JAX keeps a weak reference to a trace.
+
+    Flax and Haiku compare these, and refuse to change an object from another level of tracing. An
+    interceptor transforms nothing, so to them it is its parent. `jit`'s cache compares them too,
+    and must see a difference, or it would run a sampler unseen.
+    """
+
+    def __init__(self, outer: Any) -> None:
+        self.outer = getattr(outer, "outer", outer)
+
+    def __eq__(self, other: object) -> bool:
+        if sys._getframe(1).f_code is core.OpaqueTraceState.__eq__.__code__:
+            return bool(self.outer == getattr(other, "outer", other))
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+class Interceptor(core.Trace):
+    """Is handed every operation while it is the current trace. A subclass defines `intercept`."""
+
+    def __init__(self, parent: Any) -> None:
+        super().__init__()
+        self.parent_trace = parent
+        self.requires_low = parent.requires_low
+        self._weakref = _Level(parent._weakref)  # type: ignore[assignment]
+        self.is_eager = isinstance(parent, core.EvalTrace)
+        self.is_staged = isinstance(parent, partial_eval.DynamicJaxprTrace | Interceptor)
+
+    def intercept(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
+        if config.eager_constant_folding.value and not any(
+            isinstance(operand, core.Tracer) for operand in operands
+        ):
+            with core.eval_context():
+                return primitive.bind(*operands, **params)
+        return self.intercept(primitive, operands, params)
+
+    def stage_value(self, value: Any) -> Any:
+        if isinstance(value, jax.Array):
+            return value
+        return self.process_primitive(jax.lax.copy_p, [value], {})
+
+    def process_call(self, primitive: Any, fun: Any, operands: Any, params: Any, /) -> Any:
+        return self._in_a_jit(primitive, operands, subfuns=(fun,), **params)
+
+    def process_custom_jvp_call(
+        self, primitive: Any, fun: Any, jvp: Any, operands: Any, /, **params: Any
+    ) -> Any:
+        if self.is_eager:
+            with core.set_current_trace(self):
+                return fun.call_wrapped(*operands)
+        return self._in_a_jit(primitive, operands, subfuns=(fun, jvp), **params)
+
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, forward: Any, backward: Any, operands: Any, /, **params: Any
+    ) -> Any:
+        if self.is_eager:
+            with core.set_current_trace(self):
+                return fun.call_wrapped(*operands)
+        return self._in_a_jit(primitive, operands, subfuns=(fun, forward, backward), **params)
+
+    def process_shard_map(self, primitive: Any, fun: Any, operands: Any, /, **params: Any) -> Any:
+        return self._in_a_jit(primitive, operands, subfuns=(fun,), **params)
+
+    def _in_a_jit(self, primitive: Any, operands: Sequence[Any], /, **params: Any) -> Any:
+        """JAX traces the Python functions among `params`, and hands back one `jit` operation."""
+        structures = []
+
+        def call(*operands: Any) -> list[Any]:
+            results = primitive.bind(*operands, **params)
+            is_flat = isinstance(results, list | tuple)
+            structures.append(None if is_flat else results.map(lambda _: None))
+            return list(results)
+
+        with core.set_current_trace(self), jax.disable_jit(False):
+            results = jax.jit(call)(*operands)
+        return results if structures[0] is None else structures[0].update(results)
+
+
+class Placeholder(core.Tracer):  # type: ignore[type-arg]
+    """An interceptor's stand-in for an array."""
+
+    __slots__ = ()
+
+    @property
+    def interceptor(self) -> Any:
+        return self._trace

@@ -1,5 +1,6 @@
 """From any kind of key to a JAX threefry2x32 key, whose two words are a shardinit key."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -34,9 +35,17 @@ def as_threefry(key: KeyLike) -> jax.Array:
             f"key must be a single PRNG key, not {key.dtype}{list(key.shape)}: make one with "
             "jax.random.key, and map over several with jax.vmap"
         )
-    if words.shape == (4,):
-        return jax.random.fold_in(jax.random.fold_in(wrap(words[:2]), words[2]), words[3])
-    return wrap(words if words.shape == (2,) else jnp.pad(words, (1, 0)))
+    folded: jax.Array = from_words(words, jax.random.fold_in)
+    return folded
+
+
+def from_words(words: Any, fold_in: Callable[[Any, Any], Any]) -> Any:
+    """Keys from one, two or four words each, along the last axis."""
+    if words.shape[-1] == 4:
+        return fold_in(fold_in(wrap(words[..., :2]), words[..., 2]), words[..., 3])
+    if words.shape[-1] == 1:
+        words = jnp.concatenate([jnp.zeros_like(words), words], axis=-1)
+    return wrap(words)
 
 
 def as_host_key(key: KeyLike) -> shardinit.Key:

@@ -1,6 +1,7 @@
 """From a tree of shapes and shardings, a key and rules, to the arrays."""
 
 import functools
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,13 +9,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Format, Layout
 from jax.sharding import AbstractMesh, NamedSharding
 
 from shardinit import Algorithm, Constant, ModelPlan, TensorPlan, _rules
+from shardinit._distributions import integer_constant
 from shardinit._model_plan import progress_bar
 from shardinit.jax import _keys, _trees
 from shardinit.jax._draw import Draw
 from shardinit.jax._fill import fill_p
+from shardinit.jax._filling import Filling
+from shardinit.jax._grouping import MOST_IN_GROUP
 
 # Ctrl-C and the progress bar act between batches, so a batch is this small, or one tensor.
 _BATCH_BYTES = 256 * 2**20
@@ -24,10 +29,16 @@ class _Recipe(NamedTuple):
     """All that a program must know to make a tensor. Tensors that share it share a program."""
 
     draw: Draw | None  # None for an integer or Boolean constant
-    constant: float
+    constant: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     sharding: Any
+    layout: Layout | None
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes in memory, outermost first."""
+        return tuple(self.layout.major_to_minor if self.layout else range(len(self.shape)))
 
 
 def _sharding_of(leaf: Any) -> Any:
@@ -37,34 +48,62 @@ def _sharding_of(leaf: Any) -> Any:
     return None if sharding.mesh.empty else sharding
 
 
-def _plan(tree: Any, rules: _rules.Rules) -> tuple[ModelPlan, list[Any]]:
+def _layout_of(leaf: Any) -> Layout | None:
+    layout = getattr(getattr(leaf, "format", None), "layout", None)
+    return layout if isinstance(layout, Layout) else None
+
+
+def _is_like_an_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+
+
+def _is_abstract(leaf: Any) -> bool:
+    has_values = isinstance(leaf, jax.Array) or hasattr(leaf, "__array__")
+    return _is_like_an_array(leaf) and not has_values
+
+
+def _plan(tree: Any, rules: _rules.Rules, only_missing: bool | None) -> tuple[ModelPlan, list[int]]:
+    """The tensors to draw, and their positions among the leaves."""
     entries, _ = jax.tree.flatten_with_path(tree, is_leaf=_trees.is_box)
     names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in entries]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"several leaves are named {_rules.listed(repeated)}, and would be equal")
-    leaves = jax.tree.leaves(tree)
-    for name, leaf in zip(names, leaves, strict=True):
-        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
-            raise TypeError(f"leaf {name!r} must be a jax.ShapeDtypeStruct, not {leaf!r}")
+    leaves = dict(zip(names, jax.tree.leaves(tree), strict=True))
+    drawn = {name: leaf for name, leaf in leaves.items() if not only_missing or _is_abstract(leaf)}
+    for name, leaf in drawn.items():
+        if not _is_like_an_array(leaf):
+            raise TypeError(
+                f"leaf {name!r} must be a jax.ShapeDtypeStruct, not {leaf!r}: "
+                "pass only_missing=True to keep it as it is"
+            )
+    real = [name for name, leaf in drawn.items() if not _is_abstract(leaf)]
+    if only_missing is None and 0 < len(real) < len(drawn):
+        warnings.warn(
+            f"materialize replaces the values of {_rules.listed(real)}, in a tree that also has "
+            "abstract leaves: pass only_missing=True to keep them, or only_missing=False if this "
+            "is meant",
+            stacklevel=3,
+        )
 
-    matched = _rules.match(rules, names, required=names)
-    tensors, shardings = [], []
-    for name, leaf in zip(names, leaves, strict=True):
+    matched = _rules.match(rules, names, required=list(drawn))
+    tensors = []
+    for name, leaf in drawn.items():
         with _rules.naming(name):
             shape, sharding = tuple(leaf.shape), _sharding_of(leaf)
             local = shape if sharding is None else sharding.shard_shape(shape)
             dtype = np.dtype(jax.dtypes.canonicalize_dtype(leaf.dtype))
         tensors.append(TensorPlan(name, shape, local, dtype.name, dtype.itemsize, matched[name]))
-        shardings.append(sharding)
-    return ModelPlan(tensors), shardings
+    return ModelPlan(tensors), [i for i, name in enumerate(names) if name in drawn]
 
 
-def plan(abstract_tree: Any, rules: _rules.Rules) -> ModelPlan:
+def plan(abstract_tree: Any, rules: _rules.Rules, *, only_missing: bool | None = None) -> ModelPlan:
     """What `materialize` would write. Nothing is allocated or compiled."""
-    return _plan(abstract_tree, rules)[0]
+    return _plan(abstract_tree, rules, only_missing)[0]
 
 
-def _recipe(tensor: TensorPlan, sharding: Any, algorithm: Algorithm) -> _Recipe:
+def _recipe(
+    tensor: TensorPlan, sharding: Any, algorithm: Algorithm, layout: Layout | None = None
+) -> _Recipe:
     dist, shape, dtype = tensor.distribution, tensor.global_shape, np.dtype(tensor.dtype)
     assert dist is not None
     with _rules.naming(tensor.name):
@@ -72,10 +111,10 @@ def _recipe(tensor: TensorPlan, sharding: Any, algorithm: Algorithm) -> _Recipe:
             mesh = jax.sharding.get_mesh()
             if mesh.abstract_mesh != sharding.mesh:
                 raise ValueError("its sharding names no devices: call under jax.set_mesh")
-            sharding = NamedSharding(mesh, sharding.spec)
-        if isinstance(dist, Constant) and dtype.kind in "iub":
-            return _Recipe(None, dist.value, shape, dtype, sharding)
-        return _Recipe(Draw.of(dist, shape, dtype, algorithm), 0, shape, dtype, sharding)
+            sharding = NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
+        if isinstance(dist, Constant) and (jnp.issubdtype(dtype, np.integer) or dtype.kind == "b"):
+            return _Recipe(None, integer_constant(dist, dtype.name), shape, dtype, sharding, layout)
+        return _Recipe(Draw.of(dist, shape, dtype, algorithm), 0, shape, dtype, sharding, layout)
 
 
 def _batches(recipes: Sequence[_Recipe], tensors: ModelPlan) -> Iterator[list[int]]:
@@ -102,15 +141,30 @@ def _batches(recipes: Sequence[_Recipe], tensors: ModelPlan) -> Iterator[list[in
 
 @functools.lru_cache(maxsize=256)
 def _program(recipes: tuple[_Recipe, ...]) -> Any:
-    def make(*keys: Any) -> list[Any]:
-        return [
-            jnp.full(recipe.shape, recipe.constant, recipe.dtype)
-            if recipe.draw is None
-            else fill_p.bind(_keys.wrap(words), draw=recipe.draw)
-            for recipe, words in zip(recipes, keys, strict=True)
-        ]
+    drawn = [(i, recipe.draw) for i, recipe in enumerate(recipes) if recipe.draw is not None]
 
-    return jax.jit(make, out_shardings=[recipe.sharding for recipe in recipes])
+    def make(*keys: Any) -> list[Any]:
+        made = {
+            i: jnp.full(recipe.shape, np.array(recipe.constant, recipe.dtype))
+            for i, recipe in enumerate(recipes)
+            if recipe.draw is None
+        }
+        for first in range(0, len(drawn), MOST_IN_GROUP):
+            group = drawn[first : first + MOST_IN_GROUP]
+            operands = [_keys.wrap(keys[i]) for i, draw in group if not draw.is_constant]
+            fillings = tuple(Filling.of(draw).transposed(recipes[i].order) for i, draw in group)
+            for (i, _), stored in zip(
+                group, fill_p.bind(*operands, fillings=fillings), strict=True
+            ):
+                # The copy is free, and keeps the lowering from folding this transpose back in.
+                made[i] = jax.lax.transpose(jnp.copy(stored), np.argsort(recipes[i].order).tolist())
+        return [made[i] for i in range(len(recipes))]
+
+    formats = [
+        each.sharding if each.layout is None else Format(each.layout, each.sharding)
+        for each in recipes
+    ]
+    return jax.jit(make, out_shardings=formats)
 
 
 def materialize(
@@ -120,8 +174,9 @@ def materialize(
     *,
     algorithm: Algorithm = "philox",
     progress: bool = False,
+    only_missing: bool | None = None,
 ) -> Any:
-    """The tree with an array in place of each `jax.ShapeDtypeStruct`, sharded as that says.
+    """The tree with an array in place of each `jax.ShapeDtypeStruct`, with its sharding and layout.
 
     Each process writes only its own devices' shards, where they lie. Every process must call this.
 
@@ -133,6 +188,9 @@ def materialize(
             is an error, and an unused rule warns.
         algorithm: "philox" or "threefry".
         progress: Whether to show a progress bar, which needs tqdm.
+        only_missing: True draws only the abstract leaves, with the bits of a full draw, and returns
+            the others themselves. False replaces real arrays too. So does the default, but it
+            warns first if the tree has both kinds.
 
     >>> import shardinit as si
     >>> tree = {"dense": {"kernel": jax.ShapeDtypeStruct((4, 8), "float32")}}
@@ -140,15 +198,17 @@ def materialize(
     (4, 8)
     """
     root = _keys.as_host_key(key)
-    tensors, shardings = _plan(abstract_tree, rules)
-    recipes = [_recipe(*each, algorithm) for each in zip(tensors, shardings, strict=True)]
-    arrays: dict[int, jax.Array] = {}
+    tensors, positions = _plan(abstract_tree, rules, only_missing)
+    leaves, structure = jax.tree.flatten(abstract_tree)
+    recipes = [
+        _recipe(tensor, _sharding_of(leaves[i]), algorithm, _layout_of(leaves[i]))
+        for tensor, i in zip(tensors, positions, strict=True)
+    ]
     with progress_bar(tensors.nbytes, progress) as advance:
         for batch in _batches(recipes, tensors):
             keys = [np.array(root.fold_in(tensors[i].name).words, np.uint32) for i in batch]
             made = _program(tuple(recipes[i] for i in batch))(*keys)
-            arrays.update(zip(batch, jax.block_until_ready(made), strict=True))
+            for i, array in zip(batch, jax.block_until_ready(made), strict=True):
+                leaves[positions[i]] = array
             advance(sum(tensors[i].nbytes for i in batch))
-    return jax.tree.unflatten(
-        jax.tree.structure(abstract_tree), [arrays[i] for i in range(len(tensors))]
-    )
+    return jax.tree.unflatten(structure, leaves)

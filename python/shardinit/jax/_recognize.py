@@ -1,5 +1,6 @@
 """Tells which equations are JAX's samplers, and which draw each one makes."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,11 +10,29 @@ import jax.numpy as jnp
 
 from shardinit import Distribution, Normal, TruncatedNormal, Uniform
 from shardinit.jax import _jaxprs, _keys
+from shardinit.jax._constants import Constants
 from shardinit.jax._draw import Draw
 
 
 class KeptError(Exception):
-    """The reason why an operation stays with JAX."""
+    """The reason why an operation stays with JAX, and what the user can do about it."""
+
+    def __init__(self, reason: str, cure: str = "use shardinit.jax's samplers for it") -> None:
+        super().__init__(reason)
+        self.cure = cure
+
+
+class Options(NamedTuple):
+    algorithm: str
+    strict: bool
+
+    @property
+    def takes_any_key(self) -> bool:
+        """`philox` gives new values anyway, but only `strict` allows them for further draws."""
+        return self.strict and self.algorithm == "philox"
+
+
+_GO_STRICT = 'pass algorithm="philox", strict=True to accelerate, which gives other values'
 
 
 class Sampler(NamedTuple):
@@ -58,34 +77,52 @@ def check_key(equation: Any) -> None:
     """Raises KeptError unless the first operand is a key whose numbers the kernels have."""
     dtype = equation.invars[0].aval.dtype
     if not _keys.is_threefry(dtype):
-        raise KeptError(f"its key is {dtype}, not threefry2x32")
+        raise KeptError(f"its key is {dtype}, not threefry2x32", f"use such a key, or {_GO_STRICT}")
     with equation.ctx.manager:  # the settings under which it was traced
         if not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
-            raise KeptError("jax_threefry_partitionable is off")
+            raise KeptError("jax_threefry_partitionable is off", f"turn it on, or {_GO_STRICT}")
 
 
-def draw_of(equation: Any, sampler: Sampler, scalars: _jaxprs.Scalars, algorithm: str) -> Draw:
+@functools.lru_cache(maxsize=256)
+def _outline(program: Any) -> tuple[str, tuple[int, ...]]:
+    """A sampler's arithmetic, and the shape of the bits that it draws for each key."""
+    leaves = (leaf for each in _jaxprs.body_of(program).eqns for leaf in _jaxprs.leaves(each))
+    steps = [step for step in leaves if step.primitive.name not in _PLUMBING]
+    shapes = (step.params["shape"] for step in steps if step.primitive.name == "random_bits")
+    return " ".join(step.primitive.name for step in steps), next(shapes, ())
+
+
+def draw_of(equation: Any, sampler: Sampler, constants: Constants, options: Options) -> Draw:
     """The draw that a sampler's call makes for each key. Raises KeptError if the kernels cannot."""
     if len(equation.invars) != 1 + sampler.bounds or len(equation.outvars) != 1:
         raise KeptError("it is a fragment of a sampler")
-    check_key(equation)
     keys, out = equation.invars[0].aval, equation.outvars[0].aval
-    if out.dtype.name not in ("float32", "bfloat16", "float16"):
-        raise KeptError(f"its dtype is {out.dtype}")
+    if not options.takes_any_key:
+        check_key(equation)
+    elif (words := keys.dtype.itemsize // 4) not in (1, 2, 4):
+        raise KeptError(f"its key has {words} words", "use one of JAX's own kinds of key")
+    if out.dtype == "float64" and not options.takes_any_key:
+        raise KeptError("its dtype is float64", f"draw in float32, or {_GO_STRICT}")
+    if out.dtype.name not in ("float32", "bfloat16", "float16", "float64"):
+        raise KeptError(f"its dtype is {out.dtype}", "draw in float32 and convert the result")
 
-    steps = [step for step in _jaxprs.leaves(equation) if step.primitive.name not in _PLUMBING]
-    if [step.primitive.name for step in steps] != sampler.arithmetic.split():
+    arithmetic, shape = _outline(equation.params["jaxpr"])
+    if arithmetic != sampler.arithmetic:
         raise KeptError("this JAX computes it in a way that the kernels do not")
-    bounds = [scalars.get(atom) for atom in equation.invars[1:]]
-    if any(bound is None for bound in bounds):
-        raise KeptError("its bounds are traced or array-valued")
-    shape = next(step for step in steps if step.primitive.name == "random_bits").params["shape"]
+    bounds = list(filter(None, map(constants.get, equation.invars[1:])))
+    if len(bounds) < sampler.bounds:
+        raise KeptError("its bounds are traced or array-valued", "give them as Python numbers")
+    # Without `strict`, only a draw with plain bounds may get other values than JAX's.
+    is_free = options.strict or all(bound.is_plain for bound in bounds)
+    algorithm = options.algorithm if is_free else "threefry"
     if out.shape != (*keys.shape, *shape):
         raise KeptError("its batch dimensions are not the leading ones")
     try:
-        return Draw.of(sampler.distribution(*bounds), shape, out.dtype, algorithm)
+        return Draw.of(
+            sampler.distribution(*(bound.value for bound in bounds)), shape, out.dtype, algorithm
+        )
     except (TypeError, ValueError) as error:
-        raise KeptError(str(error)) from None
+        raise KeptError(str(error), "change its bounds or shape") from None
 
 
 def as_normal(draw: Draw) -> Draw | None:

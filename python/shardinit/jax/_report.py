@@ -1,7 +1,10 @@
 """What `accelerate` did with each random operation that it found."""
 
+import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,23 @@ class Call:
     dtype: str
     reason: str | None = None
     """Why it stays with JAX; None if it was replaced."""
+    nbytes: int = 0
+    """The size of the whole result, over all its shards; 0 if its shape is symbolic."""
+    cure: str | None = None
+    """How to have it replaced."""
+    algorithm: str | None = None
+    """Whose values a replaced draw has."""
+
+    @classmethod
+    def of(cls, operation: str, aval: Any, **fields: Any) -> Self:
+        count = math.prod(aval.shape)
+        nbytes = count * aval.dtype.itemsize if isinstance(count, int) else 0
+        return cls(operation, aval.shape, str(aval.dtype), nbytes=nbytes, **fields)
+
+    def __str__(self) -> str:
+        details = ", ".join(filter(None, [f"{self.nbytes:,} bytes", self.algorithm]))
+        reason = f": {self.reason}" if self.reason else ""
+        return f"{self.operation} {self.dtype}{list(self.shape)} ({details}){reason}"
 
 
 @dataclass(frozen=True)
@@ -24,7 +44,15 @@ class Report:
         lines = []
         for title, calls in (("replaced", self.replaced), ("left with JAX", self.kept)):
             lines.append(f"{title}: {len(calls)}")
-            for call, count in Counter(calls).items():
-                reason = f": {call.reason}" if call.reason else ""
-                lines.append(f"  {count} x {call.operation} {call.dtype}{list(call.shape)}{reason}")
+            lines += [f"  {count} x {call}" for call, count in Counter(calls).items()]
         return "\n".join(lines)
+
+
+def with_cures(calls: Iterable[Call], most: int = 8) -> str:
+    """Draws that stay with JAX, for a message: the largest first, and then what to do."""
+    counts = Counter(sorted(calls, key=lambda call: -call.nbytes))
+    lines = [f"  {count} x {call}" for call, count in list(counts.items())[:most]]
+    if len(counts) > most:
+        lines.append(f"  and {len(counts) - most} more kinds, which report() lists")
+    cures = dict.fromkeys((call.reason, call.cure) for call in counts)
+    return "\n".join([*lines, *(f"Where {reason}: {cure}." for reason, cure in cures)])

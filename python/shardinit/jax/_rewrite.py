@@ -1,4 +1,4 @@
-"""Rewrites a jaxpr, and those nested in it, to call the kernels.
+"""Replaces the draws and key derivations in a jaxpr, and in those nested in it.
 
 Equations are swapped where they stand and keep their types. So scan, remat, shard_map and any
 other construct need no rule of their own: their bodies are parameters, rewritten in turn.
@@ -9,33 +9,36 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax.extend.core.primitives import copy_p
-from jax.sharding import PartitionSpec
 
-from shardinit.jax import _jaxprs, _recognize
+from shardinit.jax import _jaxprs, _keys, _recognize
+from shardinit.jax._constants import Constants, Known
 from shardinit.jax._derivation import fold_in_p, split_p
 from shardinit.jax._draw import Draw
-from shardinit.jax._fill import fill_p
-from shardinit.jax._recognize import KeptError
+from shardinit.jax._fill import fill_equation, fill_p
+from shardinit.jax._filling import Filling
+from shardinit.jax._recognize import KeptError, Options
 from shardinit.jax._report import Call
 
 _DERIVATIONS = {"random_fold_in": ("fold_in", fold_in_p), "random_split": ("split", split_p)}
 
-# Primitives whose operands are their body's arguments, one for one.
-_CALLS = frozenset({"jit", "closed_call", "checkpoint", "remat", "remat2", "shard_map"})
-
-_OTHER_DRAW = "it is not a uniform, normal or truncated-normal draw"
+_OTHER_DRAWS = frozenset({"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform"})
+_OTHER_DRAW = (
+    "it is not a uniform, normal or truncated-normal draw",
+    "compute it from one of those, or draw it outside accelerate",
+)
 
 
 class Rewriter:
-    def __init__(self, algorithm: str) -> None:
+    def __init__(self, options: Options) -> None:
         self.calls: list[Call] = []
-        self._algorithm = algorithm
+        self._options = options
         # A body that was shared stays shared, so JAX still lowers it once.
         self._done: dict[Any, tuple[Any, list[Call]]] = {}
+        self._kept: dict[Any, Call] = {}  # by the draw's result
 
-    def rewrite(self, program: Any, arguments: Sequence[Any] = ()) -> Any:
-        """`arguments` has each scalar argument that is known, and None for the rest."""
+    def rewrite(self, program: Any, arguments: Sequence[Known | None] = ()) -> Any:
         identity = (program, repr(arguments))
         if identity in self._done:
             rewritten, calls = self._done[identity]
@@ -43,13 +46,25 @@ class Rewriter:
             return rewritten
         first = len(self.calls)
         scope = _Scope(program, arguments)
-        equations = [self._equation(each, scope) for each in _jaxprs.body_of(program).eqns]
+        equations = [
+            new for each in _jaxprs.body_of(program).eqns for new in self._equation(each, scope)
+        ]
         changed = any(call.reason is None for call in self.calls[first:])
         rewritten = _jaxprs.with_equations(program, scope.finish(equations)) if changed else program
         self._done[identity] = rewritten, self.calls[first:]
         return rewritten
 
-    def _equation(self, equation: Any, scope: "_Scope") -> Any:
+    def draws_left_in(self, program: Any) -> list[Call]:
+        """JAX's own draws in a program that was rewritten here, and perhaps pruned since."""
+        if not self._kept:
+            return []
+        equations = _jaxprs.walk(_jaxprs.body_of(program).eqns)
+        results = (
+            out for each in equations if each.primitive is not fill_p for out in each.outvars
+        )
+        return [self._kept[result] for result in results if result in self._kept]
+
+    def _equation(self, equation: Any, scope: "_Scope") -> list[Any]:
         name = equation.primitive.name
         try:
             if name in _DERIVATIONS:
@@ -57,58 +72,56 @@ class Rewriter:
                 _recognize.check_key(equation)
                 if not equation.params.keys() <= {"shape", "out_sharding"}:
                     raise KeptError("this JAX gives it options that the kernels do not have")
-                replacement = equation.replace(primitive=primitive)
-            elif _recognize.is_from_jax_random(equation):
+                self.calls.append(Call.of(name, equation.outvars[0].aval))
+                return [equation.replace(primitive=primitive)]
+            if _recognize.is_from_jax_random(equation):
                 name = equation.params["name"].lstrip("_")
-                replacement = self._sampler(equation, scope)
-            elif name in ("random_bits", "random_gamma"):
-                raise KeptError(_OTHER_DRAW)
-            else:
-                return self._nested(equation, scope.scalars)
-        except KeptError as reason:
-            self._note(name, equation, str(reason))
-            return equation
-        self._note(name, equation, None)
-        return replacement
+                return self._sampler(name, equation, scope)
+            if name in _OTHER_DRAWS:
+                raise KeptError(*_OTHER_DRAW)
+        except KeptError as kept:
+            self._keep(name, equation, kept)
+            return [equation]
 
-    def _sampler(self, equation: Any, scope: "_Scope") -> Any:
+        def rewritten(program: Any) -> Any:
+            if not _jaxprs.is_random(equation):
+                return program
+            return self.rewrite(program, scope.constants.arguments(equation, program))
+
+        return [_jaxprs.with_programs(equation, rewritten)]
+
+    def _sampler(self, name: str, equation: Any, scope: "_Scope") -> list[Any]:
         sampler = _recognize.SAMPLERS.get(equation.params["name"])
         if sampler is None:
-            raise KeptError(_OTHER_DRAW)
-        draw = _recognize.draw_of(equation, sampler, scope.scalars, self._algorithm)
-        (out,) = equation.outvars
-        params: dict[str, Any] = {"draw": scope.absorb_scale(draw, out)}
-        if not (sharding := out.aval.sharding).mesh.empty:
-            spec = tuple(sharding.spec)[equation.invars[0].aval.ndim :]
-            params["sharding"] = sharding.update(spec=PartitionSpec(*spec))
-        return equation.replace(primitive=fill_p, invars=equation.invars[:1], params=params)
+            raise KeptError(*_OTHER_DRAW)
+        draw = _recognize.draw_of(equation, sampler, scope.constants, self._options)
+        keys, (out,) = equation.invars[:1], equation.outvars
+        self.calls.append(Call.of(name, out.aval, algorithm=draw.algorithm))
+        filling = Filling.of(scope.absorb_scale(draw, out), keys[0].aval.shape)
+        conversion: list[Any] = []
+        if not _keys.is_threefry(keys[0].aval.dtype):
+            conversion, keys = _jaxprs.traced(_as_threefry, keys, equation)
+        return [*conversion, fill_equation(equation, filling, keys, out)]
 
-    def _nested(self, equation: Any, scalars: _jaxprs.Scalars) -> Any:
-        is_call = equation.primitive.name in _CALLS
-        arguments = [scalars.get(atom) for atom in equation.invars] if is_call else []
-
-        def visit(value: Any) -> Any:
-            if type(value) is tuple and any(map(_jaxprs.is_program, value)):
-                return tuple(map(visit, value))
-            return self.rewrite(value, arguments) if _jaxprs.is_program(value) else value
-
-        params = {name: visit(value) for name, value in equation.params.items()}
-        unchanged = all(params[name] is value for name, value in equation.params.items())
-        return equation if unchanged else equation.replace(params=params)
-
-    def _note(self, name: str, equation: Any, reason: str | None) -> None:
+    def _keep(self, name: str, equation: Any, kept: KeptError) -> None:
         # A keyless fragment, which partial evaluation can leave, draws nothing.
-        steps = _jaxprs.leaves(equation)
-        if equation.outvars and any(step.primitive.name.startswith("random_") for step in steps):
-            out = equation.outvars[0].aval
-            self.calls.append(Call(name, out.shape, str(out.dtype), reason))
+        if not equation.outvars or not _jaxprs.is_random(equation):
+            return
+        result = equation.outvars[-1]
+        self.calls.append(Call.of(name, result.aval, reason=str(kept), cure=kept.cure))
+        if not jax.dtypes.issubdtype(result.aval.dtype, jax.dtypes.prng_key):
+            self._kept[result] = self.calls[-1]
+
+
+def _as_threefry(keys: Any) -> Any:
+    return _keys.from_words(jax.random.key_data(keys), fold_in_p.bind)
 
 
 class _Scope:
     """One program being rewritten: its constants, and the equations that kernels have absorbed."""
 
-    def __init__(self, program: Any, arguments: Sequence[Any]) -> None:
-        self.scalars = _jaxprs.Scalars(program, arguments)
+    def __init__(self, program: Any, arguments: Sequence[Known | None]) -> None:
+        self.constants = Constants(program, arguments)
         self._users = _jaxprs.sole_users(_jaxprs.body_of(program))
         self._absorbed: dict[Any, Any] = {}  # an absorbed equation's result -> its operand
 
@@ -123,7 +136,7 @@ class _Scope:
             value, user = self._next_use(user.outvars[0])
         if user is None or user.primitive.name != "mul" or user.outvars[0].aval != value.aval:
             return draw
-        factor = self.scalars.get(next(atom for atom in user.invars if atom is not value))
+        factor = self.constants.plain(next(atom for atom in user.invars if atom is not value))
         if factor is None or not 0 < float(factor) < math.inf:
             return draw
         try:

@@ -24,7 +24,7 @@ def is_static(value: Any) -> bool:
 
 def float_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
     """JAX's default and its narrowing without x64, with JAX's warning about that."""
-    if dtype is not None and np.dtype(dtype) == np.float64:
+    if dtype is not None and np.dtype(dtype) in (np.float64, np.complex128):
         return jax.eval_shape(lambda: jnp.zeros((), dtype)).dtype  # type: ignore[no-any-return]
     return np.dtype(jax.dtypes.canonicalize_dtype(float if dtype is None else dtype))
 

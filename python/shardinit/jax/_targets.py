@@ -13,8 +13,15 @@ from jax.interpreters import mlir
 from shardinit import _core
 
 FILL = "shardinit_fill"
+FILL_MANY = "shardinit_fill_many"  # It has no handler: the partitioner always replaces it.
 FILL_SHARD = "shardinit_fill_shard"
 FOLD_IN = "shardinit_fold_in"
+
+# FILL_SHARD writes into its third operand.
+IN_PLACE = (
+    "[#stablehlo.output_operand_alias<output_tuple_indices = [], operand_index = 2, "
+    "operand_tuple_indices = []>]"
+)
 
 
 def check_jaxlib(installed: str, built_on: str) -> None:
@@ -30,21 +37,21 @@ def check_jaxlib(installed: str, built_on: str) -> None:
         )
 
 
-def register_lowering(primitive: Primitive, rule: Callable[..., Any]) -> None:
-    """Lowers with `rule` where there are kernels, and to a clear error elsewhere."""
+def register_lowering(
+    primitive: Primitive, rule: Callable[..., Any], portable: Callable[..., Any], cacheable: bool
+) -> None:
+    """Lowers with `rule` where there are kernels, and elsewhere as the JAX function `portable`."""
 
     def refuse(ctx: Any, *args: Any, **params: Any) -> Any:
-        platforms = ctx.platforms or ctx.module_context.platforms
-        if "cuda" in platforms and not _core.cuda_is_built():
-            raise RuntimeError(_core.cuda_build_advice)
-        raise NotImplementedError(
-            f"shardinit has kernels for cpu and cuda, not {', '.join(platforms)}: use jax.random "
-            "there, or initialize on the CPU and jax.device_put the result"
-        )
+        raise RuntimeError(_core.cuda_build_advice)
 
-    mlir.register_lowering(primitive, refuse)
-    for platform in ("cpu", "cuda") if _core.cuda_is_built() else ("cpu",):
-        mlir.register_lowering(primitive, rule, platform=platform)
+    rules = {
+        None: mlir.lower_fun(portable, multiple_results=primitive.multiple_results),
+        "cpu": rule,
+        "cuda": rule if _core.cuda_is_built() else refuse,
+    }
+    for platform, each in rules.items():
+        mlir.register_lowering(primitive, each, platform=platform, cacheable=cacheable)
 
 
 def row_major(rank: int) -> str:
@@ -56,20 +63,35 @@ def tensor_type(shape: Sequence[int], dtype: Any) -> Any:
     return ir.RankedTensorType.get(list(shape), mlir.dtype_to_ir_type(jax.numpy.dtype(dtype)))
 
 
-def call(target: str, result_type: Any, operands: Sequence[Any], attributes: dict[str, Any]) -> Any:
-    """A typed-FFI custom call. Unlike `jax.ffi`, this takes key arrays and gives back the op."""
+def _dictionary(attributes: dict[str, Any]) -> Any:
+    return ir.DictAttr.get({name: mlir.ir_attribute(each) for name, each in attributes.items()})
+
+
+def attributes_text(attributes: dict[str, Any]) -> str:
+    """The entries of a call's `backend_config`."""
+    return str(_dictionary(attributes))[1:-1]
+
+
+def call(
+    target: str, results: Sequence[Any], operands: Sequence[Any], attributes: dict[str, Any] | str
+) -> Any:
+    """A custom call: of the typed FFI, or with a text for the partitioner. Unlike `jax.ffi`, this
+    takes key arrays and gives back the op."""
 
     def layouts(types: Sequence[Any]) -> Any:
         return ir.Attribute.parse(f"[{', '.join(row_major(each.rank) for each in types)}]")
 
+    if isinstance(attributes, str):
+        text = ir.StringAttr.get(attributes)
+        return stablehlo.CustomCallOp(results, operands, target, backend_config=text)
     return stablehlo.CustomCallOp(
-        [result_type],
+        results,
         operands,
         target,
         api_version=mlir.i32_attr(4),
-        backend_config=ir.DictAttr.get({k: mlir.ir_attribute(v) for k, v in attributes.items()}),
+        backend_config=_dictionary(attributes),
         operand_layouts=layouts([operand.type for operand in operands]),
-        result_layouts=layouts([result_type]),
+        result_layouts=layouts(results),
     )
 
 

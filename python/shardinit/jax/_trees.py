@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+_ARRAYS = jax.Array | jax.ShapeDtypeStruct
+
 
 def _nnx() -> Any:
     """Flax NNX if the user has imported it, and so may be passing its objects."""
@@ -32,8 +34,8 @@ class Packed:
         self._graph, state = _nnx().split(self.objects) if self.objects else (None, None)
         plain = [node for node in nodes if not _is_nnx_object(node)]
         leaves, self._inner = jax.tree.flatten((plain, state))
-        self.arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-        self._rest = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+        self.arrays = [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
+        self._rest = [None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
 
     def _parts(self, arrays: Sequence[Any]) -> Any:
         given = iter(arrays)
@@ -50,11 +52,6 @@ class Packed:
         return jax.tree.unflatten(
             self._outer, [next(objects if flag else others) for flag in self._is_object]
         )
-
-    def update(self, objects: list[Any], arrays: Sequence[Any]) -> None:
-        """Gives NNX objects of the same structure as this tree's the state in `arrays`."""
-        if objects:
-            _nnx().update(objects, self._parts(arrays)[1])
 
 
 def is_box(node: Any) -> bool:

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from shardinit import Algorithm, Distribution, Normal, Uniform, VarianceScaling
 from shardinit._distributions import Axes, Base, Mode
-from shardinit.jax import _samplers
+from shardinit.jax import _complex, _samplers
 from shardinit.jax._fill import OutSharding
 from shardinit.jax._keys import KeyLike
 
@@ -88,6 +88,10 @@ def _initializer(
         dtype: DTypeLike | None = dtype,
         out_sharding: OutSharding = None,
     ) -> jax.Array:
+        if dtype is not None and jnp.issubdtype(dtype, jnp.complexfloating):
+            dtype = _samplers.float_dtype(dtype)
+            values = _complex.sample(key, dist, shape, dtype, out_sharding, algorithm)
+            return values if static else rescale(values)
         if static:
             return _samplers.sample(key, dist, shape, dtype, out_sharding, algorithm)
         return _samplers.sample_then(rescale, key, dist, shape, dtype, out_sharding, algorithm)

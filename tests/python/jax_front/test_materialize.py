@@ -1,10 +1,12 @@
 import contextlib
+import warnings
 
 import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -12,7 +14,7 @@ import golden
 import shardinit as si
 import shardinit.jax as sj
 from bitwise import assert_same_bits
-from meshes import mesh_of
+from meshes import assert_in_place, mesh_of
 from shardinit.jax import _materialize
 
 NORMAL = {"*": si.Normal()}
@@ -119,3 +121,52 @@ def test_large_tensors_get_a_batch_each_so_that_ctrl_c_acts_between_them():
     plan = sj.plan(tree, NORMAL)
     recipes = [_materialize._recipe(tensor, None, "philox") for tensor in plan]
     assert list(_materialize._batches(recipes, plan)) == [[0], [1], [2]]
+
+
+def test_only_missing_draws_the_abstract_leaves_as_a_full_draw_would():
+    abstract = {"body": leaf((8, 8)), "head": leaf((8, 4), P("x"))}
+    mixed = {**abstract, "body": jax.numpy.ones((8, 8)), "host": np.ones(3), "act": jax.nn.relu}
+    made = sj.materialize(mixed, 1, {"head": si.Normal()}, only_missing=True)
+    assert all(made[name] is mixed[name] for name in ("body", "host", "act"))
+    assert_same_bits(made["head"], sj.materialize(abstract, 1, NORMAL)["head"])
+    with warnings.catch_warnings(action="error"):
+        plan = sj.plan(mixed, {"body": si.Uniform(), **NORMAL}, only_missing=True)
+    assert [tensor.name for tensor in plan] == ["head"]
+
+
+def test_replacing_real_leaves_beside_abstract_ones_warns_unless_it_is_meant():
+    mixed = {"body": jax.numpy.ones(4), "head": leaf((4,))}
+    with pytest.warns(UserWarning, match="values of 'body'.*only_missing=True") as caught:
+        warned = sj.materialize(mixed, 1, NORMAL)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        assert_same_bits(
+            sj.materialize(mixed, 1, NORMAL, only_missing=False)["body"], warned["body"]
+        )
+        assert_same_bits(sj.materialize({"body": mixed["body"]}, 1, NORMAL)["body"], warned["body"])
+
+
+def test_a_memory_kind_and_a_layout_are_kept():
+    host = NamedSharding(mesh_of(), P("x"), memory_kind="pinned_host")
+    columns = Format(Layout((1, 0)), NamedSharding(mesh_of(), P("x", "y")))
+    tree = [jax.ShapeDtypeStruct((512, 256), "float32", sharding=each) for each in (host, columns)]
+    made = sj.materialize(tree, 0, NORMAL)
+    assert made[0].sharding == host and made[1].format.layout.major_to_minor == (1, 0)
+    for name, array in enumerate(made):
+        assert_same_bits(array, si.generate(si.key(0).fold_in(str(name)), si.Normal(), (512, 256)))
+    recipe = _materialize._recipe(
+        sj.plan(tree, NORMAL)[1], columns.sharding, "philox", columns.layout
+    )
+    assert_in_place(_materialize._program((recipe,)), np.zeros(2, "u4"), limit=1024)
+    assert sj.normal(0, (8, 8), out_sharding=host).sharding == host
+
+
+def test_a_constant_is_exact_or_refused():
+    def made(value, dtype):
+        return sj.materialize([leaf((8,), P("x"), dtype)], 0, {"*": si.Constant(value)})[0]
+
+    for value, dtype in [(0.0, "f4"), (-0.0, "f4"), (2**32 - 1, "u4"), (True, "bool")]:
+        assert_same_bits(made(value, dtype), np.full(8, value, dtype))
+    for value, dtype in [(300, "int8"), (0.5, "int32"), (1e5, "float16")]:
+        with pytest.raises(ValueError, match=f"parameter '0': {dtype} cannot hold"):
+            made(value, dtype)

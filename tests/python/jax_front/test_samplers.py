@@ -128,11 +128,6 @@ def test_traced_uniform_bounds_are_kept(dtype):
         (ValueError, "needs a mesh", lambda: sj.normal(KEY, (8,), out_sharding=P("x"))),
         (ValueError, "read-only", lambda: si.fill(jnp.zeros(3), 0, si.Normal())),
         (ImportError, "needs jaxlib 0.10.2", lambda: _targets.check_jaxlib("0.9.11", "0.10.2")),
-        (
-            NotImplementedError,
-            "not tpu: use jax.random",
-            lambda: jax.jit(sj.normal).trace(KEY).lower(lowering_platforms=("tpu",)),
-        ),
     ],
 )
 def test_what_cannot_work_says_what_to_do(error, words, call):
@@ -186,3 +181,18 @@ def test_a_malformed_key_derivation_is_an_error():
     call = jax.ffi.ffi_call(_targets.FOLD_IN, jax.ShapeDtypeStruct((9, 2), "uint32"))
     with pytest.raises(jax.errors.JaxRuntimeError, match="must have one shape"):
         call(np.zeros((3, 2), "u4"), np.zeros(3, "u4")).block_until_ready()
+
+
+@pytest.mark.parametrize("name", ["normal", "he_uniform", "lecun_normal"])
+def test_complex_initializers_have_jaxs_distributions(name):
+    arguments = (KEY, (200, 300), "complex64")
+    theirs = getattr(jax.nn.initializers, name)()(*arguments)
+    same, other = (
+        getattr(sj.initializers, name)(algorithm=each)(*arguments)
+        for each in ("threefry", "philox")
+    )
+    assert same.dtype == other.dtype == theirs.dtype
+    np.testing.assert_allclose(same, theirs, rtol=1e-4, atol=1e-4 * float(theirs.std()))
+    assert float(other.std()) == pytest.approx(float(theirs.std()), rel=0.02)
+    with pytest.raises(TypeError, match="as in JAX"):
+        sj.initializers.uniform()(*arguments)

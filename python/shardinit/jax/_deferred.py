@@ -1,0 +1,88 @@
+"""The placeholder for an array that a recorder has not made yet."""
+
+import operator
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shardinit.jax import _hooks
+
+# JAX asks in passing whether a value is concrete. Only what may be a size or an index answers.
+_MOST_INDICES = 1024
+
+
+def _through(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that calls `function` on the array."""
+    return lambda self, *args, **kwargs: function(self.array, *args, **kwargs)
+
+
+def _attribute(name: str) -> property:
+    return property(_through(operator.attrgetter(name)))
+
+
+class Deferred(_hooks.Placeholder):
+    """To JAX's operations it is a tracer. Whoever needs the values gets them, at that moment.
+
+    Under a transformation the array is that transformation's tracer, and raises JAX's own errors.
+    """
+
+    __slots__ = ("variable",)
+
+    def __init__(self, recorder: Any, variable: Any) -> None:
+        super().__init__(recorder, variable.aval)
+        self.variable = variable
+
+    @property
+    def array(self) -> Any:
+        return self.interceptor.value_of(self)
+
+    @property
+    def sharding(self) -> Any:
+        """NNX looks this up, and can do without it, whenever it draws a key. JAX's own tracers
+        search the whole trace to word their error, which makes a model's tracing quadratic."""
+        recorder = self.interceptor
+        if known := recorder.placement.shardings.get(self.variable):
+            return known
+        if not recorder.is_eager or self.ndim == 0:
+            raise AttributeError("sharding")
+        return self.array.sharding
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "sharding":
+            raise AttributeError("this value has no sharding yet: use jax.typeof(x).sharding")
+        return super().__getattr__(name)
+
+    def full_lower(self) -> Any:
+        """Another thread, or a later call, operates on the array."""
+        return self if self.interceptor.thread == threading.get_ident() else self.array
+
+    def to_concrete_value(self) -> Any:
+        is_index = np.dtype(self.dtype).kind in "iub" if isinstance(self.dtype, np.dtype) else False
+        is_small = self.size <= _MOST_INDICES if is_index else self.ndim == 0
+        if not self.interceptor.is_eager or not is_small:
+            return None
+        return self.array
+
+    def __repr__(self) -> str:
+        return repr(self.array) if self.interceptor.is_eager else f"Deferred({self.aval})"
+
+    def __str__(self) -> str:
+        return str(self.array) if self.interceptor.is_eager else repr(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.array if self.interceptor.is_eager else repr(self), spec)
+
+    __array__ = _through(np.asarray)
+    __bool__, __int__, __index__ = map(_through, (bool, int, operator.index))
+    __float__, __complex__ = map(_through, (float, complex))
+
+
+for _name in (
+    *("item", "tolist", "tobytes", "__dlpack__", "__dlpack_device__", "__reduce__"),
+    *("block_until_ready", "copy_to_host_async", "delete", "is_deleted", "unsafe_buffer_pointer"),
+    *("devices", "device", "committed", "is_fully_addressable", "is_fully_replicated", "format"),
+    *("addressable_shards", "addressable_data", "global_shards", "on_device_size_in_bytes"),
+):
+    setattr(Deferred, _name, _attribute(_name))

@@ -1,0 +1,203 @@
+"""An array that is made of draws, and where in it each element of each draw lies.
+
+XLA fuses nothing into a custom call. So a transpose, reshape, concatenation or cast of a draw is
+made a part of the call's description, and the kernel writes each value where it ends up.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardinit.jax._draw import Draw
+
+MOST_AXES = 16
+
+
+class Span(NamedTuple):
+    """A piece along one axis of the array."""
+
+    start: int
+    extent: int
+    stride: int
+    """The step in the row-major index of the draw or, if `of_keys`, of its array of keys."""
+    of_keys: bool = False
+
+
+class Piece(NamedTuple):
+    """A block that holds one draw for each of an array of keys, times `factor`, plus `addend`."""
+
+    draw: Draw
+    spans: tuple[Span, ...]
+    factor: float = 1
+    addend: float = 0
+    child: int | None = None
+    """A number to fold into each key first."""
+
+    @property
+    def key_axes(self) -> list[int]:
+        return [axis for axis, span in enumerate(self.spans) if span.of_keys]
+
+    @property
+    def has_arithmetic(self) -> bool:
+        return (self.factor, self.addend) != (1, 0)
+
+    def source_axes(self, *, of_keys: bool) -> list[int]:
+        """The array's axes that run through the keys, or through the draw, in its own order."""
+        axes = [axis for axis, span in enumerate(self.spans) if span.of_keys == of_keys]
+        return sorted(axes, key=lambda axis: -self.spans[axis].stride)
+
+    def extents(self, axes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.spans[axis].extent for axis in axes)
+
+
+class Filling(NamedTuple):
+    """Pieces that cover an array, each cast to its dtype. A method gives None where it cannot."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    pieces: tuple[Piece, ...]
+    sharding: Any = None
+    """The result's type on an explicit mesh. By default it is sharded as the keys are."""
+
+    @classmethod
+    def of(cls, draw: Draw, batch: Sequence[int] = ()) -> "Filling":
+        """`draw` for each key of an array of shape `batch`."""
+        spans = (*_dense(batch, of_keys=True), *_dense(draw.shape))
+        return cls((*batch, *draw.shape), draw.dtype, (Piece(draw, spans),))
+
+    @property
+    def keyed(self) -> list[Piece]:
+        """The pieces that take keys, in the order of their operands."""
+        return [piece for piece in self.pieces if not piece.draw.is_constant]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is one draw as it comes, after the axes of its keys."""
+        piece = self.pieces[0]
+        order = piece.key_axes + piece.source_axes(of_keys=False)
+        untouched = piece.draw.dtype == self.dtype and not piece.has_arithmetic
+        untouched = untouched and piece.child is None
+        return self.keyed == [piece] == list(self.pieces) and untouched and order == sorted(order)
+
+    def batched(self, size: int) -> "Filling":
+        """With a new first axis, which every array of keys has too."""
+
+        def span(piece: Piece) -> Span:
+            of_keys = not piece.draw.is_constant
+            inner = piece.extents(piece.source_axes(of_keys=of_keys))
+            return Span(0, size, math.prod(inner), of_keys)
+
+        pieces = tuple(each._replace(spans=(span(each), *each.spans)) for each in self.pieces)
+        return Filling((size, *self.shape), self.dtype, pieces)
+
+    def transposed(self, order: Sequence[int]) -> "Filling":
+        pieces = tuple(
+            piece._replace(spans=tuple(piece.spans[axis] for axis in order))
+            for piece in self.pieces
+        )
+        return Filling(tuple(self.shape[axis] for axis in order), self.dtype, pieces)
+
+    def reshaped(self, shape: Sequence[int]) -> "Filling | None":
+        if len(shape) > MOST_AXES:
+            return None
+        pieces = []
+        for piece in self.pieces:
+            spans = [Span(0, 1, 0)] * len(shape)
+            for old, new in axis_groups(self.shape, shape):
+                regrouped = _regroup(
+                    [piece.spans[axis] for axis in old],
+                    [self.shape[axis] for axis in old],
+                    [shape[axis] for axis in new],
+                )
+                if regrouped is None:
+                    return None
+                for axis, span in zip(new, regrouped, strict=True):
+                    spans[axis] = span
+            pieces.append(piece._replace(spans=tuple(spans)))
+        return Filling(tuple(shape), self.dtype, tuple(pieces))
+
+    def cast(self, dtype: np.dtype[Any]) -> "Filling | None":
+        """The kernels cast once, and to the floats that they can draw."""
+        if dtype == self.dtype:
+            return self
+        floats = ("float32", "bfloat16", "float16", "float64")
+        if dtype.name in floats and self.dtype.name in floats and self._is_as_drawn:
+            return self._replace(dtype=dtype)
+        return None
+
+    def with_arithmetic(self, *, factor: float = 1, addend: float = 0) -> "Filling | None":
+        """One step alone, because XLA may fuse two and round once."""
+        if (factor, addend) == (1, 0):
+            return self
+        ordinary = all(x == 0 or 2**-30 < abs(x) < 2**30 for x in (factor, addend))
+        fresh = self._is_as_drawn and not any(piece.has_arithmetic for piece in self.pieces)
+        if not (ordinary and factor != 0 and fresh and self.dtype.itemsize <= 4):
+            return None
+        pieces = tuple(piece._replace(factor=factor, addend=addend) for piece in self.pieces)
+        return self._replace(pieces=pieces)
+
+    @property
+    def _is_as_drawn(self) -> bool:
+        return all(each.draw.dtype == self.dtype and each.draw.is_ordinary for each in self.pieces)
+
+
+def concatenated(parts: Sequence[Filling], axis: int) -> Filling:
+    pieces, offset = [], 0
+    for part in parts:
+        for piece in part.pieces:
+            spans = list(piece.spans)
+            spans[axis] = spans[axis]._replace(start=spans[axis].start + offset)
+            pieces.append(piece._replace(spans=tuple(spans)))
+        offset += part.shape[axis]
+    shape = (*parts[0].shape[:axis], offset, *parts[0].shape[axis + 1 :])
+    return Filling(shape, parts[0].dtype, tuple(pieces))
+
+
+def share_keys(fillings: Sequence[Filling], keys: Sequence[Any]) -> list[list[Any]]:
+    """Each filling's part of one flat list of operands."""
+    remaining = iter(keys)
+    return [list(itertools.islice(remaining, len(filling.keyed))) for filling in fillings]
+
+
+def axis_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that a reshape turns into each other, without axes of size 1."""
+    olds, news = ((axis for axis, size in enumerate(each) if size > 1) for each in (old, new))
+    for first in olds:
+        before, after = [first], [next(news)]
+        while surplus := math.prod(old[i] for i in before) - math.prod(new[i] for i in after):
+            if surplus > 0:
+                after.append(next(news))
+            else:
+                before.append(next(olds))
+        yield before, after
+
+
+def _dense(shape: Sequence[int], *, of_keys: bool = False) -> list[Span]:
+    return [Span(0, size, math.prod(shape[i + 1 :]), of_keys) for i, size in enumerate(shape)]
+
+
+def _regroup(spans: list[Span], old: list[int], new: list[int]) -> list[Span] | None:
+    """Spans over axes of sizes `old` as spans over `new`.
+
+    They must be one range of the axes' elements, run evenly through the source, and be a block of
+    the new axes as well.
+    """
+    count = math.prod(span.extent for span in spans)
+    first = int(np.ravel_multi_index([span.start for span in spans], old))
+    last = int(np.ravel_multi_index([span.start + span.extent - 1 for span in spans], old))
+    moving = [span for span in spans if span.extent > 1] or [Span(0, 1, 0)]
+    is_even = all(
+        (outer.stride, outer.of_keys) == (inner.stride * inner.extent, inner.of_keys)
+        for outer, inner in itertools.pairwise(moving)
+    )
+    starts, ends = np.unravel_index(first, new), np.unravel_index(last, new)
+    extents = [max(0, int(end - start) + 1) for start, end in zip(starts, ends, strict=True)]
+    if not is_even or not last - first + 1 == count == math.prod(extents):
+        return None
+    return [
+        Span(int(start), span.extent, span.stride * moving[-1].stride, moving[-1].of_keys)
+        for start, span in zip(starts, _dense(extents), strict=True)
+    ]

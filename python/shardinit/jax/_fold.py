@@ -1,0 +1,270 @@
+"""Folds the casts, transposes, reshapes and concatenations that follow draws into their fills.
+
+The program must be pruned, since a step is folded only where nothing else reads its operand.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Var, unmapped_aval
+from jax.extend.core.primitives import copy_p
+
+from shardinit import Constant
+from shardinit.jax import _constraints, _grouping, _hooks, _jaxprs
+from shardinit.jax._constants import Constants, Known
+from shardinit.jax._draw import Draw
+from shardinit.jax._fill import fill_equation, fill_p
+from shardinit.jax._filling import MOST_AXES, Filling, concatenated, share_keys
+
+
+class _Drawn(NamedTuple):
+    """How one fill, and then steps that move no byte, can make a variable."""
+
+    filling: Filling
+    keys: tuple[Any, ...]
+    maker: Any
+    """The equation whose settings, and whose result's type, the fill takes."""
+    tail: tuple[Any, ...] = ()
+    """Sharding constraints, and reshapes that a filling cannot express."""
+
+    def equations(self, result: Any) -> list[Any]:
+        avals = [each.outvars[0].aval for each in (self.maker, *self.tail)]
+        values = [*(Var(aval.update(dtype=result.aval.dtype)) for aval in avals[:-1]), result]
+        steps = zip(self.tail, values, values[1:], strict=False)
+        return [
+            fill_equation(self.maker, self.filling, self.keys, values[0]),
+            *(step.replace(invars=[operand], outvars=[out]) for step, operand, out in steps),
+        ]
+
+
+def fold(program: Any, arguments: Sequence[Known | None] = ()) -> Any:
+    folder = _Folder(program, arguments)
+    return folder.finish(folder.results)
+
+
+def _has_fill(equation: Any) -> bool:
+    return any(each.primitive is fill_p for each in _jaxprs.walk([equation]))
+
+
+def _opened(equations: Sequence[Any]) -> list[Any]:
+    """The equations with one result to a fill, and with the bodies of calls that hold fills."""
+    opened = []
+    for equation in equations:
+        name, params = equation.primitive.name, equation.params
+        is_jit = name == "jit" and _hooks.is_unconstrained_jit(params)
+        is_call = is_jit or (name in _jaxprs.REMATS and not params["differentiated"])
+        if equation.primitive is fill_p:
+            fillings = params["fillings"]
+            parts = zip(
+                fillings, share_keys(fillings, equation.invars), equation.outvars, strict=True
+            )
+            opened += [fill_equation(equation, *part) for part in parts]
+        elif is_call and _jaxprs.can_inline(params["jaxpr"]) and _has_fill(equation):
+            body, results = _jaxprs.inlined(params["jaxpr"], equation.invars)
+            opened += _opened(body)
+            opened += [
+                equation.replace(primitive=copy_p, invars=[inner], outvars=[outer], params={})
+                for inner, outer in zip(results, equation.outvars, strict=True)
+            ]
+        else:
+            opened.append(equation)
+    return opened
+
+
+class _Folder:
+    def __init__(self, program: Any, arguments: Sequence[Known | None]) -> None:
+        self._program = _jaxprs.with_equations(program, _opened(_jaxprs.body_of(program).eqns))
+        body = _jaxprs.body_of(self._program)
+        self.results = list(body.outvars)
+        self.drawn: dict[Any, _Drawn] = {}
+        self.equations: list[Any] = []
+        self._constants = Constants(self._program, arguments)
+        self._uses = Counter(_jaxprs.variables(x for each in body.eqns for x in each.invars))
+        self._uses.update(_jaxprs.variables(body.outvars))
+        self._folded: set[Any] = set()
+        for equation in body.eqns:
+            for each in self._with_bodies_folded(equation):
+                self.equations.append(each)
+                self._follow(each)
+
+    def finish(self, results: Sequence[Any]) -> Any:
+        """The program for these results, with a fill in place of each last folded step."""
+        needed = set(_jaxprs.variables(results))
+        kept: list[Any] = []
+        equations = _grouping.with_children_folded_in(self.equations)
+        children = _grouping.children_in(equations, self._constants)
+        for equation in reversed(equations):
+            if equation.effects or needed.intersection(equation.outvars):
+                steps = [equation]
+                if self._folded.intersection(equation.outvars):
+                    steps = self.drawn[equation.outvars[0]].equations(equation.outvars[0])
+                if steps[0].primitive is fill_p:
+                    steps[0] = _grouping.from_parents(steps[0], children)
+                needed.update(_jaxprs.variables(steps[0].invars))
+                kept += reversed(steps)
+        equations = _grouping.with_fills_grouped(kept[::-1])
+        return _jaxprs.with_equations(self._program, equations, outvars=list(results))
+
+    def _with_bodies_folded(self, equation: Any) -> list[Any]:
+        if equation.primitive is fill_p or not _has_fill(equation):
+            return [equation]
+        if equation.primitive.name == "scan":
+            return self._scan(equation)
+        arguments = self._constants.arguments
+        return [_jaxprs.with_programs(equation, lambda each: fold(each, arguments(equation, each)))]
+
+    def _scan(self, equation: Any) -> list[Any]:
+        """A scan that stacks draws stacks their keys instead, and one fill follows it."""
+        program, length = equation.params["jaxpr"], equation.params["length"]
+        body = _Folder(program, self._constants.arguments(equation, program))
+        inner, outer, after = list(body.results), list(equation.outvars), []
+        for i, (layer, stack) in enumerate(zip(body.results, equation.outvars, strict=True)):
+            drawn = body.drawn.get(layer) if isinstance(layer, Var) else None
+            if drawn is None or stack.aval.ndim == layer.aval.ndim or not _is_size(length):
+                continue
+            tail = _constraints.stacked(drawn.tail, 0, equation, stack)
+            if tail is None or not drawn.keys:
+                continue
+            packing, (inner[i],) = _jaxprs.traced(_packed, drawn.keys, equation)
+            body.equations += packing
+            outer[i] = Var(unmapped_aval(length, 0, inner[i].aval))
+            sizes = [key.aval.size for key in drawn.keys]
+            unpacking, keys = _jaxprs.traced(
+                lambda packed, sizes=sizes: _unpacked(packed, sizes), [outer[i]], equation
+            )
+            maker = equation.replace(outvars=[stack])
+            stacked = _Drawn(drawn.filling.batched(length), tuple(keys), maker, tail)
+            steps = stacked.equations(stack)
+            self._uses.update(step.outvars[0] for step in steps[:-1])
+            after += [*unpacking, *steps]
+        params = {**equation.params, "jaxpr": body.finish(inner)}
+        return [equation.replace(params=params, outvars=outer), *after]
+
+    def _follow(self, equation: Any) -> None:
+        name = equation.primitive.name
+        if equation.primitive is fill_p:
+            (filling,) = equation.params["fillings"]
+            if 0 not in filling.shape:
+                self.drawn[equation.outvars[0]] = _Drawn(filling, tuple(equation.invars), equation)
+            return
+        parts = [
+            self.drawn.get(atom) if isinstance(atom, Var) and self._uses[atom] == 1 else None
+            for atom in equation.invars
+        ]
+        if not any(parts) or len(equation.outvars) != 1 or equation.outvars[0].aval.weak_type:
+            return
+        if name in ("add", "sub", "mul", "div", "neg"):
+            # XLA does these in place, so they are folded only along with a later step.
+            drawn, is_worthwhile = self._arithmetic(equation, parts), False
+        elif name in ("concatenate", "stack"):
+            drawn, is_worthwhile = self._joined(equation, parts), True
+        elif parts[0] is not None and len(parts) == 1:
+            drawn = _rearranged(equation, parts[0])
+            is_worthwhile = name not in _jaxprs.TRANSPARENT
+        else:
+            return
+        if drawn is not None:
+            self.drawn[equation.outvars[0]] = drawn
+            if is_worthwhile and drawn.tail[-1:] != (equation,):
+                self._folded.add(equation.outvars[0])
+
+    def _arithmetic(self, equation: Any, parts: Sequence[_Drawn | None]) -> _Drawn | None:
+        name = equation.primitive.name
+        position, drawn = next((i, part) for i, part in enumerate(parts) if part is not None)
+        if equation.invars[position].aval != equation.outvars[0].aval:
+            return None
+        if name == "neg":
+            filling = drawn.filling.with_arithmetic(factor=-1)
+        elif (known := self._constants.get(equation.invars[1 - position])) is None:
+            return None
+        elif name == "mul":
+            filling = drawn.filling.with_arithmetic(factor=float(known.value))
+        elif name == "add" or (name, position) == ("sub", 0):
+            addend = float(known.value)
+            filling = drawn.filling.with_arithmetic(addend=addend if name == "add" else -addend)
+        elif (name, position, known.value.dtype) == ("div", 0, np.float32):
+            with np.errstate(all="ignore"):  # XLA multiplies by a constant's reciprocal.
+                filling = drawn.filling.with_arithmetic(factor=float(1 / known.value))
+        else:
+            return None
+        return filling and drawn._replace(filling=filling)
+
+    def _joined(self, equation: Any, parts: Sequence[_Drawn | None]) -> _Drawn | None:
+        (result,), is_stack = equation.outvars, equation.primitive.name == "stack"
+        axis = equation.params["axis" if is_stack else "dimension"]
+        fillings = []
+        for atom, part in zip(equation.invars, parts, strict=True):
+            filling = self._constant(atom) if part is None else part.filling
+            if filling is not None and is_stack:
+                filling = filling.reshaped((*atom.aval.shape[:axis], 1, *atom.aval.shape[axis:]))
+            if filling is None:
+                return None
+            fillings.append(filling)
+        drawn = [part for part in parts if part is not None]
+        move = _constraints.stacked if is_stack else _constraints.concatenated
+        tail = _constraints.shared([move(part.tail, axis, equation, result) for part in drawn])
+        if tail is None:
+            return None
+        keys = tuple(key for part in drawn for key in part.keys)
+        return _Drawn(concatenated(fillings, axis), keys, equation, tail)
+
+    def _constant(self, atom: Any) -> Filling | None:
+        known = self._constants.get(atom)
+        with np.errstate(all="ignore"):
+            if (
+                known is None
+                or np.float32(known.value) != known.value
+                or atom.aval.dtype.kind == "u"
+            ):
+                return None
+        if atom.aval.ndim > MOST_AXES:
+            return None
+        constant = Constant(float(known.value))
+        return Filling.of(Draw.of(constant, atom.aval.shape, atom.aval.dtype, "philox"))
+
+
+def _rearranged(equation: Any, drawn: _Drawn) -> _Drawn | None:
+    """What a step of one operand makes of a fill."""
+    name, (operand,), (result,) = equation.primitive.name, equation.invars, equation.outvars
+    if name == "copy":
+        return drawn
+    if name in ("sharding_constraint", "reshard", "mesh_cast"):
+        return drawn._replace(tail=(*drawn.tail, equation))
+    if name == "convert_element_type" and operand.aval.sharding == result.aval.sharding:
+        filling = drawn.filling.cast(result.aval.dtype)
+        return filling and drawn._replace(filling=filling)
+    if name == "transpose":
+        order = equation.params["permutation"]
+        tail = _constraints.transposed(drawn.tail, order, equation, result)
+        if tail is None:
+            return None
+        return _Drawn(drawn.filling.transposed(order), drawn.keys, equation, tail)
+    keeps_order = name != "reshape" or equation.params["dimensions"] is None
+    if name in ("reshape", "squeeze", "broadcast_in_dim") and keeps_order:
+        if not all(map(_is_size, result.aval.shape)) or result.aval.size != operand.aval.size:
+            return None
+        axes = list(equation.params.get("broadcast_dimensions", ()))
+        if axes != sorted(axes):
+            return None
+        tail = _constraints.reshaped(drawn.tail, operand.aval.shape, equation, result)
+        filling = None if tail is None else drawn.filling.reshaped(result.aval.shape)
+        if filling is None or tail is None:
+            return drawn._replace(tail=(*drawn.tail, equation))
+        return _Drawn(filling, drawn.keys, equation, tail)
+    return None
+
+
+def _is_size(size: Any) -> bool:
+    """Neither zero nor symbolic."""
+    return isinstance(size, int | np.integer) and int(size) > 0
+
+
+def _packed(*keys: jax.Array) -> jax.Array:
+    return keys[0] if len(keys) == 1 else jax.numpy.concatenate([key.ravel() for key in keys])
+
+
+def _unpacked(packed: jax.Array, sizes: Sequence[int]) -> Sequence[jax.Array]:
+    return [packed] if len(sizes) == 1 else jax.lax.split(packed, sizes, axis=1)

@@ -1,0 +1,177 @@
+"""The fill primitive as custom calls, on the platforms that have kernels."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from shardinit.jax import _hooks, _partitioner, _targets
+from shardinit.jax._derivation import folded_in
+from shardinit.jax._filling import Filling, Piece, share_keys
+
+
+class _Keys(NamedTuple):
+    """A piece's operand: its keys, or a table in which its one key is a row."""
+
+    words: Any
+    row: int | None = None
+
+
+def lower(ctx: Any, *keys: Any, fillings: tuple[Filling, ...]) -> list[Any]:
+    # A transpose that follows costs a copy. Drawn transposed and transposed back, the two cancel.
+    orders = _hooks.transposes_of_results(ctx)
+    fillings = tuple(
+        filling if order is None else filling.transposed(order)
+        for filling, order in zip(fillings, orders, strict=True)
+    )
+    results = []
+    for result, order, aval in zip(_emit(ctx, fillings, keys), orders, ctx.avals_out, strict=True):
+        if order is not None:
+            result = stablehlo.transpose(result, mlir.dense_int_array(np.argsort(order).tolist()))
+        results.append(
+            _hooks.pin_sharding(ctx, result, aval) if any(aval.sharding.spec) else result
+        )
+    return results
+
+
+def _emit(ctx: Any, fillings: Sequence[Filling], keys: Sequence[Any]) -> list[Any]:
+    context = ctx.module_context.axis_context
+    has_shardy = jax.config.jax_use_shardy_partitioner  # type: ignore[attr-defined]
+    manual = getattr(context, "manual_axes", ())
+    lanes = 0
+    if manual:
+        lanes = math.prod(size for axis, size in context.mesh.shape.items() if axis not in manual)
+    # There is nothing to partition in a full shard_map, and GSPMD aborts in a partial one.
+    is_local = lanes == 1 or (lanes and not has_shardy) or not _partitioner.is_registered
+    is_alone = getattr(context, "num_devices", None) == 1
+
+    results: dict[int, Any] = {}
+    together: dict[int, list[_Keys]] = {}
+    operands = share_keys(fillings, _operands(fillings, keys))
+    for i, (filling, own) in enumerate(zip(fillings, operands, strict=True)):
+        if 0 in filling.shape:
+            results[i] = mlir.ir_constant(np.zeros(filling.shape, filling.dtype))
+        elif is_local or (is_alone and not filling.is_plain):
+            results[i] = _whole(filling, own)
+        elif filling.is_plain and (is_alone or len(fillings) == 1 or not has_shardy):
+            attributes = _attributes(filling.pieces[0], filling, None)
+            (results[i],) = _partitioned(_targets.FILL, [filling], own, attributes, lanes)
+        elif has_shardy:
+            together[i] = own
+        else:
+            (results[i],) = _described([filling], own, lanes)
+    if together:
+        shared = [each for own in together.values() for each in own]
+        made = _described([fillings[i] for i in together], shared, lanes)
+        results.update(zip(together, made, strict=True))
+    return [results[i] for i in range(len(fillings))]
+
+
+def _operands(fillings: Sequence[Filling], keys: Sequence[Any]) -> list[_Keys]:
+    """The children of one key are derived by one call: XLA's time grows faster than its calls."""
+    pieces = [(piece, filling.shape) for filling in fillings for piece in filling.keyed]
+    operands: dict[int, _Keys] = {}
+    siblings: dict[Any, list[int]] = defaultdict(list)
+    for i, (words, (piece, shape)) in enumerate(zip(keys, pieces, strict=True)):
+        if piece.child is not None and words.type.rank == 1:
+            siblings[words].append(i)
+            continue
+        if piece.child is not None:
+            child = mlir.ir_constant(np.uint32(piece.child))
+            words = folded_in(words, child, words.type.shape[:-1])
+        operands[i] = _Keys(words if 0 in shape else _arranged(words, piece, shape))
+    for parent, members in siblings.items():
+        children = mlir.ir_constant(np.array([pieces[i][0].child for i in members], np.uint32))
+        table = folded_in(parent, children, [len(members)])
+        operands.update((i, _Keys(table, row)) for row, i in enumerate(members))
+    return [operands[i] for i in range(len(pieces))]
+
+
+def _arranged(words: Any, piece: Piece, shape: Sequence[int]) -> Any:
+    """A piece's keys with the array's axes and sizes, so that both are sharded alike."""
+    source, axes = piece.source_axes(of_keys=True), piece.key_axes
+    if words.type.shape != (sizes := [*piece.extents(source), 2]):
+        words = stablehlo.reshape(_targets.tensor_type(sizes, np.uint32), words)
+    if source != axes:
+        order = [*map(source.index, axes), len(axes)]
+        words = stablehlo.transpose(words, mlir.dense_int_array(order))
+    before = [piece.spans[axis].start for axis in axes]
+    after = [shape[axis] - piece.spans[axis].start - piece.spans[axis].extent for axis in axes]
+    if any(before + after):
+        padding = ([*each, 0] for each in (before, after, [0] * len(axes)))
+        zero = mlir.ir_constant(np.uint32(0))
+        words = stablehlo.pad(words, zero, *map(mlir.dense_int_array, padding))
+    return words
+
+
+def _attributes(piece: Piece, filling: Filling, row: int | None) -> dict[str, Any]:
+    """All that the handler is told of a piece, but for the block to write."""
+    source = piece.source_axes(of_keys=False)
+    attributes = {**piece.draw.attributes(), "shape": np.array(piece.extents(source), np.int64)}
+    if row is not None:
+        attributes["row"] = np.int64(row)
+    if (order := piece.key_axes + source) != sorted(order):
+        attributes["order"] = np.array(order, np.int64)
+    if piece.has_arithmetic or piece.draw.dtype != filling.dtype:
+        attributes["drawn"] = piece.draw.dtype.name
+        attributes["factor"] = np.float32(piece.factor)
+        attributes["addend"] = np.float32(piece.addend or -0.0)  # -0 + 0 would be +0.
+    return attributes
+
+
+def _whole(filling: Filling, keys: Sequence[_Keys]) -> Any:
+    """The array on one device. Each piece writes into the buffer that the one before returns."""
+    result_type = _targets.tensor_type(filling.shape, filling.dtype)
+    zeros = mlir.ir_constant(np.zeros(2, np.uint32))
+    remaining = iter(keys)
+    written: list[Any] = []
+    for piece in filling.pieces:
+        words, row = _Keys(zeros) if piece.draw.is_constant else next(remaining)
+        attributes = _attributes(piece, filling, row)
+        attributes["start"] = np.array([span.start for span in piece.spans], np.int64)
+        attributes["extent"] = np.array([span.extent for span in piece.spans], np.int64)
+        operands = [words, zeros, *written]
+        op = _targets.call(_targets.FILL_SHARD, [result_type], operands, attributes)
+        if written:
+            op.attributes["output_operand_aliases"] = ir.Attribute.parse(_targets.IN_PLACE)
+        written = [op.result]
+    return written[0]
+
+
+def _described(fillings: Sequence[Filling], keys: Sequence[_Keys], lanes: int) -> Any:
+    """One call for several arrays, since XLA spends milliseconds on each that it partitions."""
+    remaining = iter(keys)
+
+    def text(piece: Piece, filling: Filling) -> _partitioner.PieceText:
+        has_keys = not piece.draw.is_constant
+        attributes = _attributes(piece, filling, next(remaining).row if has_keys else None)
+        return _partitioner.PieceText(_targets.attributes_text(attributes), piece.spans, has_keys)
+
+    description = json.dumps([[text(piece, each) for piece in each.pieces] for each in fillings])
+    return _partitioned(_targets.FILL_MANY, fillings, keys, description, lanes)
+
+
+def _partitioned(
+    target: str,
+    fillings: Sequence[Filling],
+    keys: Sequence[_Keys],
+    attributes: dict[str, Any] | str,
+    lanes: int,
+) -> Any:
+    operands = [each.words for each in keys]
+    if lanes:
+        operands.append(mlir.ir_constant(np.arange(lanes, dtype=np.uint32)))
+    types = [_targets.tensor_type(filling.shape, filling.dtype) for filling in fillings]
+    op = _targets.call(target, types, operands, attributes)
+    if (
+        rule := _partitioner.sharding_rule(fillings, [each.type.shape for each in operands])
+    ) is not None:
+        op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(rule)
+    return op.results

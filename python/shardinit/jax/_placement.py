@@ -1,0 +1,88 @@
+"""Runs a program so that its results lie where JAX's eager operations would have put them.
+
+One compiled program has one list of devices, and commits all its results to them. An eager function
+may use several lists, and leave other arrays uncommitted. So each list gets a program of its own.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
+
+from shardinit.jax import _hooks, _jaxprs
+
+Devices = tuple[Any, ...]
+
+
+class _Place(NamedTuple):
+    devices: Devices
+    """Those that the value is committed to. If none, it lies on the default device."""
+    default_device: Any
+
+
+class Placement:
+    """Follows where each variable of an eager call will lie."""
+
+    def __init__(self) -> None:
+        self.shardings: dict[Any, Sharding] = {}
+        """Of the results of `device_put`."""
+        self._places: dict[Any, _Place] = {}
+
+    def note_array(self, variable: Any, value: Any) -> None:
+        is_committed = getattr(value, "committed", False)
+        self._places[variable] = _Place(_devices_of(value.sharding) if is_committed else (), None)
+
+    def note_equation(self, equation: Any) -> None:
+        mesh, default_device = _hooks.context_devices()
+        candidates = [
+            *(self._places[atom].devices for atom in _jaxprs.variables(equation.invars)),
+            *(_devices_of(x) for each in _jaxprs.walk([equation]) for x in each.params.values()),
+            _devices_of(mesh),
+        ]
+        devices = next(filter(None, candidates), ())
+        place = _Place(devices, None if devices else default_device)
+        self._places.update(dict.fromkeys(equation.outvars, place))
+
+    def can_make_in(self, variable: Any, sharding: Any) -> bool:
+        """Whether a variable's program can write it straight into this sharding."""
+        if not isinstance(sharding, NamedSharding | SingleDeviceSharding):
+            return False
+        devices = _devices_of(sharding)
+        return bool(devices) and self._places[variable].devices in ((), devices)
+
+    def run(
+        self, program: Any, arguments: Sequence[Any], prepare: Callable[[Any], Any]
+    ) -> list[Any]:
+        """`prepare` turns each pruned part into what is compiled, before any part runs."""
+        results = _jaxprs.body_of(program).outvars
+        groups: dict[_Place, list[Any]] = defaultdict(list)
+        for result in results:
+            groups[self._places[result]].append(result)
+        parts = {}
+        for place, members in (groups or {_Place((), None): []}).items():
+            used = [self._places[result] == place for result in results]
+            parts[place] = members, prepare(_jaxprs.pruned(program, used))
+
+        values: dict[Any, Any] = {}
+        for place, (members, part) in parts.items():
+            shardings = [self.shardings.get(member) for member in members]
+            jitted = jax.jit(jaxpr_as_fun(part), out_shardings=shardings)
+            with jax.default_device(place.default_device):
+                values.update(zip(members, jitted(*arguments), strict=True))
+        return [values[result] for result in results]
+
+
+def _devices_of(value: Any) -> Devices:
+    """The devices that a value, or one in a tuple, commits an operation to."""
+    if type(value) is tuple:
+        return next(filter(None, map(_devices_of, value)), ())
+    if isinstance(value, NamedSharding):
+        value = value.mesh
+    if isinstance(value, Mesh):
+        return () if value.empty else tuple(value.devices.flat)
+    if isinstance(value, Sharding):
+        return tuple(sorted(value.device_set, key=lambda device: device.id))
+    return ()

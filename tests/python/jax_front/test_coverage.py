@@ -1,0 +1,129 @@
+"""Which draws `accelerate` takes, with which values, and what it says of the others."""
+
+import warnings
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import random
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shardinit.jax as sj
+from bitwise import assert_same_bits
+from meshes import assert_in_place, mesh_of
+
+KEY = random.key(2)
+SHAPE = (16, 24)
+
+
+def below(key, bound):
+    return random.uniform(key, SHAPE, maxval=bound)
+
+
+def in_a_scan(key):
+    bound = 1 / jnp.sqrt(16.0)
+    return jax.lax.scan(lambda _, key: (None, below(key, bound)), None, key[None])[1][0]
+
+
+def in_a_loop(key):
+    bound = jnp.sqrt(0.0625)
+    return jax.lax.while_loop(lambda x: x.max() < 0, lambda _: below(key, bound), -jnp.ones(SHAPE))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda key: below(key, jnp.full(SHAPE, 0.25)),
+        lambda key: below(key, -jnp.broadcast_to(-0.5, SHAPE) / 2),
+        lambda key: below(key, np.full(SHAPE, 0.25, "f4")),
+        lambda key: below(key, jnp.prod(jnp.array([4, 4])) ** -0.5),
+        lambda key: below(key, jnp.where(True, jnp.abs(-0.25), 1)),
+        lambda key: jax.lax.cond(True, below, below, key, jnp.float32(0.25)),
+        in_a_scan,
+        in_a_loop,
+    ],
+)
+def test_constant_bounds_are_recognized_and_keep_jaxs_numbers_unless_strict(fn):
+    lenient = sj.accelerate(fn, algorithm="philox")
+    report = lenient.report(KEY)
+    assert not report.kept and {call.algorithm for call in report.replaced} == {"threefry"}
+    assert_same_bits(lenient(KEY), below(KEY, 0.25))
+    strict = sj.accelerate(fn, algorithm="philox", strict=True)
+    assert_same_bits(strict(KEY), sj.uniform(KEY, SHAPE, maxval=0.25))
+
+
+def test_an_argument_and_a_carry_are_not_taken_for_constants():
+    def growing(key):
+        step = lambda bound, _: (bound * 2, below(key, bound))  # noqa: E731
+        return jax.lax.scan(step, 1.0, length=2)[1]
+
+    assert_same_bits(sj.accelerate(growing)(KEY), growing(KEY))
+    bound = jnp.float32(0.25)
+    assert_same_bits(sj.accelerate(below, algorithm="philox")(KEY, bound), below(KEY, bound))
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg", "philox4x32", "threefry2x32"])
+def test_strict_philox_takes_every_kind_of_key(impl):
+    def layers(normal, key):
+        keys = random.split(key, 3)
+        return normal(key, SHAPE), jax.vmap(lambda key: normal(key, SHAPE), out_axes=1)(keys)
+
+    with jax.threefry_partitionable(False):
+        key = random.key(2, impl=impl)
+        ours = sj.accelerate(layers, algorithm="philox", strict=True)(random.normal, key)
+        jax.tree.map(assert_same_bits, ours, layers(sj.normal, key))
+        lenient = sj.accelerate(random.uniform, algorithm="philox")
+        assert_same_bits(lenient(key, SHAPE), random.uniform(key, SHAPE))
+
+
+def test_a_huge_layer_without_partitionable_threefry_warns_or_is_made_in_place():
+    model, x = nn.Dense(262144), jax.ShapeDtypeStruct((1, 32768), "float32")
+    with jax.threefry_partitionable(False):
+        lenient = sj.accelerate(model.init)
+        with pytest.warns(UserWarning) as caught:
+            jax.eval_shape(lenient, KEY, x)
+            jax.eval_shape(lambda *given: lenient(*given), KEY, x)
+        (message,) = (str(each.message) for each in caught)
+        for part in ("[32768, 262144]", "34,359,738,368 bytes", "is off", "strict=True"):
+            assert part in message
+
+        strict = sj.accelerate(model.init, algorithm="philox", strict=True)
+        sharding = NamedSharding(mesh_of(), P(("x", "y")))
+        assert_in_place(jax.jit(strict, out_shardings=sharding), KEY, x)
+
+
+@pytest.mark.parametrize(
+    ("words", "fn"),
+    [
+        ("exponential float32", lambda key: random.exponential(key, (8,))),
+        ("rng_uniform", lambda key: jax.lax.rng_uniform(0.0, 1.0, (8,))),
+        ("Python numbers", lambda key: below(key, jnp.arange(24.0))),
+        ("Python numbers", lambda key: jax.lax.map(lambda x: below(key, x), jnp.arange(2.0))),
+        ('algorithm="philox"', lambda key: random.normal(random.key(0, impl="rbg"), (8,))),
+    ],
+)
+def test_strict_refuses_a_draw_that_would_stay_with_jax(words, fn):
+    with pytest.raises(ValueError, match=words):
+        sj.accelerate(fn, strict=True)(KEY)
+
+
+def test_a_draw_that_nothing_uses_is_no_cause_for_a_word():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dropout(0.5, deterministic=False)(nn.Dense(4)(x))
+
+    x = np.ones((2**20, 4), "f4")
+    with warnings.catch_warnings(action="error"):
+        for strict in (False, True):
+            assert sj.accelerate(Model().init, strict=strict)(KEY, x)["params"]
+
+
+def test_a_report_shows_bytes_and_takes_abstract_arguments():
+    key, x = jax.eval_shape(lambda: KEY), jax.ShapeDtypeStruct((1, 2**20), "float32")
+    report = sj.accelerate(nn.Dense(2**20).init).report(key, x)
+    assert max(call.nbytes for call in report.replaced) == 2**42
+    assert "4,398,046,511,104 bytes" in str(report)

@@ -1,0 +1,275 @@
+"""What follows a draw is done in place, and gives the values of the separate steps."""
+
+import math
+import random as python_random
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import random
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shardinit as si
+import shardinit.jax as sj
+from bitwise import assert_same_bits
+from meshes import JAX_HAS_OUR_NORMALS, assert_in_place, mesh_of
+
+KEY = random.key(7)
+ALL = ("x", "y")
+FLOATS = ["float32", "bfloat16", "float16"]
+LECUN = jax.nn.initializers.lecun_normal()
+
+
+def scanned(layer, keys, axis):
+    return jnp.moveaxis(jax.lax.scan(lambda _, key: (None, layer(key)), None, keys)[1], 0, axis)
+
+
+def steps(width):
+    """Functions of a key, by name."""
+
+    def square(key):
+        return LECUN(key, (width, width))
+
+    def parts(key):
+        first, second, third = random.split(key, 3)
+        other = random.uniform(second, (width, width), minval=-1)
+        return [square(first), other, random.normal(third, (width, width)) * 0.02 + 1]
+
+    def constrained(key):
+        return jax.lax.with_sharding_constraint(square(key), NamedSharding(mesh_of(), P(None, "y")))
+
+    return {
+        "narrow": lambda key: square(key).astype("bfloat16"),
+        "widen": lambda key: LECUN(key, (width, width), "bfloat16").astype("float32"),
+        "divide and narrow": lambda key: (random.normal(key, (width, width)) / 64).astype(
+            "float16"
+        ),
+        "transpose": lambda key: square(key).T,
+        "reshape": lambda key: square(key).reshape(width, 8, width // 8),
+        "transpose, merge and narrow": lambda key: square(key).T.reshape(-1).astype("bfloat16"),
+        "stack": lambda key: jnp.stack(parts(key), 1),
+        "concatenate": lambda key: jnp.concatenate(parts(key)),
+        "pad": lambda key: jnp.concatenate([square(key), jnp.zeros((width, 8))], 1),
+        "vmap": lambda key: jax.vmap(square, out_axes=1)(random.split(key, 8)),
+        "vmap, last": lambda key: jax.vmap(square, out_axes=2)(random.split(key, 8)),
+        "scan": lambda key: scanned(square, random.split(key, 8), 0),
+        "scan and remat": lambda key: scanned(jax.checkpoint(square), random.split(key, 8), 1),
+        "scan of a stack": lambda key: scanned(
+            lambda key: jnp.stack(parts(key), 1), random.split(key, 8), 2
+        ),
+        "scan of a constraint": lambda key: scanned(constrained, random.split(key, 8), 1),
+    }
+
+
+@pytest.mark.parametrize("name", steps(0))
+@pytest.mark.parametrize("side", ["first", "last"])
+def test_a_step_after_a_draw_needs_no_temporaries(name, side):
+    fn = steps(4096)[name]
+    rank = jax.eval_shape(fn, KEY).ndim
+    spec = [ALL] if side == "first" else [*[None] * (rank - 1), ALL]
+    if "constraint" in name:
+        spec = ["x", None, "y"] if side == "first" else [None, "x", "y"]
+    assert_in_place(
+        jax.jit(sj.accelerate(fn), out_shardings=NamedSharding(mesh_of(), P(*spec))), KEY
+    )
+
+
+def test_flaxs_layers_stay_in_place_on_their_last_axis():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return nn.DenseGeneral((8, 512), use_bias=False)(x).reshape(x.shape), None
+
+    lifted = {"variable_axes": {"params": 1}, "split_rngs": {"params": True}}
+    stack = nn.scan(nn.remat(Block), length=32, **lifted)()
+    init = sj.accelerate(lambda key: stack.init(key, jnp.ones((1, 4096)), None))
+    sharding = NamedSharding(mesh_of(), P(None, None, None, ALL))
+    assert_in_place(jax.jit(init, out_shardings=sharding), KEY)
+
+
+def test_a_transposed_sampler_stays_in_place_without_accelerate():
+    keys = random.split(KEY, 8)
+    stack = jax.vmap(lambda key: sj.normal(key, (512, 256)), out_axes=1)
+    jitted = jax.jit(stack, out_shardings=NamedSharding(mesh_of(), P("x", "y")))
+    assert_in_place(jitted, keys)
+    whole = [si.generate(si.Key(words), si.Normal(), (512, 256)) for words in random.key_data(keys)]
+    assert_same_bits(jitted(keys), np.stack(whole, 1))
+
+
+def test_steps_on_an_explicit_mesh_stay_in_place_and_keep_their_types():
+    def init(key):
+        draws = [LECUN(each, (512, 512), out_sharding=P("x", "y")) for each in random.split(key)]
+        return jnp.stack(draws, 1).T.astype("bfloat16")
+
+    with jax.set_mesh(mesh_of(kind=AxisType.Explicit)):
+        assert_in_place(jax.jit(sj.accelerate(init)), KEY)
+        ours, theirs = sj.accelerate(init)(KEY), init(KEY)
+    assert ours.sharding == theirs.sharding
+    assert_values(ours, theirs)
+
+
+@pytest.mark.parametrize("algorithm", ["philox", "threefry"])
+@pytest.mark.parametrize("drawn", FLOATS)
+def test_a_cast_rounds_the_drawn_value_even_past_a_bound(drawn, algorithm):
+    def draw(key):
+        return sj.uniform(key, (50, 41), drawn, 0.1, 0.9, algorithm=algorithm)
+
+    def casts(key):
+        return [(draw(key) * 0.3).astype("float32"), *(draw(key).astype(each) for each in dtypes)]
+
+    dtypes = [*FLOATS, "float64"]
+    with jax.enable_x64():
+        for ours, theirs in zip(sj.accelerate(casts)(KEY), casts(KEY), strict=True):
+            assert_same_bits(ours, theirs)
+
+
+def test_draws_that_share_a_call_keep_their_own_meshes():
+    shardings = [NamedSharding(mesh_of(), P("y", "x")), NamedSharding(mesh_of((8,)), P(None, "x"))]
+
+    def init(key):
+        return [random.uniform(each, (512, 512)) for each in random.split(key)]
+
+    jitted = jax.jit(sj.accelerate(init), out_shardings=shardings)
+    assert_in_place(jitted, KEY)
+    jax.tree.map(assert_same_bits, jitted(KEY), init(KEY))
+
+
+def test_many_draws_share_few_calls_for_xla_to_partition():
+    def init(key):
+        return [LECUN(each, (8, 8)) for each in random.split(key, 64)]
+
+    jitted = jax.jit(sj.accelerate(init), out_shardings=NamedSharding(mesh_of(), P(ALL)))
+    text = jitted.lower(KEY).as_text()
+    assert text.count("custom_call") <= 4 and "slice" not in text
+    jax.tree.map(assert_values, jitted(KEY), init(KEY))
+
+
+def assert_values(ours, theirs):
+    if JAX_HAS_OUR_NORMALS:
+        assert_same_bits(ours, theirs)
+    else:
+        assert ours.dtype == theirs.dtype
+        np.testing.assert_allclose(*(np.asarray(a, "f4") for a in (ours, theirs)), 2**-6, 1e-4)
+
+
+class Programs:
+    """Random functions of a key. With `plain`, they loop in Python where they would transform."""
+
+    def __init__(self, seed):
+        self.random = python_random.Random(seed)
+
+    def array(self, shape, dtype, depth, may_cast=True):
+        # Casting down and up again is left out, because XLA may skip both.
+        choices = [self.transpose, self.reshape, self.concatenate, self.stack, self.mapped]
+        choices += [self.mapped, self.arithmetic, self.call, *[self.cast] * may_cast]
+        if depth == 0 or not shape:
+            return self.draw(shape, dtype)
+
+        def part(shape, dtype=dtype, may_cast=may_cast):
+            return self.array(tuple(shape), dtype, depth - 1, may_cast)
+
+        return self.random.choice(choices)(part, shape, dtype, self.random.randrange(len(shape)))
+
+    def draw(self, shape, dtype):
+        sample = self.random.choice(
+            [
+                lambda key: random.uniform(key, shape, dtype, -1, 3),
+                lambda key: random.normal(key, shape, dtype),
+                lambda key: random.truncated_normal(key, -2, 2, shape, dtype) * 0.3,
+            ]
+        )
+        return lambda key, plain: sample(key)
+
+    def cast(self, part, shape, dtype, axis):
+        inner = part(shape, self.random.choice(FLOATS), may_cast=False)
+        return lambda *given: inner(*given).astype(dtype)
+
+    def arithmetic(self, part, shape, dtype, axis):
+        steps = [lambda x: -x, lambda x: x * -2, *[lambda x: x + 0.7] * (dtype == "float32")]
+        inner, step = part(shape), self.random.choice(steps)
+        return lambda *given: step(inner(*given))
+
+    def transpose(self, part, shape, dtype, axis):
+        order = self.random.sample(range(len(shape)), len(shape))
+        inner = part(shape[i] for i in np.argsort(order))
+        return lambda *given: inner(*given).transpose(order)
+
+    def reshape(self, part, shape, dtype, axis):
+        sizes, left = [], math.prod(shape)
+        for _ in range(self.random.randrange(3)):
+            sizes.append(self.random.choice([n for n in range(1, 17) if left % n == 0]))
+            left //= sizes[-1]
+        inner = part(self.random.sample([*sizes, left], len(sizes) + 1))
+        return lambda *given: inner(*given).reshape(shape)
+
+    def concatenate(self, part, shape, dtype, axis):
+        cuts = sorted({0, shape[axis], *(self.random.randint(0, shape[axis]) for _ in range(2))})
+        shapes = [(*shape[:axis], int(size), *shape[axis + 1 :]) for size in np.diff(cuts)]
+        return self._join(jnp.concatenate, part, shapes, dtype, axis)
+
+    def stack(self, part, shape, dtype, axis):
+        if shape[axis] > 4:
+            return self.mapped(part, shape, dtype, axis)
+        shapes = [shape[:axis] + shape[axis + 1 :]] * shape[axis]
+        return self._join(jnp.stack, part, shapes, dtype, axis)
+
+    def _join(self, join, part, shapes, dtype, axis):
+        parts = [part(shape) for shape in shapes]
+        if len(parts) > 1 and self.random.random() < 0.3:
+            parts[-1] = lambda key, plain: jnp.full(shapes[-1], -0.0, dtype)
+
+        def joined(key, plain):
+            keys = random.split(key, len(parts))
+            return join([each(own, plain) for each, own in zip(parts, keys, strict=True)], axis)
+
+        return joined
+
+    def mapped(self, part, shape, dtype, axis):
+        if shape[axis] > 8:
+            return self.concatenate(part, shape, dtype, axis)
+        inner, scans = part(shape[:axis] + shape[axis + 1 :]), self.random.random() < 0.5
+
+        def layers(key, plain):
+            keys = random.split(key, shape[axis])
+            if plain:
+                return jnp.stack([inner(each, plain) for each in keys], axis)
+            if scans:
+                return scanned(lambda key: inner(key, plain), keys, axis)
+            return jax.vmap(lambda key: inner(key, plain), out_axes=axis)(keys)
+
+        return layers
+
+    def call(self, part, shape, dtype, axis):
+        inner, sharding = part(shape), self.sharding(shape)
+
+        def constrain(fn):
+            return lambda key: jax.lax.with_sharding_constraint(fn(key), sharding)
+
+        wrap = self.random.choice([jax.jit, jax.checkpoint, constrain])
+        return lambda key, plain: (wrap if not plain else lambda fn: fn)(
+            lambda key: inner(random.fold_in(key, 5), plain)
+        )(key)
+
+    def sharding(self, shape, evenly=False):
+        mesh, spec = mesh_of(order=[3, 1, 4, 0, 5, 2, 7, 6]), [()] * len(shape)
+        for name in self.random.sample(ALL, 2):
+            axis = self.random.randrange(len(shape))
+            tiles = math.prod(mesh.shape[each] for each in (*spec[axis], name))
+            if not evenly or shape[axis] % tiles == 0:
+                spec[axis] += (name,)
+        return NamedSharding(mesh, P(*(names or None for names in spec)))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_composition_of_steps_has_the_values_of_plain_jax(seed):
+    programs = Programs(seed)
+    shape = tuple(programs.random.choices([2, 3, 4, 8, 24], k=programs.random.randint(2, 3)))
+    fn = programs.array(shape, programs.random.choice(FLOATS), depth=3)
+    init = sj.accelerate(lambda key: fn(key, False), strict=True)
+    expected = fn(KEY, True)
+    assert_values(jax.jit(init, out_shardings=programs.sharding(shape, evenly=True))(KEY), expected)
+    outer = [init, lambda key: jax.vmap(init, out_axes=-1)(jnp.stack([key, key]))[..., 1]]
+    assert_values(programs.random.choice(outer)(KEY), expected)
