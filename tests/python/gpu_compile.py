@@ -29,4 +29,16 @@ for init in (sj.initializers.lecun_normal(), sj.accelerate(jax.nn.initializers.l
     folded = sj.accelerate(lambda key, init=init: init(jax.random.fold_in(key, 1), (32768, 262144)))
     for spec in (jax.P(("x", "y")), jax.P(None, ("x", "y")), jax.P("x", "y")):
         assert_in_place(jax.jit(folded, out_shardings=jax.NamedSharding(mesh, spec)), key)
+
+
+def layers(key):
+    first, second = (jax.random.normal(each, (4096, 4096)) for each in jax.random.split(key))
+    return jax.numpy.concatenate([first.T, second]).astype("bfloat16"), jax.random.uniform(
+        key, (4096, 8)
+    )
+
+
+assert_in_place(
+    jax.jit(sj.accelerate(layers), out_shardings=jax.NamedSharding(mesh, jax.P("x", "y"))), key
+)
 print("checked")

@@ -98,31 +98,39 @@ def _settle(recorder: Recorder, roots: list[Any]) -> None:
     for generation in range(3):
         if len(recorder.placeholders()) > held:
             gc.collect(generation)
-    recorder.compute(recorder.placeholders(), is_last=True)
+    recorder.compute(recorder.placeholders(), drop_rest=True)
     _put_arrays(recorder, objects)
     del objects
     if recorder.placeholders():
         _put_arrays(recorder, _references.holders(recorder.placeholders()))
-        _refuse_tracers(roots, recorder.owns, "it cannot put an array there")
+        if names := _holder_names(roots, recorder.owns):
+            raise TypeError(
+                f"accelerate has left a tracer in a {names}, where it cannot put the array: keep "
+                "arrays in attributes, lists, tuples or dict values"
+            )
 
 
-def _refuse_tracers(roots: list[Any], is_stray: Callable[[Any], bool], why: str) -> None:
+def _holder_names(roots: list[Any], is_stray: Callable[[Any], bool]) -> str:
+    """The types of the objects that hold a stray tracer, for a message. Empty if there are none."""
     objects = _references.reachable(*roots)
-    if any(map(is_stray, objects)):
-        holders = (x for x in objects if any(map(is_stray, _references.contents(x))))
-        names = ", ".join(dict.fromkeys(type(holder).__qualname__ for holder in holders))
-        raise TypeError(f"accelerate has left a tracer in a {names}: {why}")
+    holders = (each for each in objects if any(map(is_stray, _references.contents(each))))
+    return ", ".join(dict.fromkeys(type(holder).__qualname__ for holder in holders))
 
 
 def _report(fn: Callable[..., Any], args: Any, kwargs: Any, options: Options) -> Report:
     run, inputs = _Run(options, refuses=False), Packed((args, kwargs))
-    tracers = []
 
     def on_copies(*arrays: Any) -> None:
-        tracers.append(jax.numpy.zeros(()))
         run(fn, *inputs.unpack(arrays))
 
+    roots = [fn, args, kwargs]
+    before = {id(each): each for each in _references.reachable(*roots)}
     jax.make_jaxpr(on_copies)(*inputs.arrays)
+    if names := _holder_names(roots, lambda x: _references.is_tracer(x) and id(x) not in before):
+        raise TypeError(
+            f"report computes nothing, and the function has stored a tracer in a {names} of the "
+            "caller's, which is now unusable: report on a function that makes that object itself"
+        )
     calls = run.rewriter.calls
     return Report(
         replaced=tuple(call for call in calls if call.reason is None),

@@ -30,7 +30,7 @@ _CALLS = _jaxprs.REMATS | {"jit", "closed_call", "shard_map"}
 
 # JAX computes any operation on arrays this small, in chains this short.
 _MOST_ELEMENTS = 64
-_MOST_STEPS = 32
+MOST_STEPS = 32
 
 
 class Known(NamedTuple):
@@ -107,9 +107,7 @@ class Constants:
                 self._add(result, _EXACT[name](*operands), is_plain=True)
             return
         depth = 1 + max(filter(None, depths), default=0)
-        is_simple = name in _REARRANGING or name in _ELEMENTWISE
-        can_run = is_simple or (_is_small(equation) and not _jaxprs.is_random(equation))
-        if _is_numeric(result) and can_run and depth <= _MOST_STEPS:
+        if depth <= MOST_STEPS and is_cheap(equation):
             self._makers[result], self._depths[result] = equation, depth
 
     def _array(self, atom: Any) -> Any:
@@ -136,6 +134,14 @@ class Constants:
         return _run(
             equation, [np.broadcast_to(*pair) for pair in zip(operands, shapes, strict=True)]
         )
+
+
+def is_cheap(equation: Any) -> bool:
+    """Whether an equation is worth working out from constants."""
+    name = equation.primitive.name
+    if name in _REARRANGING or name in _ELEMENTWISE:
+        return _is_numeric(equation.outvars[0])
+    return _is_small(equation) and not _jaxprs.is_random(equation)
 
 
 def _run(equation: Any, operands: Sequence[Any]) -> Any:

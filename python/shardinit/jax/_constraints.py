@@ -80,10 +80,8 @@ def _moved(
             return None
         # The step's result was free to be sharded further than its operand, and so is the fill.
         spec = [entry or _OPEN for entry in spec]
-        params = {
-            **params,
-            "sharding": sharding.update(spec=PartitionSpec(*spec)),
-            "unconstrained_dims": frozenset(i for i, entry in enumerate(spec) if entry is _OPEN),
-        }
+        params = {**params, "sharding": sharding.update(spec=PartitionSpec(*spec))}
+        if "unconstrained_dims" in params:  # Later JAX releases read them from the sharding.
+            params["unconstrained_dims"] = frozenset(i for i, x in enumerate(spec) if x is _OPEN)
         moved.append(equation.replace(params=params, outvars=[result]))
     return tuple(moved)

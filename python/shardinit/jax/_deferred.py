@@ -9,7 +9,7 @@ import numpy as np
 
 from shardinit.jax import _hooks
 
-# JAX asks in passing whether a value is concrete. Only what may be a size or an index answers.
+# JAX asks in passing whether a value is concrete. Then only constants and indices answer.
 _MOST_INDICES = 1024
 
 
@@ -18,8 +18,8 @@ def _through(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: function(self.array, *args, **kwargs)
 
 
-def _attribute(name: str) -> property:
-    return property(_through(operator.attrgetter(name)))
+def _method(name: str) -> Callable[..., Any]:
+    return _through(lambda array, *args, **kwargs: getattr(array, name)(*args, **kwargs))
 
 
 class Deferred(_hooks.Placeholder):
@@ -28,11 +28,13 @@ class Deferred(_hooks.Placeholder):
     Under a transformation the array is that transformation's tracer, and raises JAX's own errors.
     """
 
-    __slots__ = ("variable",)
+    __slots__ = ("model", "variable")
 
     def __init__(self, recorder: Any, variable: Any) -> None:
         super().__init__(recorder, variable.aval)
         self.variable = variable
+        self.model: Deferred | None = None
+        """After `zeros_like` and its kin, the array whose sharding this one takes."""
 
     @property
     def array(self) -> Any:
@@ -59,11 +61,12 @@ class Deferred(_hooks.Placeholder):
         return self if self.interceptor.thread == threading.get_ident() else self.array
 
     def to_concrete_value(self) -> Any:
-        is_index = np.dtype(self.dtype).kind in "iub" if isinstance(self.dtype, np.dtype) else False
-        is_small = self.size <= _MOST_INDICES if is_index else self.ndim == 0
-        if not self.interceptor.is_eager or not is_small:
+        recorder = self.interceptor
+        if not recorder.is_eager or not isinstance(self.dtype, np.dtype):
             return None
-        return self.array
+        is_index = self.dtype.kind in "iub" and self.size <= _MOST_INDICES
+        is_cheap = is_index or (self.ndim == 0 and recorder.is_constant(self))
+        return self.array if is_cheap or _hooks.needs_a_value() else None
 
     def __repr__(self) -> str:
         return repr(self.array) if self.interceptor.is_eager else f"Deferred({self.aval})"
@@ -80,9 +83,13 @@ class Deferred(_hooks.Placeholder):
 
 
 for _name in (
-    *("item", "tolist", "tobytes", "__dlpack__", "__dlpack_device__", "__reduce__"),
-    *("block_until_ready", "copy_to_host_async", "delete", "is_deleted", "unsafe_buffer_pointer"),
-    *("devices", "device", "committed", "is_fully_addressable", "is_fully_replicated", "format"),
-    *("addressable_shards", "addressable_data", "global_shards", "on_device_size_in_bytes"),
+    *("item", "tolist", "tobytes", "__dlpack__", "__dlpack_device__", "__reduce__", "devices"),
+    *("block_until_ready", "copy_to_host_async", "delete", "is_deleted", "addressable_data"),
+    *("unsafe_buffer_pointer", "on_device_size_in_bytes"),
 ):
-    setattr(Deferred, _name, _attribute(_name))
+    setattr(Deferred, _name, _method(_name))
+for _name in (
+    *("device", "committed", "format", "addressable_shards", "global_shards"),
+    *("is_fully_addressable", "is_fully_replicated"),
+):
+    setattr(Deferred, _name, property(_through(operator.attrgetter(_name))))

@@ -4,6 +4,7 @@ XLA compiles the twenty rounds of each of JAX's own anew, which for a Flax model
 all the fills do.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -45,29 +46,42 @@ def _lower_split(ctx: Any, keys: Any, *, shape: tuple[int, ...], out_sharding: A
     return _derive(ctx, keys, stablehlo.reshape(_targets.tensor_type(shape, np.uint32), counts))
 
 
-def _define(name: str, original: Any, lowering: _primitive.Rule) -> Any:
+def _type_of_fold_in(keys: Any, numbers: Any) -> Any:
+    """Unlike JAX's, it takes a literal in a shard_map, where the keys vary and that does not."""
+    if numbers.size == 1 and numbers.ndim <= keys.ndim:
+        return keys
+    return random_fold_in_p.abstract_eval(keys, numbers)[0]
+
+
+def _type_of_split(keys: Any, **params: Any) -> Any:
+    return random_split_p.abstract_eval(keys, **params)[0]
+
+
+def _jaxs_fold_in(keys: jax.Array, numbers: jax.Array) -> Any:
+    shape = jax.lax.broadcast_shapes(keys.shape, numbers.shape)
+    fold_in = jax.random.fold_in
+    for _ in shape:
+        fold_in = jax.vmap(fold_in)
+    return fold_in(*(jax.numpy.broadcast_to(each, shape) for each in (keys, numbers)))
+
+
+def _jaxs_split(keys: jax.Array, **params: Any) -> Any:
+    with jax.threefry_partitionable(True):
+        return random_split_p.bind(keys, **params)
+
+
+def _batch(primitive: Any, operands: Any, axes: Any, **params: Any) -> tuple[Any, int]:
     """Operands have their batch dimensions first, and broadcast as JAX's elementwise ones do."""
-
-    def abstract_eval(*operands: Any, **params: Any) -> Any:
-        return original.abstract_eval(*operands, **params)[0]
-
-    def portable(*operands: Any, **params: Any) -> Any:
-        with jax.threefry_partitionable(True):
-            return original.bind(*operands, **params)
-
-    def batch(operands: Any, axes: Any, **params: Any) -> tuple[Any, int]:
-        moved = [
-            operand[None] if axis is None else jax.numpy.moveaxis(operand, axis, 0)
-            for operand, axis in zip(operands, axes, strict=True)
-        ]
-        rank = max(operand.ndim for operand in moved)
-        aligned = [jax.lax.expand_dims(each, range(each.ndim, rank)) for each in moved]
-        return primitive.bind(*aligned, **params), 0
-
-    primitive = _primitive.define(name, abstract_eval, lowering, portable)
-    batching.primitive_batchers[primitive] = batch
-    return primitive
+    moved = [
+        operand[None] if axis is None else jax.numpy.moveaxis(operand, axis, 0)
+        for operand, axis in zip(operands, axes, strict=True)
+    ]
+    rank = max(operand.ndim for operand in moved)
+    aligned = [jax.lax.expand_dims(each, range(each.ndim, rank)) for each in moved]
+    return primitive.bind(*aligned, **params), 0
 
 
-fold_in_p = _define("shardinit_fold_in", random_fold_in_p, _derive)
-split_p = _define("shardinit_split", random_split_p, _lower_split)
+fold_in_p = _primitive.define("shardinit_fold_in", _type_of_fold_in, _derive, _jaxs_fold_in)
+split_p = _primitive.define("shardinit_split", _type_of_split, _lower_split, _jaxs_split)
+for _each in (fold_in_p, split_p):
+    batching.primitive_batchers[_each] = functools.partial(_batch, _each)

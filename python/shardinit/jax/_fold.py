@@ -19,6 +19,9 @@ from shardinit.jax._draw import Draw
 from shardinit.jax._fill import fill_equation, fill_p
 from shardinit.jax._filling import MOST_AXES, Filling, concatenated, share_keys
 
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg"})
+_MOVES = _jaxprs.TRANSPARENT | {"transpose", "reshape", "squeeze", "broadcast_in_dim"}
+
 
 class _Drawn(NamedTuple):
     """How one fill, and then steps that move no byte, can make a variable."""
@@ -84,6 +87,7 @@ class _Folder:
         self._constants = Constants(self._program, arguments)
         self._uses = Counter(_jaxprs.variables(x for each in body.eqns for x in each.invars))
         self._uses.update(_jaxprs.variables(body.outvars))
+        self._users = _jaxprs.sole_users(body)
         self._folded: set[Any] = set()
         for equation in body.eqns:
             for each in self._with_bodies_folded(equation):
@@ -156,7 +160,7 @@ class _Folder:
         ]
         if not any(parts) or len(equation.outvars) != 1 or equation.outvars[0].aval.weak_type:
             return
-        if name in ("add", "sub", "mul", "div", "neg"):
+        if name in _ARITHMETIC:
             # XLA does these in place, so they are folded only along with a later step.
             drawn, is_worthwhile = self._arithmetic(equation, parts), False
         elif name in ("concatenate", "stack"):
@@ -190,7 +194,17 @@ class _Folder:
                 filling = drawn.filling.with_arithmetic(factor=float(1 / known.value))
         else:
             return None
+        if filling != drawn.filling and name != "neg" and self._may_fuse(equation.outvars[0]):
+            return None
         return filling and drawn._replace(filling=filling)
+
+    def _may_fuse(self, value: Any) -> bool:
+        """Whether XLA may skip this value's rounding, by fusing it with the step that follows."""
+        is_narrow = value.aval.dtype.itemsize < 4
+        while (user := self._users.get(value)) is not None and user.primitive.name in _MOVES:
+            value = user.outvars[0]
+        name = None if user is None else user.primitive.name
+        return name in _ARITHMETIC - {"neg"} or (is_narrow and name == "convert_element_type")
 
     def _joined(self, equation: Any, parts: Sequence[_Drawn | None]) -> _Drawn | None:
         (result,), is_stack = equation.outvars, equation.primitive.name == "stack"

@@ -1,20 +1,19 @@
-"""The only uses of JAX's private interfaces.
+"""The only uses of JAX's private interfaces."""
 
-Nothing here changes one of JAX's classes or functions, so other threads see JAX as it is.
-"""
-
+import contextlib
 import functools
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, core, literals
+from jax._src import config, core, literals, sharding_impls
 from jax._src.interpreters import mlir, partial_eval
-from jax._src.sharding_impls import UnspecifiedValue
+from jax._src.lax import lax
+from jax._src.mesh import get_concrete_mesh
 
 from shardinit.jax import _jaxprs
 
@@ -66,6 +65,29 @@ def pin_sharding(ctx: Any, value: Any, aval: Any) -> Any:
     return mlir.lower_with_sharding_in_types(ctx, value, aval)
 
 
+def _locals_of(function: Any, within: int = 32) -> Mapping[str, Any]:
+    """The variables of the nearest call of a function on this thread's stack, if there is one."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not function.__code__ and (within := within - 1):
+        frame = frame.f_back
+    return frame.f_locals if frame is not None and within else {}
+
+
+def needs_a_value() -> bool:
+    """Whether JAX, in asking a tracer for its value, would raise without one."""
+    return bool(_locals_of(core.concrete_or_error, within=6))
+
+
+def placement_of_full() -> tuple[Any, Any]:
+    """While `jnp.zeros` or its like broadcasts: the sharding that it was given, and the tracer that
+    it is to resemble. JAX honours both only outside a trace."""
+    if not (names := _locals_of(lax.full, within=12)):
+        return None, None
+    sharding, caller = names.get("sharding"), _locals_of(lax.full_like, within=13)
+    model = caller.get("x") if caller.get("shape") is None else None
+    return (sharding if getattr(sharding, "_is_concrete", False) else None), model
+
+
 _transposes: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -75,10 +97,7 @@ def transposes_of_results(ctx: Any) -> list[tuple[int, ...] | None]:
     JAX tells a rule nothing of its equation, so this looks in the frame that lowers it. The answer
     may decide a layout, but never a value.
     """
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not mlir.jaxpr_subcomp.__code__:
-        frame = frame.f_back
-    names = {} if frame is None else frame.f_locals
+    names = _locals_of(mlir.jaxpr_subcomp)
     body, equation = names.get("jaxpr"), names.get("eqn")
     if body is None or getattr(equation, "primitive", None) is not ctx.primitive:
         return [None] * len(ctx.avals_out)
@@ -91,7 +110,9 @@ def is_unconstrained_jit(params: Mapping[str, Any]) -> bool:
     """Whether a `jit` equation says nothing of shardings or layouts, and so only calls its body."""
     shardings = (*params["in_shardings"], *params["out_shardings"])
     layouts = (*params["in_layouts"], *params["out_layouts"])
-    return all(isinstance(each, UnspecifiedValue) for each in shardings) and not any(layouts)
+    return all(isinstance(each, sharding_impls.UnspecifiedValue) for each in shardings) and not any(
+        layouts
+    )
 
 
 def is_inlined_jit(params: Mapping[str, Any]) -> bool:
@@ -121,10 +142,34 @@ def abstract_eval(primitive: Any, avals: Sequence[Any], params: Any) -> tuple[li
     return list(results) if primitive.multiple_results else [results], effects
 
 
-def context_devices() -> tuple[Any, Any]:
+def device_context() -> tuple[Any, Any]:
     """The mesh of `jax.set_mesh`, or None, and the device of `jax.default_device`."""
-    mesh = config.device_context.value
-    return (None if mesh is None or mesh.empty else mesh), config.default_device.value
+    mesh = get_concrete_mesh()
+    return (None if mesh.empty else mesh), config.default_device.value
+
+
+@contextlib.contextmanager
+def in_device_context(context: tuple[Any, Any]) -> Iterator[None]:
+    mesh, device = context
+    is_current = mesh == device_context()[0]
+    with contextlib.nullcontext() if is_current else jax.set_mesh(mesh), jax.default_device(device):
+        yield
+
+
+_MESH_FUNCTIONS = (sharding_impls.set_mesh.__init__.__code__, sharding_impls.get_mesh.__code__)
+_is_untraced = core.trace_state_clean
+
+
+def _is_untraced_or_eager() -> bool:
+    """`jax.set_mesh` and `get_mesh` refuse to run under any trace, but an eager call may use them.
+
+    This is the one change to JAX. It keeps no state and is never undone, and it answers as JAX does
+    on every thread that is not in an eager call of `accelerate`.
+    """
+    trace = core.trace_ctx.trace
+    if isinstance(trace, Interceptor) and trace.is_eager:
+        return sys._getframe(1).f_code in _MESH_FUNCTIONS
+    return _is_untraced()
 
 
 class _Level:
@@ -156,6 +201,8 @@ class Interceptor(core.Trace):
         self.requires_low = parent.requires_low
         self._weakref = _Level(parent._weakref)  # type: ignore[assignment]
         self.is_eager = isinstance(parent, core.EvalTrace)
+        if self.is_eager:
+            core.trace_state_clean = _is_untraced_or_eager
         self.is_staged = isinstance(parent, partial_eval.DynamicJaxprTrace | Interceptor)
 
     def intercept(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:

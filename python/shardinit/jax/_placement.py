@@ -6,21 +6,15 @@ may use several lists, and leave other arrays uncommitted. So each list gets a p
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 from shardinit.jax import _hooks, _jaxprs
 
 Devices = tuple[Any, ...]
-
-
-class _Place(NamedTuple):
-    devices: Devices
-    """Those that the value is committed to. If none, it lies on the default device."""
-    default_device: Any
 
 
 class Placement:
@@ -28,50 +22,54 @@ class Placement:
 
     def __init__(self) -> None:
         self.shardings: dict[Any, Sharding] = {}
-        """Of the results of `device_put`."""
-        self._places: dict[Any, _Place] = {}
+        """Those that are known before the program has run, as after `device_put`."""
+        self.context = _hooks.device_context()
+        """The mesh and default device under which the waiting operations were called."""
+        self._places: dict[Any, Devices] = {}  # No devices for an uncommitted value.
 
     def note_array(self, variable: Any, value: Any) -> None:
         is_committed = getattr(value, "committed", False)
-        self._places[variable] = _Place(_devices_of(value.sharding) if is_committed else (), None)
+        self._places[variable] = _devices_of(value.sharding) if is_committed else ()
 
     def note_equation(self, equation: Any) -> None:
-        mesh, default_device = _hooks.context_devices()
         candidates = [
-            *(self._places[atom].devices for atom in _jaxprs.variables(equation.invars)),
+            *(self._places[atom] for atom in _jaxprs.variables(equation.invars)),
             *(_devices_of(x) for each in _jaxprs.walk([equation]) for x in each.params.values()),
-            _devices_of(mesh),
+            _devices_of(self.context[0]),
         ]
         devices = next(filter(None, candidates), ())
-        place = _Place(devices, None if devices else default_device)
-        self._places.update(dict.fromkeys(equation.outvars, place))
+        self._places.update(dict.fromkeys(equation.outvars, devices))
+
+    def note_alike(self, variable: Any, model: Any) -> None:
+        self._places[variable] = self._places[model]
+
+    def is_committed(self, variable: Any) -> bool:
+        return bool(self._places[variable])
 
     def can_make_in(self, variable: Any, sharding: Any) -> bool:
         """Whether a variable's program can write it straight into this sharding."""
-        if not isinstance(sharding, NamedSharding | SingleDeviceSharding):
-            return False
         devices = _devices_of(sharding)
-        return bool(devices) and self._places[variable].devices in ((), devices)
+        is_simple = isinstance(sharding, NamedSharding) or len(devices) == 1
+        return is_simple and bool(devices) and self._places[variable] in ((), devices)
 
     def run(
         self, program: Any, arguments: Sequence[Any], prepare: Callable[[Any], Any]
     ) -> list[Any]:
         """`prepare` turns each pruned part into what is compiled, before any part runs."""
         results = _jaxprs.body_of(program).outvars
-        groups: dict[_Place, list[Any]] = defaultdict(list)
+        groups: dict[Devices, list[Any]] = defaultdict(list)
         for result in results:
             groups[self._places[result]].append(result)
         parts = {}
-        for place, members in (groups or {_Place((), None): []}).items():
+        for place, members in (groups or {(): []}).items():
             used = [self._places[result] == place for result in results]
             parts[place] = members, prepare(_jaxprs.pruned(program, used))
 
         values: dict[Any, Any] = {}
-        for place, (members, part) in parts.items():
+        for members, part in parts.values():
             shardings = [self.shardings.get(member) for member in members]
             jitted = jax.jit(jaxpr_as_fun(part), out_shardings=shardings)
-            with jax.default_device(place.default_device):
-                values.update(zip(members, jitted(*arguments), strict=True))
+            values.update(zip(members, jitted(*arguments), strict=True))
         return [values[result] for result in results]
 
 

@@ -20,9 +20,10 @@ from jax.extend.core import (
     new_jaxpr_eqn,
     set_current_trace,
 )
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, make_single_device_sharding
 
 from shardinit.jax import _hooks, _jaxprs
+from shardinit.jax._constants import MOST_STEPS, is_cheap
 from shardinit.jax._deferred import Deferred
 from shardinit.jax._placement import Placement
 
@@ -49,7 +50,8 @@ class Recorder(_hooks.Interceptor):
         self._pending: list[Any] = []
         self._values: dict[Any, Any] = {}
         self._variables: dict[int, Any] = {}  # by the id of a value that came from outside
-        self._constants: set[Any] = set()
+        self._constants: set[Any] = set()  # values from outside that a kernel may take in
+        self._depths: dict[Any, int] = {}  # of what is cheaply made from those and literals
         self._placeholders: weakref.WeakValueDictionary[Any, Deferred]
         self._placeholders = weakref.WeakValueDictionary()
 
@@ -60,24 +62,39 @@ class Recorder(_hooks.Interceptor):
     def placeholder_for(self, value: Any) -> Any:
         return self._result(self._atom(value))
 
+    def is_constant(self, placeholder: Deferred) -> bool:
+        return placeholder.variable in self._depths
+
     def value_of(self, placeholder: Deferred) -> Any:
         with self._lock:
             if placeholder.variable not in self._values:
                 self.compute([placeholder])
             return self._values[placeholder.variable]
 
-    def compute(self, placeholders: Iterable[Deferred], *, is_last: bool = False) -> None:
-        """Gives these placeholders their values. Unless it is the last call, the rest can wait."""
+    def compute(self, placeholders: Iterable[Deferred], *, drop_rest: bool = False) -> None:
+        """Gives these placeholders their values. What they do not need waits, or is dropped."""
         with self._lock:
-            wanted = [each.variable for each in placeholders if each.variable not in self._values]
-            if is_last and self._pending:
+            missing = [each for each in placeholders if each.variable not in self._values]
+            followers = {x.variable: x.model for x in missing if x.model is not None}
+            first = dict.fromkeys((x if x.model is None else x.model).variable for x in missing)
+            wanted = [variable for variable in first if variable not in self._values]
+            if drop_rest and self._pending:
                 self._run(self._pending, wanted)
-                self._pending = []
             elif wanted:
                 self._run_needed(wanted, [])
+            for variable, model in followers.items():
+                self.placement.shardings[variable] = self._values[model.variable].sharding
+            if followers:
+                self._run_needed(followers, [])
+            if drop_rest:
+                self._pending = []
+                self._constants.update(each for each in self._depths if each.aval.ndim == 0)
 
     def intercept(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
         with self._lock:
+            if self.is_eager and (context := _hooks.device_context()) != self.placement.context:
+                self.compute(self.placeholders(), drop_rest=True)
+                self.placement.context = context
             if primitive.name == "device_put" and self.is_eager:
                 return self._put(primitive, operands, params)
             is_jit = primitive.name == "jit"
@@ -85,7 +102,19 @@ class Recorder(_hooks.Interceptor):
                 with set_current_trace(self):
                     return jaxpr_as_fun(params["jaxpr"])(*operands)
             results = self._record(primitive, operands, params)
+            if primitive.name == "broadcast_in_dim" and self.is_eager:
+                return self._placed_as_asked(results[0])
             return results if primitive.multiple_results else results[0]
+
+    def _placed_as_asked(self, array: Any) -> Any:
+        sharding, model = _hooks.placement_of_full()
+        if sharding is None and self.owns(model) and not model.aval.sharding.mesh.explicit_axes:
+            sharding = self.placement.shardings.get(model.variable)
+            if sharding is None and self.placement.is_committed(model.variable):
+                array.model = model if model.model is None else model.model
+                self.placement.note_alike(array.variable, model.variable)
+        with set_current_trace(self):
+            return array if sharding is None else jax.device_put(array, sharding)
 
     def _record(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
         given = [jax.typeof(operand) for operand in operands]
@@ -105,9 +134,20 @@ class Recorder(_hooks.Interceptor):
             self.placement.note_equation(equation)
         if is_pure:
             self._pending.append(equation)
+            self._note_if_constant(equation)
         else:
             self._run_needed([], [equation])  # Effects happen at once, and so in order.
         return results
+
+    def _note_if_constant(self, equation: Any) -> None:
+        depths = [self._depths.get(each, MOST_STEPS) for each in _jaxprs.variables(equation.invars)]
+        depth = 1 + max(depths, default=0)
+        places = equation.primitive.name in ("device_put", "sharding_constraint", "reshard")
+        if depth <= MOST_STEPS and not places and is_cheap(equation):
+            self._depths.update(dict.fromkeys(equation.outvars, depth))
+
+    def _is_constant(self, equation: Any) -> bool:
+        return any(out in self._depths for out in equation.outvars)
 
     def _pass_on(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
         self.compute(filter(self.owns, operands))
@@ -121,7 +161,9 @@ class Recorder(_hooks.Interceptor):
         for i, operand in enumerate(operands):
             own = {name: value[i : i + 1] for name, value in params.items()}
             (target,) = own["devices"]
-            sharding = SingleDeviceSharding(target) if isinstance(target, jax.Device) else target
+            sharding = (
+                make_single_device_sharding(target) if isinstance(target, jax.Device) else target
+            )
             is_pending = self.owns(operand) and operand.variable not in self._values
             if is_pending and self.placement.can_make_in(operand.variable, sharding):
                 operand = self._make_in(
@@ -168,6 +210,7 @@ class Recorder(_hooks.Interceptor):
             value = _hooks.snapshot(value)
         if is_constant:
             self._constants.add(variable)
+            self._depths[variable] = 0
         self._store(variable, value)
         return variable
 
@@ -177,34 +220,52 @@ class Recorder(_hooks.Interceptor):
             self.placement.note_array(variable, value)
 
     def _run_needed(self, wanted: Collection[Any], last: list[Any]) -> None:
-        """Runs what `wanted` and `last` depend on, and keeps each result that may yet be read."""
+        """Runs what `wanted` and `last` depend on, and keeps each result that may yet be read.
+
+        A constant's equations go on waiting, so that a look at it changes no later draw.
+        """
         needed = {*wanted, *_jaxprs.variables(x for each in last for x in each.invars)}
+        read = set(self._placeholders)
         now, later = list(last), []
         for equation in reversed(self._pending):
-            if needed.isdisjoint(equation.outvars):
-                later.append(equation)
-            else:
+            if is_needed := not needed.isdisjoint(equation.outvars):
                 now.append(equation)
                 needed.update(_jaxprs.variables(equation.invars))
-        read = {*self._placeholders, *_jaxprs.variables(x for each in later for x in each.invars)}
-        self._run(now[::-1], [out for each in now for out in each.outvars if out in read])
+            if (not is_needed or self._is_constant(equation)) and read.intersection(
+                equation.outvars
+            ):
+                later.append(equation)
+                read.update(_jaxprs.variables(equation.invars))
+        made = (out for each in now for out in each.outvars if out not in self._values)
+        outputs = [out for out in made if out in (wanted if out in self._depths else read)]
+        self._run(now[::-1], outputs)
         self._pending = later[::-1]
         self._values = {name: value for name, value in self._values.items() if name in read}
         self._variables = {i: name for i, name in self._variables.items() if name in read}
 
     def _run(self, equations: list[Any], outputs: Sequence[Any]) -> None:
         operands = dict.fromkeys(_jaxprs.variables(x for each in equations for x in each.invars))
-        given = {name: self._values[name] for name in operands if name in self._values}
+        made = {out for each in equations for out in each.outvars}
+        given = {name: self._values[name] for name in operands if name not in made}
         constants = {name: value for name, value in given.items() if name in self._constants}
         inputs = {name: value for name, value in given.items() if name not in constants}
         recorded = _jaxprs.closed(constants, list(inputs), outputs, equations)
         with set_current_trace(self.parent_trace):
-            program = self._rewrite(recorded)
             if self.is_eager:
-                values = self.placement.run(program, list(inputs.values()), self._prepare)
+                with _hooks.in_device_context(self.placement.context):
+                    values = self._run_eagerly(recorded, list(inputs.values()))
             else:
-                run = jaxpr_as_fun(self._prepare(_jaxprs.pruned(program, [True] * len(outputs))))
+                pruned = _jaxprs.pruned(self._rewrite(recorded), [True] * len(outputs))
+                run = jaxpr_as_fun(self._prepare(pruned))
                 # A fill must share a program with the sharding that follows it.
                 values = (run if self.is_staged else jax.jit(run, inline=True))(*inputs.values())
         for variable, value in zip(outputs, values, strict=True):
             self._store(variable, value)
+
+    def _run_eagerly(self, program: Any, arguments: list[Any]) -> Any:
+        body = _jaxprs.body_of(program)
+        if all(
+            is_cheap(each) and all(x.aval.ndim == 0 for x in each.outvars) for each in body.eqns
+        ):
+            return jaxpr_as_fun(program)(*arguments)  # JAX has these operations compiled already.
+        return self.placement.run(self._rewrite(program), arguments, self._prepare)

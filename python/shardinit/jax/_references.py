@@ -45,6 +45,10 @@ def is_array(item: Any) -> bool:
     return issubclass(type(item), jax.Array | jax.core.Tracer)
 
 
+def is_tracer(item: Any) -> bool:
+    return issubclass(type(item), jax.core.Tracer)
+
+
 def holders(objects: Sequence[Any]) -> list[Any]:
     """All objects in the process that hold these, at once or within tuples. This is slow."""
     found: dict[int, Any] = {}

@@ -55,6 +55,16 @@ def test_constant_bounds_are_recognized_and_keep_jaxs_numbers_unless_strict(fn):
     assert_same_bits(strict(KEY), sj.uniform(KEY, SHAPE, maxval=0.25))
 
 
+def test_a_look_at_a_constant_changes_no_draw():
+    def init(key, look):
+        bound = look(jnp.sqrt(jnp.asarray(0.1)))
+        return below(key, look(jnp.full(SHAPE, bound))), random.normal(key, SHAPE) * bound
+
+    accelerated = sj.accelerate(init, algorithm="philox", strict=True)
+    looked = accelerated(KEY, lambda x: (np.asarray(x), x)[1])
+    jax.tree.map(assert_same_bits, looked, jax.jit(lambda key: accelerated(key, lambda x: x))(KEY))
+
+
 def test_an_argument_and_a_carry_are_not_taken_for_constants():
     def growing(key):
         step = lambda bound, _: (bound * 2, below(key, bound))  # noqa: E731

@@ -118,12 +118,27 @@ def test_a_cast_rounds_the_drawn_value_even_past_a_bound(drawn, algorithm):
         return sj.uniform(key, (50, 41), drawn, 0.1, 0.9, algorithm=algorithm)
 
     def casts(key):
-        return [(draw(key) * 0.3).astype("float32"), *(draw(key).astype(each) for each in dtypes)]
+        return [(draw(key) * 0.3).T, *(draw(key).astype(each) for each in dtypes)]
 
     dtypes = [*FLOATS, "float64"]
     with jax.enable_x64():
         for ours, theirs in zip(sj.accelerate(casts)(KEY), casts(KEY), strict=True):
             assert_same_bits(ours, theirs)
+
+
+@pytest.mark.parametrize("manual", [{"x"}, {"x", "y"}], ids=["partial", "full"])
+def test_steps_fold_inside_a_shard_map(manual):
+    def stage(keys):
+        first, second = (random.uniform(key, (256, 256)) for key in random.split(keys[0]))
+        joined = jnp.concatenate([first.T, second], 1).astype("bfloat16")
+        return joined if "y" in manual else jax.lax.with_sharding_constraint(joined, P(None, "y"))
+
+    keys = random.split(KEY, 4)
+    with jax.set_mesh(mesh_of()):
+        init = jax.shard_map(stage, in_specs=P("x"), out_specs=P("x"), axis_names=manual)
+        assert_in_place(jax.jit(sj.accelerate(init)), keys)
+        assert_same_bits(sj.accelerate(init)(keys), jax.jit(init)(keys))
+        assert jax.jit(sj.accelerate(init)).trace(keys).lower(lowering_platforms=("tpu",))
 
 
 def test_draws_that_share_a_call_keep_their_own_meshes():

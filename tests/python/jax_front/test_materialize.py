@@ -157,7 +157,8 @@ def test_a_memory_kind_and_a_layout_are_kept():
     recipe = _materialize._recipe(
         sj.plan(tree, NORMAL)[1], columns.sharding, "philox", columns.layout
     )
-    assert_in_place(_materialize._program((recipe,)), np.zeros(2, "u4"), limit=1024)
+    copy = 0 if jax.__version_info__ < (0, 12) else 512 * 256 * 4 // 8  # 0.12's XLA makes one.
+    assert_in_place(_materialize._program((recipe,)), np.zeros(2, "u4"), limit=copy + 1024)
     assert sj.normal(0, (8, 8), out_sharding=host).sharding == host
 
 

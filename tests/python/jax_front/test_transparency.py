@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax import random
@@ -59,10 +60,30 @@ def test_every_array_lies_where_the_plain_call_puts_it():
             "moved": [jax.device_put(placed[1], halves[1]), jax.device_put(given, rows)],
             "tree": jax.device_put((draw(key), np.zeros(8, "f4")), rows),
             "like": jax.device_put(draw(key), placed[1].sharding),
+            "zeros": [
+                jnp.zeros(8, device=rows),
+                *map(jnp.zeros_like, (given, placed[0] * 2, whole)),
+            ],
             "constrained": jax.lax.with_sharding_constraint(draw(key), rows),
         }
 
     assert_alike(sj.accelerate(init)(KEY), init(KEY))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_an_eager_call_may_set_a_mesh_and_make_an_optimizer(kind):
+    def init(key):
+        before = draw(key)
+        with jax.set_mesh(mesh_of(kind=kind)):
+            assert jax.sharding.get_mesh().shape == {"x": 4, "y": 2}
+            split = nnx.with_partitioning(nnx.initializers.uniform(), ("x", "y"))
+            layer = nnx.Linear(8, 8, kernel_init=split, rngs=nnx.Rngs(0))
+            state = optax.adam(0.1).init(layer.kernel[...])
+        return before, layer.kernel[...], state, draw(key)
+
+    assert_alike(sj.accelerate(init)(KEY), init(KEY))
+    with pytest.raises(ValueError, match="can only be used outside"):
+        jax.jit(sj.accelerate(init))(KEY)
 
 
 def test_an_eager_device_put_is_filled_shard_by_shard(monkeypatch):
@@ -139,6 +160,12 @@ def test_a_holder_that_cannot_be_changed_is_refused_by_name():
         sj.accelerate(lambda key: slice(draw(key)))(KEY)
 
 
+def test_a_report_that_stores_a_tracer_in_the_callers_object_says_so():
+    init = sj.accelerate(lambda model: setattr(model, "weight", draw(KEY)))
+    with pytest.raises(TypeError, match="report computes nothing"):
+        init.report(types.SimpleNamespace())
+
+
 def test_after_an_error_the_arguments_hold_arrays():
     def fail(rngs, store):
         store.append(draw(rngs()))
@@ -161,7 +188,7 @@ def test_python_may_look_at_values_in_an_eager_call(capsys):
         host = np.ones(3, "f4")
         total = values.block_until_ready() + host
         host[:] = 5
-        return np.asarray(values), float(values[0]), jnp.zeros(count), values.tolist(), total
+        return np.asarray(values), float(values[0]), jnp.zeros(count), jnp.unique(values), total
 
     ours, printed = sj.accelerate(init)(KEY), capsys.readouterr().out
     assert_alike(ours[:-1], init(KEY)[:-1])
