@@ -104,6 +104,44 @@ def torch_rows(results: Results) -> Rows:
     }
 
 
+def recording_rows(results: Results) -> Rows:
+    figures = results["torch_recording"]
+    models = {"70B": "70B Llama, one rank of 1,024", "1000": "1,000 small tensors"}
+    models |= {"10000": "10,000 small tensors", "100000": "100,000 small tensors"}
+    routes = ("meta", "deferred", "zeroed", "recorded", "unrecorded")
+    return {
+        label: [number(figures[f"{route}/{model}"], decimals=3) for route in routes]
+        + [number(figures[f"recorded/{model}/peak"], decimals=3)]
+        for model, label in models.items()
+    }
+
+
+def growth_rows(results: Results) -> Rows:
+    figures = results["torch_recording"]
+    cases = {
+        "deferred": "`deferred`, tensors",
+        "recorded": "`materialize`, recorded tensors",
+        "unrecorded": "`materialize`, unrecorded tensors",
+        "rules": "`materialize`, exact-name rules",
+        "rows": "`materialize`, rows written one by one",
+        "flat": "`materialize`, parameters on one flat buffer",
+    }
+    return {
+        label: [number(figures[f"{case}/10000"] / figures[f"{case}/1000"] / 10)]
+        for case, label in cases.items()
+    }
+
+
+def recording(machines: Machines) -> list[str]:
+    columns = ["meta build", "`deferred`", "`to_empty`, `zero_`", "`materialize`"]
+    columns += ["the same, unrecorded", "peak memory / weights"]
+    growth = "Time for each of 10,000, against each of 1,000"
+    return [
+        table("Recording a PyTorch model (seconds)", columns, machines, recording_rows),
+        table(growth, [""], machines, growth_rows),
+    ]
+
+
 def models(machines: Machines) -> list[str]:
     layer = "Jitted `lecun_normal`, 8192 x 8192, fresh memory, every core"
     compiling = "Tracing and compiling an unrolled 80-layer, 70B-class NNX model for 8 devices"
@@ -133,6 +171,7 @@ def write(records: dict[str, Any], docs: Path) -> None:
         summary,
         libraries(machines),
         *models(machines),
+        *recording(machines),
         *kernels(machines),
         rates("GPU", machines, "gpu", gpu_cases, [""]),
     ]

@@ -44,6 +44,7 @@ SUITES: dict[str, Callable[[], Samples]] = {
     "layer": lambda: python_script("jax_models.py", "layer"),
     "compilation": lambda: python_script("jax_models.py", "compilation"),
     "torch_model": lambda: python_script("torch_model.py"),
+    "torch_recording": lambda: python_script("torch_recording.py"),
 }
 if INSTRUCTION_SET == "avx512":
     # oneMKL reads its cap once, so this takes a process of its own.

@@ -1,6 +1,7 @@
 """A model of 1.1 billion parameters, from the meta device to truncated normals, on every core."""
 
 import ctypes
+import functools
 import gc
 import re
 import time
@@ -32,6 +33,17 @@ def resident_bytes(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
+def measure(run: Callable[[], object]) -> tuple[float, int]:
+    """Seconds, and how far resident memory rises."""
+    # Memory that malloc has kept would hide the peak, and spare the page faults.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before, start = resident_bytes("VmRSS"), time.perf_counter()
+    run()
+    return time.perf_counter() - start, resident_bytes("VmHWM") - before
+
+
 def with_uncut_tails(module: nn.Module) -> None:
     """PyTorch at its best: its default bounds cut nothing at this std, so it never draws again."""
     if isinstance(module, nn.Linear):
@@ -55,17 +67,10 @@ def main() -> timing.Samples:
                 if name.startswith("torch") and turn > 0:
                     continue  # up to a minute each
                 model = meta_model(getattr(torch, dtype))
-                # Memory that malloc has kept would hide the peak, and spare the page faults.
-                gc.collect()
-                ctypes.CDLL(None).malloc_trim(0)
-                Path("/proc/self/clear_refs").write_text("5")
-                before, start = resident_bytes("VmRSS"), time.perf_counter()
-                initialize(model)
-                samples.setdefault(f"{name}/{dtype}", []).append(time.perf_counter() - start)
-                peak = (resident_bytes("VmHWM") - before) / sum(
-                    p.nbytes for p in model.parameters()
-                )
-                samples.setdefault(f"{name}/{dtype}/peak", []).append(peak)
+                seconds, peak = measure(functools.partial(initialize, model))
+                samples.setdefault(f"{name}/{dtype}", []).append(seconds)
+                weights = sum(each.nbytes for each in model.parameters())
+                samples.setdefault(f"{name}/{dtype}/peak", []).append(peak / weights)
                 del model
     return samples
 

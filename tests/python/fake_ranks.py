@@ -3,6 +3,7 @@
 import contextlib
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
@@ -13,3 +14,10 @@ def fake_rank(rank, world_size):
         yield
     finally:
         dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def fake_mesh(rank, world_size):
+    """DTensor caches by mesh, so each rank's has a name of its own."""
+    with fake_rank(rank, world_size):
+        yield init_device_mesh("cpu", (world_size,), mesh_dim_names=(f"rank {rank}",))

@@ -13,7 +13,7 @@ from processes import ROOT, run_code, run_python
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text()
+    if "```python" in page.read_text() and page.name != "recipes.md"  # ./dev stacks runs that one.
 ]
 
 

@@ -107,6 +107,25 @@ def test_a_pytorch_model_has_the_cpus_weights(torch):
 
 
 @needs_gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_recorded_pytorch_model_has_the_cpus_weights(torch, dtype):
+    import shardinit.torch as st
+    from torch_models import Eccentric, assert_same_model
+
+    def rescale(module):
+        for weight in module.parameters(recurse=False):
+            weight.div_(3).add_(0.1).mul_(0.7)
+
+    def made(device):
+        model = st.deferred(Eccentric).to(getattr(torch, dtype))
+        return st.materialize(model, 1, device=device, init_fn=rescale)
+
+    on_gpu = made("cuda")
+    assert on_gpu.mask.is_cuda
+    assert_same_model(on_gpu, made("cpu"))
+
+
+@needs_gpu
 def test_a_fill_is_ordered_on_cupys_stream():
     cupy = pytest.importorskip("cupy")
     with cupy.cuda.Stream(non_blocking=True):

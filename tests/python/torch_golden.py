@@ -10,7 +10,6 @@ import torch
 import transformers
 from torch import nn
 
-import shardinit as si
 import shardinit.torch as st
 import transformer
 

@@ -1,5 +1,6 @@
 """Replays a recording with PyTorch's own generator, which must give the eager model exactly."""
 
+import numpy as np
 import torch
 
 from shardinit.torch import _compat, _replay, _slots, _watch, _whole
@@ -46,5 +47,7 @@ def _replay_as_pytorch(recipes, random):
 def same_bits(first, second):
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
-    flat = (each.detach().resolve_conj().flatten().clone() for each in (first, second))
-    return torch.equal(*(each.view(torch.uint8) for each in flat))
+    flat = (each.detach().resolve_conj().contiguous() for each in (first, second))
+    return np.array_equal(
+        *(each.as_strided([each.numel()], [1]).view(torch.uint8) for each in flat)
+    )

@@ -25,8 +25,32 @@ def _may_be_blank(target: Target) -> bool:
     return target.kind is Kind.ATTRIBUTE or (target.kind is Kind.BUFFER and bool(target.binding))
 
 
-def refuse(targets: Sequence[Target], algorithm: Algorithm) -> None:
+def caveat(named: Sequence[tuple[str, Module]], is_recorded: bool, has_init_fn: bool) -> str:
+    """What it takes for a rule or an init_fn to be a cure."""
+    if is_recorded or has_init_fn:
+        return ""
+    words = (
+        ". Unless the model comes from deferred, rules need init_fn or must match every parameter"
+    )
+    if any(_hugging_face.scheme_of(module) for _, module in named):
+        words += ", and init_fn must call the model's own _init_weights, whose place it takes"
+    return words
+
+
+def with_caveat(message: str, caveat: str) -> str:
+    return message + caveat if "a rule" in message else message
+
+
+def refuse(targets: Sequence[Target], algorithm: Algorithm, caveat: str) -> None:
     """Raises alike on every rank."""
+    try:
+        _refuse(targets, algorithm)
+    except ValueError as error:
+        error.args = (with_caveat(str(error), caveat),)
+        raise
+
+
+def _refuse(targets: Sequence[Target], algorithm: Algorithm) -> None:
     faults = [
         (each.name, fault)
         for each in targets
@@ -71,14 +95,14 @@ def _check_draw(target: Target, draw: Draw, algorithm: Algorithm) -> None:
     except (TypeError, ValueError):
         with _rules.naming(target.name):
             raise
-    if target.was_recorded_as_shard and shape != target.shape:
-        is_settled = draw.was_looked_at or (draw.key is not None and draw.stock is not None)
-        if is_settled or shape != tuple(target.local.shape):
-            raise ValueError(
-                f"{target.name!r} is a shard of {target.shape}, and its draw of shape {shape} "
-                "would be the same on every rank: draw the whole tensor or the whole shard, "
-                "without looking at the values, or give it a rule"
-            )
+    if not target.was_recorded_as_shard or shape == target.shape:
+        return
+    if draw.is_settled or shape != tuple(target.local.shape):
+        raise ValueError(
+            f"{target.name!r} is a shard of {target.shape}, and its draw of shape {shape} would be "
+            "the same on every rank: draw the whole tensor or the whole shard, without looking at "
+            "the values, or give it a rule"
+        )
 
 
 def warnings(targets: Sequence[Target], only_missing: bool | None) -> Iterator[str]:

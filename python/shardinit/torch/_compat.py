@@ -1,10 +1,12 @@
 """Every private name of PyTorch that this package uses."""
 
 import contextlib
+import itertools
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.nn import Module
@@ -29,22 +31,29 @@ MODULE_FIELDS = frozenset(vars(Module()))
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """PyTorch's guard against compiling a mode imports the compiler, which takes a second."""
-        return False
+    # PyTorch's own also set flags that all threads share, which keep the others from compiling.
+    def __enter__(self) -> Self:
+        _python_dispatch._push_mode(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _python_dispatch._pop_mode()
 
 
 @contextlib.contextmanager
 def plain() -> Iterator[None]:
-    """PyTorch with no mode, default device, autocast or autograd."""
-    with (
-        without_function_hooks(),
-        _python_dispatch._disable_current_modes(),
-        torch._C._DisableAutocast(),
-        torch.no_grad(),
-    ):
-        yield
+    """PyTorch with no mode, default device, autocast, autograd or compiler."""
+    compiler = torch._C._dynamo.eval_frame.set_eval_frame(None)
+    try:
+        with (
+            without_function_hooks(),
+            _python_dispatch._disable_current_modes(),
+            torch._C._DisableAutocast(),
+            torch.no_grad(),
+        ):
+            yield
+    finally:
+        torch._C._dynamo.eval_frame.set_eval_frame(compiler)
 
 
 def is_faking() -> bool:
@@ -109,6 +118,20 @@ def keeping_versions(tensors: Sequence[torch.Tensor]) -> Any:
 def factories() -> frozenset[Any]:
     """The functions that follow the default device."""
     return frozenset(_device._device_constructors())
+
+
+def default_device() -> torch.device | None:
+    """`torch.get_default_device` makes a tensor to find out, and a recording would answer."""
+    for mode in reversed(torch.overrides._get_current_function_mode_stack()):
+        if isinstance(mode, _device.DeviceContext):
+            return mode.device
+    return None
+
+
+def is_saving_a_tensor() -> bool:
+    """A plain tensor is pickled without a word to the modes."""
+    callers = itertools.islice(traceback.walk_stack(sys._getframe()), 10)
+    return any(frame.f_code.co_name == "_reduce_ex_internal" for frame, _ in callers)
 
 
 def wait_for(result: Any) -> None:
@@ -219,3 +242,17 @@ class InitHook:
             self._users -= 1
             if self._users == 0:
                 setattr(torch.nn.init, self._name, self.original)
+
+
+def constant_while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A pure function that the compiler calls as it traces, and does not look into.
+
+    This is `torch.compiler.assume_constant_result`, without the second that importing the compiler
+    takes, and for a function of an extension, which takes no attributes.
+    """
+
+    def constant(*args: Any) -> Any:
+        return function(*args)
+
+    vars(constant)["_dynamo_marked_constant"] = True
+    return constant

@@ -1,7 +1,7 @@
 """Builds a model on meta, with all that its constructor does recorded."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
@@ -17,8 +17,8 @@ from shardinit.torch._recipe import Recipe
 from shardinit.torch._record import Recorder
 from shardinit.torch._replay import Keys
 from shardinit.torch._slots import ModuleRecord, Slot
-from shardinit.torch._storages import CPU, META, Storages, is_small_constant
-from shardinit.torch._tape import Draw, Label, Memory, Random, View
+from shardinit.torch._storages import CPU, META, Storages, is_small_constant, unseen_writes
+from shardinit.torch._tape import Draw, Label, Memory, Random, Step, View
 from shardinit.torch._watch import Binding, Recording, Watched
 
 Parameters = ParamSpec("Parameters")
@@ -101,7 +101,7 @@ class Construction:
     def _look(self, recipe: Recipe) -> Keys:
         for step in recipe.random:
             if step.key is None and step.label is None:
-                step.key = _FIXED_KEY.fold_in(len(self._looks))
+                step.key, step.is_settled = _FIXED_KEY.fold_in(len(self._looks)), True
                 if isinstance(step, Draw):
                     step.numbering, step.algorithm = _labels.own_numbering(step), "philox"
                 self._looks[step] = _calling_line()
@@ -118,6 +118,7 @@ class Construction:
                 view = self._storages.add(tensor, CPU)
             _seeds.continue_recording(view, binding, _seeds.fault_of(binding, tensor))
             self._storages.given.add(view.memory)
+            view.memory.changes = _compat.version(tensor)
             self._adopted[view.memory] = binding
 
     def _view_of(self, tensor: torch.Tensor) -> View | None:
@@ -138,18 +139,24 @@ class Construction:
         """Names each tensor, ties it to the tape, and returns what there is to warn of."""
         named = _slots.modules(model)
         found = _slots.tensors(named, search_all=True).values()
+        views = [self._view_of(tensor) for tensor, _ in found]
         for path, module in named:
             if _slots.record_of(module) is None:
                 vars(module)[_slots.RECORD] = ModuleRecord(self._recording, path)
 
+        _note_unrecorded(named, [each for each, view in zip(found, views, strict=True) if not view])
+
         labeller, time = Labeller(self._recording), _tape.now()
         recipes: list[tuple[str, Recipe]] = []
-        for tensor, slots in found:
-            if (view := self._view_of(tensor)) is None:
+        unseen = []
+        for (tensor, slots), view in zip(found, views, strict=True):
+            if view is None:
                 continue
             name, recipe = slots[0].path, Recipe(view, time)
             recipes.append((name, recipe))
             labeller.own(name, view)
+            if _compat.version(tensor) > view.memory.changes:
+                unseen.append(name)
             if (earlier := _watch.binding_of(tensor)) is not None:
                 labeller.inherit(name, earlier.recording.draws.get(earlier.name, ()))
             _attach(tensor, slots, Binding(self._recording, name, recipe))
@@ -164,13 +171,13 @@ class Construction:
             for tensor, slots in (found if outside else ())
             if id(_compat.local_of(tensor).untyped_storage()) in outside
         ]
-        return self._warnings(recipes, drawn_outside, strays)
+        return unseen_writes(unseen) + self._warnings(recipes, drawn_outside, strays)
 
     def _warnings(
         self, recipes: list[tuple[str, Recipe]], fixed: list[str], strays: list[torch.Tensor]
     ) -> list[str]:
-        def reaching(steps: object) -> list[str]:
-            return [name for name, each in recipes if any(s in steps for s in each.steps)]  # type: ignore[operator]
+        def reaching(steps: Container[Step]) -> list[str]:
+            return [name for name, each in recipes if any(s in steps for s in each.steps)]
 
         notes = []
         if self._looks:
@@ -188,7 +195,7 @@ class Construction:
                 f"the GPU generator that build drew {_rules.listed(names)} with is ignored, and "
                 "the key decides the values: pass a CPU generator if its very numbers matter"
             )
-        if names := [name for name, recipe in recipes if recipe.view.memory.asked_for_meta]:
+        if names := [name for name, recipe in recipes if _was_asked_for_on_meta(recipe)]:
             notes.append(
                 f"build itself asks for the meta device for {_rules.listed(names, 5)}, and a "
                 "constructor that sees this may skip its initialization: leave that to deferred"
@@ -202,6 +209,20 @@ class Construction:
         return notes
 
 
+def _note_unrecorded(
+    named: list[tuple[str, Module]], untouched: list[tuple[torch.Tensor, list[Slot]]]
+) -> None:
+    """A meta model that was passed in was made by constructors that we have not seen."""
+    holders = {
+        slot.module
+        for tensor, slots in untouched
+        if _compat.local_of(tensor).is_meta and _watch.binding_of(tensor) is None
+        for slot in slots
+    }
+    for module in _slots.with_ancestors(named, holders):
+        vars(module)[_slots.RECORD].was_seen = False
+
+
 def _attach(tensor: torch.Tensor, slots: list[Slot], binding: Binding) -> None:
     _watch.watch(tensor, binding)
     for slot in slots:
@@ -209,6 +230,11 @@ def _attach(tensor: torch.Tensor, slots: list[Slot], binding: Binding) -> None:
         assert record is not None
         record.bindings[slot.attribute] = binding
         record.has_nested |= "." in slot.attribute
+
+
+def _was_asked_for_on_meta(recipe: Recipe) -> bool:
+    written = (view.memory for step in recipe.steps for view in step.writes)
+    return recipe.view.memory.asked_for_meta or any(each.asked_for_meta for each in written)
 
 
 def _refuse_label(label: Label) -> Key:

@@ -8,6 +8,7 @@ import copy
 import random
 import threading
 from collections.abc import Callable, Iterator
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardinit import _arrays
-from shardinit.torch import _compat, _init, _operators
+from shardinit.torch import _compat, _hugging_face, _init, _operators
 from shardinit.torch._compat import InitHook
 from shardinit.torch._record import Recorder
 from shardinit.torch._storages import CPU, META
 from shardinit.torch._tape import Fans
-from shardinit.torch._watch import Watched
+from shardinit.torch._watch import GET_DATA, SET_DATA, Watched
 
 T: Any = torch.Tensor
 Handler = Callable[["Disguise", Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -53,6 +54,7 @@ class Disguise(TorchFunctionMode):
     def __init__(self, recorder: Recorder, adopt: Callable[[Watched], None]) -> None:
         super().__init__()
         self.recorder, self.storages, self._adopt = recorder, recorder.storages, adopt
+        self._probe: torch.Tensor | None = None  # made only to learn the default device
         self.protected: set[int] = set()
         """The tensors, by id, that the code must not reshape or point at other memory."""
         self.stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -70,7 +72,7 @@ class Disguise(TorchFunctionMode):
             return self._call(func, args, kwargs)
 
     def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func == _SET_DATA:
+        if func == SET_DATA:
             return self._set_data(args[0], self.in_place_of(args[1]))
         if self.protected and func in _CHANGE_GEOMETRY and id(args[0]) in self.protected:
             self.stand_ins[id(args[0])] = args[0], self.in_place_of(args[0]).detach()
@@ -81,7 +83,7 @@ class Disguise(TorchFunctionMode):
         dtensors = [each for each in tensors if _compat.is_dtensor(each)]
         if any(id(each) not in self.stand_ins for each in dtensors):
             return self._run(func, args, kwargs)  # DTensor does the work, on the local shards.
-        if dtensors and func in (_GET_DATA, T.detach):
+        if dtensors and func in (GET_DATA, T.detach):
             alias = func(*args)
             self.stand_ins[id(alias)] = alias, self.in_place_of(args[0])
             return alias
@@ -100,6 +102,8 @@ class Disguise(TorchFunctionMode):
         return self.stand_ins.get(id(tensor), (tensor, tensor))[1]
 
     def device_of(self, tensor: torch.Tensor) -> torch.device:
+        if tensor is self._probe:
+            return META
         with _compat.without_function_hooks():
             local = _compat.local_of(tensor)
             memory = self.storages.find(local)
@@ -131,12 +135,17 @@ class Disguise(TorchFunctionMode):
             else:
                 with _compat.plain():
                     _compat.become(tensor, value.detach())
+            if (memory := self.storages.find(tensor)) is not None:
+                memory.changes += _compat.version(tensor)  # The tensor brings its count along.
 
     def _make(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = kwargs.get("device")
         asks_for_meta = (
-            torch.device(torch.get_default_device() if device is None else device) == META
-        )
+            _compat.default_device() if device is None else torch.device(device)
+        ) == META
+        if asks_for_meta and _is_probe(args) and _hugging_face.is_loading():
+            self._probe = func(*args, **kwargs)
+            return self._probe
         if asks_for_meta:
             kwargs = kwargs | {"device": CPU}
         handler = _handlers.get(func)
@@ -146,7 +155,8 @@ class Disguise(TorchFunctionMode):
         return result
 
 
-_GET_DATA, _SET_DATA = T.data.__get__, T.data.__set__
+def _is_probe(args: tuple[Any, ...]) -> bool:
+    return len(args) == 1 and isinstance(args[0], list) and not args[0]
 
 
 @_handles(T.device.__get__)
@@ -183,6 +193,12 @@ def _look(self: Disguise, func: Any, args: Any, kwargs: Any) -> Any:
 def _lend(self: Disguise, func: Any, args: Any, kwargs: Any) -> Any:
     with _compat.plain():
         return func(self.storages.lend(args[0]), *args[1:], **kwargs)
+
+
+@_handles(T.untyped_storage)
+def _storage(self: Disguise, func: Any, args: Any, kwargs: Any) -> Any:
+    """Most callers only compare storages, but one that is being saved needs its bytes."""
+    return _lend(self, func, args, kwargs) if _compat.is_saving_a_tensor() else func(*args)
 
 
 @_handles(T.apply_, T.map_)
@@ -237,13 +253,15 @@ def _subscript(self: Disguise, func: Any, args: Any, kwargs: Any) -> Any:
     def as_tensor(entry: Any) -> Any:
         if not isinstance(entry, list | range | tuple | np.ndarray):
             return entry
-        if isinstance(entry, list) and any(isinstance(each, slice | list) for each in entry[:1]):
-            if entry is args[1] and len(entry) < 32:  # PyTorch reads such a list as a tuple.
-                return tuple(map(as_tensor, entry))
         indices = torch.tensor(_operators.replace(entry, torch.Tensor, self.values), device=CPU)
         return indices if indices.dtype in (torch.bool, torch.uint8) else indices.long()
 
-    index = tuple(map(as_tensor, args[1])) if isinstance(args[1], tuple) else as_tensor(args[1])
+    index = args[1]
+    # PyTorch reads a short list that has such entries as a tuple.
+    spans_dimensions = slice | list | tuple | torch.Tensor | EllipsisType | None
+    if isinstance(index, list) and len(index) < 32:
+        index = tuple(index) if any(isinstance(each, spans_dimensions) for each in index) else index
+    index = tuple(map(as_tensor, index)) if isinstance(index, tuple) else as_tensor(index)
     return func(args[0], index, *args[2:])
 
 

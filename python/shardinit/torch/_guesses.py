@@ -88,11 +88,10 @@ def _was_written_more(target: Target) -> bool:
 
 
 def _is_doubtful(module: Module, model: Module | None) -> bool:
-    kind = type(module)
+    kind: Any = type(module)
     if model is None:
         return _may_initialize(kind) or _hugging_face.is_part_of_a_model(module)
-    # transformers tests that its schemes repeat all that its constructors do. A layer from
-    # elsewhere, such as an adapter, is unknown to the scheme.
+    # A scheme is written for its library's own layers, and not for one such as an adapter.
     if _package(kind) in ("torch", "transformers"):
         return False
     return _package(kind) != _package(type(model)) or _may_initialize(kind)
@@ -100,11 +99,7 @@ def _is_doubtful(module: Module, model: Module | None) -> bool:
 
 def warning(named: Sequence[tuple[str, Module]], targets: Sequence[Target]) -> str | None:
     guessed = [each for each in targets if each.is_guessed and each.kind is Kind.PARAMETER]
-    holders = {slot.module for each in guessed for slot in each.slots}
-    for _, module in reversed(named if guessed else ()):
-        if not holders.isdisjoint(module.children()):
-            holders.add(module)
-
+    holders = _slots.with_ancestors(named, {slot.module for each in guessed for slot in each.slots})
     rewritten = {each.slots[0].module for each in guessed if _was_written_more(each)}
     schemes: dict[Module, Module] = {}  # the Hugging Face model round each module
     suspects: dict[Module, str] = {}
@@ -115,16 +110,20 @@ def warning(named: Sequence[tuple[str, Module]], targets: Sequence[Target]) -> s
             schemes[module] = module
         if (model := schemes.get(module)) is not None:
             schemes.update(dict.fromkeys(module.children(), model))
+        record = _slots.record_of(module)
+        was_seen = record is not None and record.was_seen
+        has_lost_its_record = record is None and _slots.RECORD in vars(module)
         if (
             module in rewritten
-            or vars(module).get(_slots.RECORD, True) is None
-            or _is_doubtful(module, model)
+            or has_lost_its_record
+            or (not was_seen and _is_doubtful(module, model))
         ):
             suspects.setdefault(module, f"{path or 'the model'} ({type(module).__name__})")
     if not suspects:
         return None
     return (
-        f"code that materialize cannot see may have initialized {_rules.listed(suspects.values(), 8)} "
-        "otherwise than reset_parameters does, and the weights would then be wrong: build the "
-        "model with shardinit.torch.deferred(build), or pass init_fn or rules"
+        "code that materialize cannot see may have initialized "
+        f"{_rules.listed(suspects.values(), 8)} otherwise than reset_parameters does, and the "
+        "weights would then be wrong: build the model with shardinit.torch.deferred(build), or "
+        "pass init_fn or rules"
     )

@@ -1,6 +1,8 @@
 """What the constructor of a transformers model does after its modules' defaults."""
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -25,6 +27,12 @@ def is_part_of_a_model(module: Module) -> bool:
     return type(module).__module__.startswith("transformers.") and scheme_of(module) is None
 
 
+def is_loading() -> bool:
+    """Whether we are inside `from_pretrained`, which builds on meta so as to initialize later."""
+    callers = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_name == "from_pretrained" for frame, _ in callers)
+
+
 def tied_afterwards(named: Sequence[tuple[str, Module]]) -> set[str]:
     """The paths that are given another's tensor only after theirs has been initialized."""
     return {
@@ -40,12 +48,23 @@ def late_slots(slots: Sequence[Slot], paths: set[str]) -> list[Slot]:
     return [slot for slot in slots if early and (id(slot.module), slot.attribute) not in early]
 
 
+def mark_initialized(module: Module) -> None:
+    vars(module)[_INITIALIZED] = True
+
+
 @contextlib.contextmanager
-def not_marked_as_loaded(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """A scheme skips what `from_pretrained` has marked, which would leave PyTorch's defaults."""
-    marked = [each for each in tensors if vars(each).pop(_INITIALIZED, False)]
+def as_in_the_constructor(
+    modules: Sequence[Module], tensors: Sequence[torch.Tensor]
+) -> Iterator[None]:
+    """With nothing marked as initialized; afterwards the marks are as they were.
+
+    A scheme skips what has the mark. Those of `from_pretrained` would leave PyTorch's defaults.
+    """
+    earlier = [each for each in (*modules, *tensors) if vars(each).pop(_INITIALIZED, False)]
     try:
         yield
     finally:
-        for each in marked:
+        for module in modules:
+            vars(module).pop(_INITIALIZED, None)
+        for each in earlier:
             setattr(each, _INITIALIZED, True)

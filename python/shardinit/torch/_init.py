@@ -8,7 +8,7 @@ import torch
 import shardinit
 from shardinit import Algorithm, Constant, Distribution, Key, Normal, TruncatedNormal, Uniform
 from shardinit._key import KeyLike
-from shardinit.torch import _kernels, _shards
+from shardinit.torch import _compiled, _kernels, _shards
 
 Tensor = TypeVar("Tensor", bound=torch.Tensor)
 FanMode = Literal["fan_in", "fan_out"]
@@ -39,7 +39,9 @@ def fill_(
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
     arguments = tensor, shardinit.key(key), dist, algorithm
-    if torch.overrides.has_torch_function_unary(tensor):
+    if torch.compiler.is_compiling():
+        _compiled.fill(*arguments)
+    elif torch.overrides.has_torch_function_unary(tensor):
         torch.overrides.handle_torch_function(fill_now, (tensor,), *arguments)
     else:
         fill_now(*arguments)

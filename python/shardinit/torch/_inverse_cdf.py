@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from shardinit import Uniform
 from shardinit.torch import _init, _operators
 from shardinit.torch._tape import Call, Draw
-from shardinit import Uniform
 
 _CHAIN = ["erfinv_", "mul_", "add_", "clamp_"]
 _ROOT_TWO = math.sqrt(2.0)

@@ -31,6 +31,7 @@ class Labeller:
         self._owner_index: dict[Memory, Spans[int]] = {}
         self._inherited: dict[str, Sequence[Random]] = {}
         self._looked_at: Readings = {}
+        self._seen: set[Random] = set()  # by the code, which has looked at their values
         self.draws: dict[str, list[Random]] = {}
         """Those labelled so far, by name."""
 
@@ -46,8 +47,9 @@ class Labeller:
     def label_look(self, name: str, recipe: Recipe) -> None:
         """Labels what the code looks at, before it is known which tensors that will reach."""
         self._label([(name, recipe)], recipe.steps)
+        self._seen.update(recipe.random)
         for step in recipe.random:
-            step.was_looked_at = True
+            step.is_settled |= step.label is not None and step.label.recording is self._recording
         if recipe.view.layout.count > 1:
             _note_readings(self._looked_at, recipe.steps)
             _note_reading(self._looked_at, recipe.view, recipe.time)
@@ -80,8 +82,8 @@ class Labeller:
                 if readings is None:
                     readings = {}
                     _note_readings(readings, readers)
-                earlier = [each for each in inherited if each.is_shared or each in live]
-                claims = _Claims([*earlier, *labelled], [readings, self._looked_at])
+                earlier = [s for s in inherited if s.is_shared or s in live or s in self._seen]
+                claims = _Claims([*earlier, *labelled], [readings, self._looked_at], self._seen)
                 steps.sort(key=lambda step: step.time)
                 for step in steps:
                     step.label = Label(self._recording, name, claims.repeat_of(step))
@@ -113,8 +115,10 @@ class Labeller:
 class _Claims:
     """The words of one name's own key that are spoken for."""
 
-    def __init__(self, earlier: Sequence[Random], readings: Sequence[Readings]) -> None:
-        self._readings = readings
+    def __init__(
+        self, earlier: Sequence[Random], readings: Sequence[Readings], seen: set[Random]
+    ) -> None:
+        self._readings, self._seen = readings, seen
         self._claims: Spans[tuple[Draw, Layout]] = Spans()
         self._homes: Counter[Memory | None] = Counter()
         self._all_taken = False
@@ -137,7 +141,7 @@ class _Claims:
         if not isinstance(step, Draw):
             self._all_taken = True
             return
-        has_left = step.was_looked_at or step.is_shared
+        has_left = step in self._seen or step.is_shared
         self._homes[None if has_left else _home(step)] += 1
         for indices in _indices(step):
             self._claims.add(indices, (step, indices))
@@ -159,7 +163,7 @@ class _Claims:
         """Whether nothing is left of the earlier draw, where the two have the same indices."""
         if _home(step) is not _home(earlier) or step.numbering != earlier.numbering:
             return False
-        if earlier.was_looked_at and earlier.dist == step.dist:
+        if earlier in self._seen and earlier.dist == step.dist:
             return False  # A rejection loop would get the same values for ever.
         view = step.writes[0]
         if earlier.is_shared and earlier.writes[0].memory is not view.memory:

@@ -115,11 +115,12 @@ def _prepared(model: Module, request: _Request) -> Iterator[_Work]:
             targets = reinit.run(init_fn, snapshot)
             notes += reinit.notes
         with _compat.plain():
-            _checks.refuse(targets, algorithm)
+            caveat = _checks.caveat(named, is_recorded, init_fn is not None)
+            _checks.refuse(targets, algorithm, caveat)
             notes += filter(None, [_guesses.warning(named, targets)])
             notes += _checks.warnings(targets, only_missing)
             for note in notes:
-                _rules.warn(note)
+                _rules.warn(_checks.with_caveat(note, caveat))
             yield _Work(named, targets, keys, device)
         if not is_dry:
             undo.pop_all()
@@ -146,7 +147,7 @@ def _describe(target: Target) -> TensorPlan:
         tuple(local.shape),
         _kernels.dtype_name(local.dtype),
         local.itemsize,
-        target.rule or (recipe and _distribution(recipe)),
+        target.rule or (None if recipe is None else _distribution(recipe)),
         0 if recipe is None or recipe.is_local else _whole.peak_bytes(recipe),
     )
 

@@ -13,16 +13,18 @@ from shardinit.torch._tape import Call, Invocation, View
 
 # Each result is correctly rounded, so vector and scalar code agree on it. `sqrt` is absent
 # because PyTorch takes it from MKL, which does not promise that.
-_EXACT = frozenset(
-    "add sub rsub mul div neg abs sign round floor ceil trunc clamp clamp_min clamp_max minimum "
-    "maximum where masked_fill eq ne lt le gt ge logical_and logical_or logical_not bitwise_and "
-    "bitwise_or bitwise_not".split()
-)
+_EXACT = frozenset({
+    "add", "sub", "rsub", "mul", "div", "neg", "abs", "sign", "round", "floor", "ceil", "trunc",
+    "clamp", "clamp_min", "clamp_max", "minimum", "maximum", "where", "masked_fill",
+    "eq", "ne", "lt", "le", "gt", "ge",
+    "logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or", "bitwise_not",
+})  # fmt: skip
 
 # These overwrite their first argument without reading it.
-_RANDOM_FILLS = frozenset(
-    "uniform_ normal_ random_ bernoulli_ exponential_ cauchy_ geometric_ log_normal_".split()
-)
+_RANDOM_FILLS = frozenset({
+    "uniform_", "normal_", "random_", "bernoulli_", "exponential_", "cauchy_", "geometric_",
+    "log_normal_",
+})  # fmt: skip
 
 
 class Operator(NamedTuple):

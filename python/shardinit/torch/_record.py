@@ -1,6 +1,7 @@
 """A dispatch mode that puts each operation on the tape, and runs it for its shapes alone."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from shardinit import Algorithm, Distribution, Key, Normal, Uniform, _rules
-from shardinit.torch import _compat, _inverse_cdf, _kernels, _operators, _shards, _tape
+from shardinit.torch import _compat, _inverse_cdf, _kernels, _operators, _shards
 from shardinit.torch._compat import aten
 from shardinit.torch._operators import Operator, tensors_in
 from shardinit.torch._storages import CPU, META, Storages, on_meta
@@ -48,6 +49,14 @@ _CONSTANTS: dict[str, Any] = {
 _UNIFORMS = ("uniform_", "rand", "rand_like")
 _NORMALS = ("normal_", "normal", "randn", "randn_like")
 
+_UNNAMED = contextlib.nullcontext()
+
+
+@functools.lru_cache(maxsize=256)
+def _distribution(family: type[Uniform | Normal], first: float, second: float) -> Distribution:
+    """A model repeats a few of them. Adding 0.0 keeps the sign of a zero out of the cache."""
+    return family(first + 0.0, second + 0.0)
+
 
 class Recorder(_compat.DispatchMode):
     def __init__(self, storages: Storages) -> None:
@@ -63,12 +72,12 @@ class Recorder(_compat.DispatchMode):
         """Just computed, and so the scale of the next draw."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _compat.is_faking():
+            return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # The subclass turns it into operations on plain tensors.
-        kwargs = kwargs or {}
         with _compat.without_function_hooks():
-            if _compat.is_faking():
-                return func(*args, **kwargs)
             return self._dispatch(func, _operators.describe(func), args, kwargs)
 
     def _dispatch(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -81,6 +90,8 @@ class Recorder(_compat.DispatchMode):
         if name == "set_":
             return self._set(func, args, kwargs)
         if described.is_view:
+            if described.signature.written and (memory := self.storages.find(args[0])):
+                memory.changes += 1
             return func(*args, **kwargs)
 
         given = described.arguments(args, kwargs)
@@ -129,13 +140,16 @@ class Recorder(_compat.DispatchMode):
         if tensor.is_meta and isinstance(source, torch.Tensor) and not source.is_meta:
             with self:
                 args = (tensor, source.clone(), *args[2:])
-        elif tensor.is_meta and isinstance(source, torch.UntypedStorage):
-            if source.device != META:
-                args = (tensor, self.storages.proxy(source, tensor.dtype), *args[2:])
-        return func(*args, **kwargs)
+        elif tensor.is_meta and isinstance(source, torch.UntypedStorage) and source.device != META:
+            args = (tensor, self.storages.proxy(source, tensor.dtype), *args[2:])
+        version = _compat.version(func(*args, **kwargs))
+        if (memory := self.storages.find(tensor)) is not None:
+            memory.changes += version + 1
+        return tensor
 
     def _on_meta(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
-        args, kwargs = _operators.replace((args, kwargs), torch.Tensor, on_meta)
+        if described.name != "empty":  # the commonest call by far, which takes no tensor
+            args, kwargs = _operators.replace((args, kwargs), torch.Tensor, on_meta)
         if "generator" in kwargs:
             kwargs["generator"] = None
         return func(*args, **_placed(described, kwargs, META))
@@ -168,7 +182,7 @@ class Recorder(_compat.DispatchMode):
         result, view = self._make(func, described, args, kwargs)
         dim, start = described.arguments(args, kwargs)["dim"] % result.dim(), 0
         for source in sources:
-            shape, strides, offset = layout = source.layout
+            shape, strides, _ = layout = source.layout
             if func is aten.stack.default:
                 shape = (*shape[:dim], 1, *shape[dim:])
                 layout = layout._replace(shape=shape, strides=(*strides[:dim], 0, *strides[dim:]))
@@ -216,13 +230,17 @@ class Recorder(_compat.DispatchMode):
 
     def _draw_like_pytorch(self, view: View, family: Any, first: float, second: float) -> None:
         method = "uniform_" if family is Uniform else "normal_"
-        self.draw(view, lambda: family(first, second), operator.methodcaller(method, first, second))
+        self.draw(
+            view,
+            lambda: _distribution(family, first, second),
+            operator.methodcaller(method, first, second),
+        )
 
     def draw(
         self, view: View, dist: Callable[[], Distribution], stock: Callable[[torch.Tensor], object]
     ) -> None:
         name = view.memory.name
-        with _rules.naming(name) if name else contextlib.nullcontext():
+        with _rules.naming(name) if name else _UNNAMED:
             if view.layout != view.layout.without_repeats():
                 raise ValueError("a random fill of an expanded tensor: clone it first")
             step = Draw(view, dist(), stock)

@@ -17,7 +17,7 @@ from shardinit.torch._replay import Keys
 from shardinit.torch._shards import Shard
 from shardinit.torch._slots import Kind, Snapshot
 from shardinit.torch._stand_ins import StandIn
-from shardinit.torch._storages import META, Storages, is_small_constant
+from shardinit.torch._storages import META, Storages, is_small_constant, unseen_writes
 from shardinit.torch._tape import Label, Memory, Unknown, Values, View
 from shardinit.torch._targets import Target, is_plain
 
@@ -88,7 +88,7 @@ class Reinit:
         unloaded = [each.tensor for each in self._targets if not each.is_kept]
         with (
             versions,
-            _hugging_face.not_marked_as_loaded(unloaded),
+            _hugging_face.as_in_the_constructor([each for _, each in self._named], unloaded),
             torch.no_grad(),
             _disguise.recording(self._disguise, self._device) as self.notes,
         ):
@@ -98,6 +98,8 @@ class Reinit:
                 self._recorder.fuses_inverse_cdf = any(each.binding for each in self._targets)
                 for path, module, _ in modules:
                     self._call(path, module, init_fn, module)
+            with _compat.plain():
+                self.notes += unseen_writes(self._written_unseen())
         for generator, state in self._recorder.generators.items() if self._is_dry else ():
             generator.set_state(state)
         with _compat.plain():
@@ -110,6 +112,13 @@ class Reinit:
         self._storages.before_use.clear()
         vars(self).clear()
 
+    def _written_unseen(self) -> list[str]:
+        return [
+            target.name
+            for target, view in self._views.items()
+            if target.shard is None and _compat.version(target.local) > view.memory.changes
+        ]
+
     def _look(self, recipe: Recipe) -> Keys:
         self._labeller.label_look(_slots.join(self._path, "<temporary>"), recipe)
         return self._keys
@@ -120,6 +129,7 @@ class Reinit:
         if target.shard is None:
             view = self._storages.add(target.local, device)
             self._storages.given.add(view.memory)
+            view.memory.changes += _compat.version(target.local)
         else:
             self._stand_ins[target] = StandIn(target, self._disguise, device)
             view = self._stand_ins[target].whole
@@ -164,12 +174,8 @@ class Reinit:
 
         self._close(is_closed)
         self._recorder.fuses_inverse_cdf = False  # Unrecorded, that chain has always run as it is.
-        wanted = {
-            slot.module for each in self._targets if not is_closed(each) for slot in each.slots
-        }
-        for _, module, _ in modules:
-            if not wanted.isdisjoint(module.children()):
-                wanted.add(module)
+        slots = [slot for each in self._targets if not is_closed(each) for slot in each.slots]
+        wanted = _slots.with_ancestors(self._named, {slot.module for slot in slots})
         modules = [each for each in modules if each[1] in wanted]
 
         with self._untied() as borrowers:
@@ -181,6 +187,7 @@ class Reinit:
                 if scheme is not None and module in wanted:
                     wanted.remove(module)
                     self._call(path, module, scheme, module)
+                    _hugging_face.mark_initialized(module)
         for target in filter(is_closed, self._targets):
             self._put_back(target)
 
@@ -196,13 +203,17 @@ class Reinit:
             for slot in late:
                 spare = torch.empty(target.shape, dtype=target.local.dtype)
                 slot.store[slot.attribute] = torch.nn.Parameter(spare, requires_grad=False)
-                untied.append((slot, target.tensor))
+                untied.append((slot, target))
             owners = dict.fromkeys(slot.module for slot in target.slots if slot not in late)
             for module in list(owners)[1:]:
                 borrowers[module].append(target)
         yield borrowers
-        for slot, tensor in untied:
-            slot.store[slot.attribute] = tensor
+        for slot, target in untied:
+            spare, slot.store[slot.attribute] = slot.store[slot.attribute], target.tensor
+            if not self._views[target].memory.writes:
+                target.tensor.copy_(
+                    spare
+                )  # Some schemes reach a tied bias through its layer alone.
 
     @contextlib.contextmanager
     def _sparing(self, borrowed: Sequence[Target]) -> Iterator[None]:
@@ -235,9 +246,10 @@ class Reinit:
         # Old values that something still needs must outlast the writes.
         for _, recipe in recipes:
             for step in recipe.steps:
-                if isinstance(step, Values) and (owner := self._held.pop(step, None)):
-                    if owner.recipe is not None and not self._is_dry:
-                        step.pieces = [(piece.clone(), index) for piece, index in step.pieces]
+                if not isinstance(step, Values) or (owner := self._held.pop(step, None)) is None:
+                    continue
+                if owner.recipe is not None and not self._is_dry:
+                    step.pieces = [(piece.clone(), index) for piece, index in step.pieces]
 
         self._disguise.stand_ins.clear()
         owned: set[Memory] = {recipe.view.memory for _, recipe in recipes}
@@ -259,10 +271,10 @@ class Reinit:
                 target.local = (
                     current if current.is_meta else torch.empty_like(current, device=META)
                 )
-            elif final.layout.shape != view.layout.shape:
+            elif (final.layout.shape, final.dtype) != (view.layout.shape, view.dtype):
                 raise ValueError(
-                    f"the model's code reshapes the sharded {target.name!r} from {target.shape} to "
-                    f"{final.layout.shape}: do that before sharding"
+                    f"the model's code reshapes or casts the sharded {target.name!r}: do that "
+                    "before sharding"
                 )
         if final != view:
             self._labeller.own(target.name, final)

@@ -36,10 +36,11 @@ def write(recipe: Recipe, pieces: Sequence[tuple[torch.Tensor, Layout]], keys: K
     view = recipe.view
     order = row_major(view.layout.shape)
     if not recipe.is_local:
-        if pieces:
-            whole = _whole.compute(recipe, Replay(keys)).contiguous()
-            for out, index in pieces:
-                out.copy_(at(whole, index._replace(offset=index.offset + whole.storage_offset())))
+        whole = _whole.compute(recipe, Replay(keys)) if pieces else torch.empty(0)
+        for out, index in pieces:
+            walks = _layouts.translate((index, layout_of(out)), order, layout_of(whole))
+            for source, positions in walks:
+                at(out, positions).copy_(at(whole, source))
         return
     replay = Replay(keys)
     if len(recipe.steps) == 1 and recipe.steps[0].writes[0] == view:
@@ -153,7 +154,7 @@ class Replay:
         frame, index, shape = step.numbering
         walks = _layouts.translate(walk, frame, index)
         shard = self._keys.shard
-        if shard is not None and shape != shard.global_shape and step.key is None:
+        if shard is not None and shape != shard.global_shape:
             shape = shard.global_shape
             walks = [
                 moved

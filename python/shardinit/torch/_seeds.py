@@ -27,7 +27,8 @@ def fault_of(binding: Binding, tensor: torch.Tensor, *shapes: tuple[int, ...]) -
     if recorded not in shapes:
         return changed_since(f"reshaped from {recorded} to {shapes[0]}")
     if binding.change is not None:
-        return changed_since(binding.change)
+        how_to_load = " (load a checkpoint with assign=True)" if "copy_" in binding.change else ""
+        return changed_since(binding.change) + how_to_load
     if _compat.is_dtensor(tensor):
         is_written = _compat.version(tensor) > (0 if binding.is_watched else binding.version)
     else:

@@ -95,7 +95,9 @@ def shard_of(tensor: torch.Tensor, owner: torch.nn.Module | None = None) -> Shar
         held = _placements.segments_of(tensor)
         shapes = tuple(tensor.shape), tuple(_compat.local_of(tensor).shape)
         return Shard(*shapes, ()) if held is None else Shard.of_segments(*shapes, held)
-    if (mark := vars(tensor).get(_MARK)) is not None:
+    if (mark := getattr(tensor, _MARK, None)) is not None:
+        return _marked(tuple(tensor.shape), *mark)
+    if (mark := _mark_of_alias(tensor)) is not None:
         return _marked(tuple(tensor.shape), *mark)
     if _stacks.zero_partition(tensor) is not None:
         shape, offset = _stacks.zero_range(tensor)
@@ -103,6 +105,14 @@ def shard_of(tensor: torch.Tensor, owner: torch.nn.Module | None = None) -> Shar
     if (split := _stacks.megatron_split(tensor, owner)) is not None:
         return _marked(tuple(tensor.shape), *split)
     return None
+
+
+def _mark_of_alias(tensor: torch.Tensor) -> Any:
+    """`weight.data` is another object than `weight`, so the storage knows the marks on it too."""
+    if torch.compiler.is_compiling() or tensor.layout != torch.strided:
+        return None
+    marks = vars(tensor.untyped_storage()).get(_MARK)
+    return None if marks is None else marks.get(layout_of(tensor))
 
 
 def outputs(tensor: torch.Tensor, shard: Shard) -> list[tuple[torch.Tensor, Layout]]:
@@ -119,7 +129,7 @@ def _segments(entry: Any, size: int) -> Segments:
         raise TypeError(
             f"index must have a slice or a list of slices for each dimension, not {entry!r}"
         )
-    segments = [range(size)[each] for each in slices]
+    segments = [range(*each.indices(size)) for each in slices]
     for each, segment in zip(slices, segments, strict=True):
         if segment.step < 0:
             raise ValueError(f"index must rise, but has {each}")
@@ -151,7 +161,7 @@ def mark_shard(tensor: Tensor, global_shape: Sequence[int], index: ShardIndex) -
     """Declares a plain tensor to be `global[index]`, and returns it.
 
     `fill_`, the init functions and `materialize` then give it that part of the global values, with
-    the global fans. The mark is an attribute of this tensor object: a view or a copy has none.
+    the global fans. The mark holds for `.data` and `.detach()`, but not for a slice or a copy.
 
     Args:
         tensor: A tensor or parameter, real or on meta.
@@ -178,4 +188,5 @@ def mark_shard(tensor: Tensor, global_shape: Sequence[int], index: ShardIndex) -
         entries = operator.index(index)  # type: ignore[arg-type]
     _marked(tuple(tensor.shape), shape, entries)
     vars(tensor)[_MARK] = shape, entries
+    vars(tensor.untyped_storage()).setdefault(_MARK, {})[layout_of(tensor)] = shape, entries
     return tensor

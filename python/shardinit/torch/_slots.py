@@ -28,6 +28,7 @@ class ModuleRecord:
     recording: Recording
     path: str
     bindings: dict[str, Binding] = field(default_factory=dict)
+    was_seen: bool = True  # as it was constructed
     has_nested: bool = False  # Some recorded tensor lies inside a list or another object.
 
 
@@ -79,6 +80,14 @@ def modules(
         for name, child in reversed(_compat.children(module).items()):
             if child is not None and (not only_wrappers or name in _compat.WRAPPER_ATTRIBUTES):
                 pending.append((child_path(path, name), child))
+    return found
+
+
+def with_ancestors(named: Sequence[tuple[str, Module]], chosen: set[Module]) -> set[Module]:
+    found = set(chosen)
+    for _, module in reversed(named if chosen else ()):
+        if not found.isdisjoint(_compat.children(module).values()):
+            found.add(module)
     return found
 
 

@@ -11,7 +11,7 @@ _HOW_TO_MARK = "say which part it is with shardinit.torch.mark_shard(tensor, glo
 
 def zero_partition(tensor: torch.Tensor) -> torch.Tensor | None:
     """This rank's flat range of a ZeRO-3 parameter, which is itself empty between uses."""
-    partition: torch.Tensor | None = vars(tensor).get("ds_tensor")
+    partition: torch.Tensor | None = getattr(tensor, "ds_tensor", None)
     return partition
 
 
@@ -50,7 +50,7 @@ def _tensor_parallel_place(tensor: torch.Tensor, owner: Any) -> tuple[int, int]:
             state.get_expert_tensor_parallel_world_size(),
         )
         # Experts have a group of their own, but are told apart only under expert parallelism.
-        if not vars(tensor).get("allreduce", True):
+        if not getattr(tensor, "allreduce", True):
             return expert
         if dense == expert or state.get_expert_model_parallel_world_size() > 1:
             return dense
@@ -61,15 +61,14 @@ def megatron_split(
     tensor: torch.Tensor, owner: torch.nn.Module | None
 ) -> tuple[tuple[int, ...], tuple[Any, ...]] | None:
     """The global shape and the index of a tensor-parallel parameter."""
-    attributes = vars(tensor)
-    if not attributes.get("tensor_model_parallel"):
+    if not getattr(tensor, "tensor_model_parallel", False):
         if owner is not None and "tp_group" in vars(owner):
             _check_not_split(tensor, owner)
         return None
     rank, size = _tensor_parallel_place(tensor, owner)
     if size == 1:
         return None
-    dim, stride = attributes.get("partition_dim"), attributes.get("partition_stride", 1)
+    dim, stride = getattr(tensor, "partition_dim", None), getattr(tensor, "partition_stride", 1)
     if dim is None or not 0 <= dim < tensor.dim() or tensor.shape[dim] % stride:
         raise ValueError(
             f"partition_dim {dim} and partition_stride {stride} do not describe a split of shape "
@@ -85,12 +84,12 @@ def megatron_split(
 def _check_not_split(tensor: torch.Tensor, owner: Any) -> None:
     """With `perform_initialization=False`, Megatron leaves its weights without their attributes."""
     splits = any(name.endswith("_per_partition") for name in vars(owner))
-    if splits and tensor is getattr(owner, "weight", None):
-        if _tensor_parallel_place(tensor, owner)[1] > 1:
-            raise ValueError(
-                f"{type(owner).__name__} splits it, but it does not say how: build the model with "
-                f"perform_initialization=True, or {_HOW_TO_MARK}"
-            )
+    is_weight = tensor is getattr(owner, "weight", None)
+    if splits and is_weight and _tensor_parallel_place(tensor, owner)[1] > 1:
+        raise ValueError(
+            f"{type(owner).__name__} splits it, but it does not say how: build the model with "
+            f"perform_initialization=True, or {_HOW_TO_MARK}"
+        )
 
 
 def is_numbered_locally(path: str, child: torch.nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """From the tensors that recorded code handles to views on the tape, and back to real values."""
 
 import gc
+import sys
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from shardinit import _rules
 from shardinit.torch import _compat, _replay, _tape
 from shardinit.torch._layouts import Layout, row_major
 from shardinit.torch._recipe import Recipe
@@ -24,6 +26,16 @@ _NOT_RECORDED = (
 
 # A stray tensor this small is cheaper to compute than to prove dead.
 _SMALL_BYTES = 2**20
+
+
+def unseen_writes(names: Sequence[str]) -> list[str]:
+    """A warning for tensors that autograd has counted more writes to than we have recorded."""
+    if not names:
+        return []
+    return [
+        f"something wrote {_rules.listed(names)} where the recording could not see it, such as "
+        "another thread, and that write is lost: initialize the model on the calling thread"
+    ]
 
 
 def is_small_constant(recipe: Recipe) -> bool:
@@ -88,7 +100,7 @@ class Storages:
         return self._memories.get(tensor.untyped_storage())
 
     def add(self, tensor: torch.Tensor, device: torch.device) -> View:
-        """The view of a tensor that may be the first on its storage. Nothing has written a new one."""
+        """A tensor's view. If it is the first on its storage, nothing has written that."""
         storage = tensor.untyped_storage()
         if (memory := self._memories.get(storage)) is not None:
             return self._view_in(memory, tensor)
@@ -128,7 +140,9 @@ class Storages:
             whole = self.add(_all_of(tensor.untyped_storage(), tensor.dtype), CPU)
             _tape.append(Unknown(whole, _NOT_RECORDED))
             memory = whole.memory
+            memory.changes = _compat.version(tensor)
             self.given.add(memory)
+        memory.changes += is_write
         if memory in self._mirrors:
             self._take_back(memory)
         if memory in self.before_use:
@@ -209,7 +223,9 @@ class Storages:
             self._take_back(memory)
         self._mirrors.clear()
         for meta, (real, dtype) in self._proxied.items():
-            _tape.append(_values_step(self.add(_all_of(meta, dtype), CPU), _all_of(real, dtype)))
+            view = self.add(_all_of(meta, dtype), CPU)
+            view.memory.changes = sys.maxsize  # Its writes went to the real storage, uncounted.
+            _tape.append(_values_step(view, _all_of(real, dtype)))
         self._proxied.clear()
 
     def release_strays(

@@ -27,7 +27,7 @@ class Memory:
     """One storage: what is known of it, and none of its bytes."""
 
     __slots__ = (
-        "_index", "asked_for_meta", "device", "dtype", "home", "is_closed",
+        "_index", "asked_for_meta", "changes", "device", "dtype", "home", "is_closed",
         "is_punned", "last_read", "layout", "name", "writes",
     )  # fmt: skip
 
@@ -41,6 +41,9 @@ class Memory:
         self.is_punned = False  # Some view reads its bytes as other numbers.
         self.asked_for_meta = False
         self.last_read = -1
+        self.changes = (
+            0  # Autograd's count of in-place operations is no higher, if we saw them all.
+        )
         self._index: Spans[Write] | None = None
 
     def add(self, write: "Write") -> None:
@@ -168,14 +171,14 @@ class Label(NamedTuple):
 class Random(Step):
     """A step that needs a key. It has its own `key`, or gets a label when the recording ends."""
 
-    __slots__ = ("is_shared", "key", "label", "was_looked_at")
+    __slots__ = ("is_settled", "is_shared", "key", "label")
 
     def __init__(self, writes: Sequence[View], reads: Sequence[View] = ()) -> None:
         super().__init__(writes, reads)
         self.key: Key | None = None
         self.label: Label | None = None
         self.is_shared = False  # It reaches a tensor other than the one that names it.
-        self.was_looked_at = False
+        self.is_settled = False  # The code has looked at its values, which can then not move.
 
 
 class Numbering(NamedTuple):

@@ -66,6 +66,7 @@ def targets_of(named: Sequence[tuple[str, Module]], names: Names, keeps: bool) -
         target.is_kept = target.is_real and (
             keeps or (target.kind is not Kind.PARAMETER and not is_plain(target.local))
         )
+        target.is_kept |= target.kind is Kind.ATTRIBUTE and not is_plain(target.local)
         if not target.is_kept:
             _check_writable(target)
         with _rules.naming(target.name):
@@ -190,9 +191,8 @@ def apply_rules(
         if target.is_kept or (rule := matched.get(target.name)) is None:
             continue
         is_noise = rule.is_catch_all and not isinstance(rule.dist, Constant)
-        if target.kind is Kind.PARAMETER or not is_noise:
-            target.rule = rule.dist
-        elif target.recipe is not None and not target.recipe.steps:
+        was_left_empty = target.recipe is not None and not target.recipe.steps
+        if target.kind is Kind.PARAMETER or not is_noise or was_left_empty:
             target.rule = rule.dist
         elif target.binding is None and not target.is_real:
             target.last_resort = rule.dist

@@ -5,6 +5,7 @@ materialized, a recorded tensor belongs to a subclass that sees what is done wit
 """
 
 import copy
+import re
 import sys
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,14 +20,13 @@ from shardinit.torch._tape import Random
 _BINDING, _IS_WHOLE = "_shardinit_binding", "_shardinit_is_whole"
 
 T: Any = torch.Tensor
-_GET_DATA, _SET_DATA = T.data.__get__, T.data.__set__
-_CONVERSIONS = frozenset(
-    [_GET_DATA, T.detach, T.contiguous, T.to, T.type, T.type_as]
-    + [T.float, T.double, T.half, T.bfloat16]
-)
+GET_DATA, SET_DATA = T.data.__get__, T.data.__set__
+_CONVERSIONS = frozenset({
+    GET_DATA, T.detach, T.contiguous, T.to, T.type, T.type_as,
+    T.float, T.double, T.half, T.bfloat16,
+})  # fmt: skip
 _NOT_WRITES = frozenset(["requires_grad_", "share_memory_", "detach_"])
-_AUGMENTED = "add sub mul truediv div floordiv mod pow and or xor lshift rshift".split()
-_DUNDER_WRITES = frozenset(["__setitem__", *[f"__i{name}__" for name in _AUGMENTED]])
+_DUNDER_WRITES = re.compile(r"__(setitem|i(add|sub|mul|\w*div|mod|pow|and|or|xor|[lr]shift))__")
 
 
 @dataclass(eq=False)
@@ -107,7 +107,7 @@ class Watched(torch.Tensor):
         kwargs = kwargs or {}
         with _compat.without_subclass_functions():
             result = func(*args, **kwargs)
-            if func == _SET_DATA:
+            if func == SET_DATA:
                 _note_new_data(*args)
             elif func == T.is_meta.__get__:
                 # Some of torch.nn.init's functions return as soon as they see meta.
@@ -149,7 +149,7 @@ def _note_call(func: Any, args: Any, kwargs: Any, result: Any) -> None:
     operands = tensors_in([*args, *kwargs.values()])
     is_in_place = name.endswith("_") and not name.endswith("__") and name not in _NOT_WRITES
     written = tensors_in(kwargs.get("out"))
-    if is_in_place or name in _DUNDER_WRITES:
+    if is_in_place or _DUNDER_WRITES.fullmatch(name):
         written = tensors_in(args[0] if args else kwargs.get("tensor"))
     for tensor in written:
         if isinstance(tensor, Watched):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -17,6 +18,8 @@ import shardinit as si
 import shardinit.torch as st
 import transformer
 from bitwise import assert_same_bits
+from torch_models import GPT, Eccentric
+from torch_oracle import tensors
 
 
 def check_placements(mesh, shape, placements):
@@ -70,8 +73,11 @@ def check_tensors(world_size):
         )
 
 
-def sharded_transformer(data_mesh, model_mesh=None):
-    model = transformer.on_meta()
+def sharded_transformer(*meshes):
+    return shard(transformer.on_meta(), *meshes)
+
+
+def shard(model, data_mesh, model_mesh=None):
     for layer in model.layers.values():
         if model_mesh is not None:
             styles = {name: ColwiseParallel() for name in ("wq", "wk", "wv", "up")}
@@ -125,10 +131,41 @@ def check_tied_and_uneven(data_mesh, model_mesh):
         assert_same_bits(model.get_parameter(name).full_tensor(), weight)
 
 
+def check_recording(build, *meshes):
+    """With tensor parallelism, FSDP2 and a checkpoint wrapper, against one unsharded process."""
+    model = shard(st.deferred(build), *meshes)
+    model.layers["1"] = checkpoint_wrapper(model.layers["1"])
+    with CommDebugMode() as communication:
+        st.materialize(model, 3)
+    assert communication.get_total_counts() == 0
+    held = tensors(model)
+    for name, whole in tensors(st.materialize(st.deferred(build), 3)).items():
+        tensor = held[name]
+        assert_same_bits(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor, whole)
+    transformer.assert_trains_a_step(model)
+
+
+def check_collectives_inside_init_fn(mesh):
+    def init_fn(layer):
+        mirrored = layer.weight.full_tensor().flip(0)
+        layer.weight.copy_(distribute_tensor(mirrored, mesh, layer.weight.placements))
+
+    layer = st.materialize(fully_shard(st.deferred(nn.Linear, 4, 8), mesh=mesh), 3, init_fn=init_fn)
+    whole = st.materialize(st.deferred(nn.Linear, 4, 8), 3)
+    assert_same_bits(layer.weight.full_tensor(), whole.weight.flip(0))
+
+
 def main(rank, world_size, port):
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=world_size)
     check_tensors(world_size)
-    check_model(init_device_mesh("cpu", (world_size,)))
+    line = init_device_mesh("cpu", (world_size,))
+    check_model(line)
+    check_collectives_inside_init_fn(line)
+    split = min(world_size, 2)
+    grid = init_device_mesh("cpu", (world_size // split, split), mesh_dim_names=("dp", "tp"))
+    for build in (GPT, Eccentric):
+        check_recording(build, line)
+        check_recording(build, grid["dp"], grid["tp"])
     if world_size == 4:
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
         check_model(mesh["data"], mesh["model"])

@@ -10,7 +10,7 @@ from collections import defaultdict
 import torch
 from torch import nn
 
-# The first of these that a name has picks a family's smallest model.
+# A family's smallest model has the first of these in its name, and then the least numbers.
 SIZE_WORDS = r"zepto atto femto pico nano xxs xxtiny tiny _ti|_t$|_t_ 0_?25 0_?5 xs mini small|_s$"
 
 # By what a configuration's field is called: the most that it may be.
@@ -33,7 +33,8 @@ def smallest_of_each_family(names, family_of):
 
     def rank(name):
         words = SIZE_WORDS.split()
-        return next((i for i, word in enumerate(words) if re.search(word, name)), len(words))
+        size = next((i for i, word in enumerate(words) if re.search(word, name)), len(words))
+        return size, [int(number) for number in re.findall(r"\d+", name)]
 
     return [min(members, key=rank) for members in families.values()]
 

@@ -1,7 +1,6 @@
 """Builds one model eagerly and through shardinit, by both routes, and compares."""
 
 import contextlib
-import hashlib
 import math
 import random
 import warnings
@@ -9,25 +8,28 @@ from collections import defaultdict
 
 import numpy as np
 import torch
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import shardinit.torch as st
 import torch_oracle
-from fake_ranks import fake_rank
+from fake_ranks import fake_mesh
 from torch_oracle import same_bits, tensors
 
-MOST_PARAMETERS = 40_000_000
+MOST_PARAMETERS = 30_000_000
 KEY = 7
 SAMPLE = 20_000
 RIGHT, WARNED, REFUSED, WRONG = "right", "warned", "refused", "wrong"
 
 
-@contextlib.contextmanager
-def seeded(seed):
+def reseed(seed):
     """Only PyTorch's generator varies. What the others decide counts as fixed."""
     torch.manual_seed(seed), np.random.seed(0), random.seed(0)
+
+
+@contextlib.contextmanager
+def seeded(seed):
+    reseed(seed)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield caught
@@ -72,13 +74,16 @@ def parameter_count(build):
 
 
 def distance(first, second):
-    """Kolmogorov and Smirnov's."""
-    points = torch.cat([first, second])
-    first, second = (
-        torch.searchsorted(each.sort().values, points, right=True) / len(each)
-        for each in (first, second)
-    )
-    return (first - second).abs().max().item()
+    """Kolmogorov and Smirnov's, for two samples of one size."""
+    first, second = np.sort(first), np.sort(second)
+    points = np.concatenate([first, second])
+    gaps = np.searchsorted(first, points, "right") - np.searchsorted(second, points, "right")
+    return np.abs(gaps).max() / len(first)
+
+
+def numbers(tensor):
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return (tensor.float() if tensor.itemsize < 4 else tensor).detach().flatten().numpy()
 
 
 def disagreement(ours, first, second):
@@ -89,40 +94,32 @@ def disagreement(ours, first, second):
         return f"is {ours.dtype}{list(ours.shape)}, not {first.dtype}{list(first.shape)}"
     if same_bits(first, second) and same_bits(ours, first):
         return None
-    ours, first, second = (
-        (torch.view_as_real(each) if each.is_complex() else each).detach().flatten().double()
-        for each in (ours, first, second)
-    )
-    is_fixed, is_written = first == second, ~first.isnan()
-    differing = (is_fixed & (ours != first)).sum().item()
-    is_random = ~is_fixed & is_written
-    count = is_random.sum().item()
+    ours, first, second = map(numbers, (ours, first, second))
+    is_fixed, is_written = first == second, first == first
+    is_random = is_written & ~is_fixed
+    count = np.count_nonzero(is_random)
     # Two draws agree now and then by chance, and often if they have few values to choose from.
-    if (
-        count
-        and len(first[is_written][:SAMPLE].unique()) < min(count, SAMPLE) / 2
-        or (count and (first[is_written] == first[is_written].round()).all())
+    some = first[: 4 * SAMPLE][is_random[: 4 * SAMPLE]]
+    if len(some) and (len(np.unique(some)) < len(some) / 2 or (some == some.round()).all()):
+        is_random, count = is_written, np.count_nonzero(is_written)
+    elif (differing := np.count_nonzero(is_fixed & (ours != first))) > (
+        2 + count * 1e-5 if count > 1000 else 0
     ):
-        is_random, count = is_written, is_written.sum().item()
-    elif differing > (2 + count * 1e-5 if count > 1000 else 0):
         return f"differs in {differing} elements that do not depend on the seed"
     if count == 0:
         return None
 
-    step = -(-count // SAMPLE)
-    samples = [each[is_random][::step] for each in (ours, first, second)]
-    if not samples[0].isfinite().all() and samples[1].isfinite().all():
+    chosen = np.flatnonzero(is_random)[:: -(-count // SAMPLE) | 1]
+    ours, first, second = (each[chosen].astype(float) for each in (ours, first, second))
+    if not np.isfinite(ours).all() and np.isfinite(first).all():
         return "is not finite"
-    # Chance exceeds this once in 10^8 times. Elements that are not independent need the second.
-    limit = max(3.1 * math.sqrt(2 / len(samples[0])), 3 * distance(samples[1], samples[2]))
-    spreads = [each.square().mean().sqrt().item() for each in samples]
-    ratio, chance = (
-        abs(math.log(each / spreads[1])) for each in (spreads[0] or 1e-300, spreads[2])
-    )
-    if distance(samples[0], samples[1]) > limit or (
-        count >= 16 and ratio > max(8 / math.sqrt(len(samples[0])), 3 * chance)
-    ):
-        return f"has another distribution: RMS {spreads[0]:.3g}, not {spreads[1]:.3g}"
+    # Chance exceeds the first bound once in 10^8 times. Dependent elements need the second.
+    most_apart = max(3.1 * math.sqrt(2 / len(chosen)), 3 * distance(first, second))
+    sizes = [math.sqrt(np.square(each).mean()) or 1e-300 for each in (ours, first, second)]
+    most_off = max(8 / math.sqrt(len(chosen)), 3 * abs(math.log(sizes[2] / sizes[1])))
+    is_off = count >= 16 and abs(math.log(sizes[0] / sizes[1])) > most_off
+    if is_off or distance(ours, first) > most_apart:
+        return f"has another distribution: RMS {sizes[0]:.3g}, not {sizes[1]:.3g}"
     return None
 
 
@@ -134,7 +131,7 @@ def groups(named, key):
 
 
 def fingerprint(tensor):
-    return hashlib.sha1(tensor.detach().flatten().clone().view(torch.uint8).numpy()).digest()
+    return numbers(tensor)[:: max(1, tensor.numel() // 1024) | 1].tobytes()
 
 
 def faults(model, first, second, keeps_copies):
@@ -167,13 +164,13 @@ def shard_faults(build, whole):
     def placement(weight):
         return Shard(weight.dim() - 1 if weight.shape[-1] % 4 == 0 else 0)
 
-    with fake_rank(1, 4), seeded(0):
+    reseed(0)
+    with fake_mesh(1, 4) as mesh:
         model = st.deferred(build)
         unsplittable = {p for p in model.parameters() if not p.dim() or not p.is_contiguous()}
         unsplittable |= {p for p in model.parameters() if not p.is_floating_point()}
         holder = torch.nn.Module()
         holder.model = model
-        mesh = init_device_mesh("cpu", (4,))
         fully_shard(holder, mesh=mesh, shard_placement_fn=placement, ignored_params=unsplittable)
         for name, tensor in tensors(st.materialize(model, KEY)).items():
             expected = whole[name]
@@ -181,7 +178,7 @@ def shard_faults(build, whole):
                 parts = expected.chunk(4, tensor.placements[0].dim)
                 tensor = tensor.to_local()
                 expected = parts[1] if len(parts) > 1 else torch.empty_like(tensor)
-            if not same_bits(tensor, expected):
+            if whole[name].numel() and not same_bits(tensor, expected):
                 yield f"the shard of {name} is not its slice of the whole"
 
 

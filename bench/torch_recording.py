@@ -1,0 +1,141 @@
+"""What recording costs, and how `materialize` grows with a model. Each case is in seconds."""
+
+import gc
+import time
+from collections.abc import Callable
+from typing import Any
+
+import timing
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch_model import measure
+
+import shardinit as si
+import shardinit.torch as st
+
+Build = Callable[[], nn.Module]
+Case = Callable[[], Callable[[], object]]
+"""Prepares, and returns what is to be timed."""
+
+RANKS = 1024
+SIZES = (1_000, 10_000)
+
+
+def on_meta(build: Build) -> nn.Module:
+    with torch.device("meta"):
+        return build()
+
+
+@torch.no_grad()
+def zeroed(model: nn.Module) -> None:
+    for weight in model.to_empty(device="cpu").parameters():
+        weight.zero_()
+
+
+def llama(layers: int = 80) -> Build:
+    sizes: dict[str, Any] = {"hidden_size": 8192, "intermediate_size": 28672, "vocab_size": 128256}
+    sizes |= {"num_hidden_layers": layers, "num_attention_heads": 64, "num_key_value_heads": 8}
+    return lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+
+
+def sharded(model: Any) -> nn.Module:
+    mesh = init_device_mesh("cpu", (RANKS,))
+    for layer in model.model.layers:
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def small_tensors(count: int) -> Build:
+    return lambda: nn.Sequential(*(nn.Linear(8, 8) for _ in range(count // 2)))
+
+
+def then(prepare: Callable[[], Any], run: Callable[[Any], object]) -> Case:
+    def case() -> Callable[[], object]:
+        prepared = prepare()
+        return lambda: run(prepared)
+
+    return case
+
+
+def routes(name: str, build: Build, shard: Callable[[Any], nn.Module]) -> dict[str, Case]:
+    def fill(model: nn.Module) -> None:
+        st.materialize(model, 0)
+
+    return {
+        f"meta/{name}": lambda: lambda: on_meta(build),
+        f"deferred/{name}": lambda: lambda: st.deferred(build),
+        f"zeroed/{name}": then(lambda: shard(on_meta(build)), zeroed),
+        f"recorded/{name}": then(lambda: shard(st.deferred(build)), fill),
+        f"unrecorded/{name}": then(lambda: shard(on_meta(build)), fill),
+    }
+
+
+def awkward(count: int) -> dict[str, Case]:
+    """Models with which a search of all rules, writes or sharers would be quadratic."""
+
+    def with_a_rule_each() -> tuple[nn.Module, dict[str, si.Distribution]]:
+        model = on_meta(small_tensors(count))
+        return model, {name: si.Normal() for name, _ in model.named_parameters()}
+
+    def by_rows(layer: Any) -> None:
+        for row in layer.weight:
+            row.normal_()
+
+    def on_one_buffer() -> nn.Module:
+        model, flat = small_tensors(count)(), torch.empty(count, 64)
+        for weight, row in zip(model.parameters(), flat, strict=True):
+            weight.data = row[: weight.numel()].view_as(weight)
+        return model
+
+    return {
+        f"rules/{count}": then(with_a_rule_each, lambda each: st.materialize(each[0], 0, each[1])),
+        f"rows/{count}": then(
+            lambda: nn.Linear(8, count, device="meta"),
+            lambda model: st.materialize(model, 0, init_fn=by_rows),
+        ),
+        f"flat/{count}": then(on_one_buffer, lambda model: st.materialize(model, 0)),
+    }
+
+
+def take_turns(cases: dict[str, Case], rounds: int) -> timing.Samples:
+    samples: timing.Samples = {name: [] for name in cases}
+    for _ in range(rounds):
+        for name, case in cases.items():
+            run = case()
+            gc.collect()
+            start = time.perf_counter()
+            run()
+            samples[name].append(time.perf_counter() - start)
+            del run
+    return samples
+
+
+def main() -> timing.Samples:
+    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=RANKS)
+    take_turns(routes("warm", llama(1), sharded), 1)  # PyTorch's lazy imports are baseline.
+    samples = take_turns(routes("70B", llama(), sharded), 5)
+
+    for _ in range(3):
+        model: Any = sharded(st.deferred(llama()))
+        _, peak = measure(lambda model=model: st.materialize(model, 0))
+        weights = sum(each.to_local().nbytes for each in model.parameters())
+        samples.setdefault("recorded/70B/peak", []).append(peak / weights)
+
+    growing: dict[str, Case] = {}
+    for count in SIZES:
+        growing |= routes(str(count), small_tensors(count), lambda model: model) | awkward(count)
+    samples |= take_turns(growing, 5)
+
+    many = routes("100000", small_tensors(100_000), lambda model: model)
+    return samples | take_turns(
+        {name: many[name] for name in ("zeroed/100000", "recorded/100000")}, 3
+    )
+
+
+if __name__ == "__main__":
+    timing.emit(main())

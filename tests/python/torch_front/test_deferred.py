@@ -1,0 +1,326 @@
+"""What `deferred` records, and the values that `materialize` makes of it."""
+
+import copy
+import functools
+import io
+import random
+import threading
+
+import numpy as np
+import pytest
+import timm.layers
+import torch
+from torch import nn
+
+import shardinit as si
+import shardinit.torch as st
+import torch_oracle
+from bitwise import assert_same_bits
+from shardinit.torch import _kernels
+from torch_models import GPT, Eccentric, Holder, assert_same_model, drawn
+from transformer import Transformer, on_meta
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+NORMAL = si.Normal()
+
+
+def made(build, key=0, **options):
+    return st.materialize(st.deferred(build), key, **options)
+
+
+def weight_of(make):
+    return made(lambda: Holder(w=make())).w
+
+
+def test_a_gpt_starts_at_the_loss_of_the_eager_one():
+    tokens, labels = torch.randint(512, (2, 8, 64), generator=torch.Generator().manual_seed(0))
+
+    def loss(model):
+        return nn.functional.cross_entropy(model(tokens).flatten(0, 1), labels.flatten()).item()
+
+    torch.manual_seed(0)
+    eager = torch.tensor([loss(GPT()) for _ in range(8)])
+    assert abs(loss(made(GPT)) - eager.mean()) < 4 * eager.std() < 0.05
+    with pytest.warns(UserWarning, match=r"the model \(GPT\).*deferred"):
+        assert loss(st.materialize(on_meta(GPT), 0)) > 2 * eager.mean()
+
+
+def test_a_model_is_on_meta_until_it_is_an_ordinary_one():
+    model = st.deferred(Eccentric)
+    assert all(each.is_meta for each in torch_oracle.tensors(model).values())
+    assert all(isinstance(each, nn.Parameter) for each in model.parameters())
+    assert st.materialize(model, 0) is model
+    assert {type(each) for each in model.parameters()} == {nn.Parameter}
+    assert (type(model.mask), vars(model.mask)) == (torch.Tensor, {})
+    saved = io.BytesIO()
+    torch.save(model, saved)
+    assert b"shardinit.torch" not in saved.getvalue()
+
+
+@pytest.mark.parametrize("build", [GPT, Eccentric])
+def test_replay_with_pytorchs_generator_is_the_eager_model(build):
+    _, replay = torch_oracle.record(build)
+    torch.manual_seed(3)
+    replayed = replay()
+    torch.manual_seed(3)
+    torch.testing.assert_close(replayed, torch_oracle.tensors(build()), rtol=0, atol=0)
+
+
+def test_where_the_guess_is_right_a_recording_has_its_bits():
+    assert_same_model(made(Transformer), st.materialize(on_meta(), 0))
+
+
+def test_draws_take_the_name_of_the_first_tensor_that_they_reach():
+    assert_same_bits(weight_of(lambda: torch.randn(6, 8)), drawn("w", NORMAL, (6, 8)))
+    assert_same_bits(weight_of(lambda: torch.rand(6, 8) * 2), drawn("w", si.Uniform(), (6, 8)) * 2)
+    assert_same_bits(
+        weight_of(lambda: torch.randn(8, 6).T).contiguous(), drawn("w", NORMAL, (6, 8))
+    )
+    shifted = weight_of(lambda: torch.normal(torch.ones(5), torch.full((5,), 2.0)))
+    assert_same_bits(shifted, drawn("w", NORMAL, 5) * 2 + 1)
+
+
+def test_the_parts_of_a_fused_weight_fold_their_numbers_into_the_key():
+    fused = weight_of(lambda: torch.cat([torch.randn(4, 8) for _ in "qkv"]))
+    parts = [drawn("w", NORMAL, (4, 8), *repeats) for repeats in ((), (1,), (2,))]
+    assert_same_bits(fused, torch.cat(parts))
+
+
+def test_disjoint_slices_share_the_key_and_an_overwritten_draw_takes_none(monkeypatch):
+    def make():
+        weight = torch.empty(6, 8).uniform_()
+        weight[:, :3].normal_(), weight[:, 3:].normal_()
+        return weight
+
+    fills, fill = [], _kernels.fill
+    monkeypatch.setattr(_kernels, "fill", lambda *a: (fills.append(a[4]), fill(*a)))
+    assert_same_bits(weight_of(make), drawn("w", NORMAL, (6, 8)))
+    assert set(fills) == {NORMAL}
+
+
+@pytest.mark.parametrize("std", [0.02, 0.1, 0.3, 1 / 7])
+def test_timms_truncated_normal_is_one_draw(std):
+    def build(truncate):
+        return lambda: Holder(w=truncate(torch.empty(40, 50), std=std, a=-2 * std, b=2 * std))
+
+    model = st.deferred(build(timm.layers.trunc_normal_))
+    assert st.plan(model)[0].distribution == si.TruncatedNormal(std=std)
+    assert_same_model(st.materialize(model, 0), made(build(nn.init.trunc_normal_)))
+
+
+def test_a_chain_that_only_resembles_it_runs_as_written():
+    def make():
+        return torch.empty(999).uniform_(-0.5, 0.5).erfinv_().mul_(2).add_(0).clamp_(-2, 2)
+
+    expected = drawn("w", si.Uniform(-0.5, 0.5), 999).erfinv() * 2
+    torch.testing.assert_close(weight_of(make), expected)
+
+
+def test_ties_copies_aliases_and_requires_grad_are_the_eager_ones():
+    def build():
+        model = Holder(a=nn.Linear(4, 4), b=nn.Linear(4, 4), c=nn.Linear(4, 4))
+        model.b.weight, model.c.weight.data = model.a.weight, model.a.weight.data
+        model.copied = copy.deepcopy(model.a).requires_grad_(False)
+        model.rows = {"first": [model.a.weight.detach()[0]]}
+        model.register_buffer("steps", torch.arange(3).expand(2**40, 3))
+        return model
+
+    model = made(build)
+    assert model.b.weight is model.a.weight
+    assert_same_bits(model.copied.weight, model.a.weight)
+    assert model.a.bias.requires_grad and not model.copied.bias.requires_grad
+    nn.init.ones_(model.a.weight)
+    assert model.c.weight.eq(1).all() and model.rows["first"][0].eq(1).all()
+    assert not model.copied.weight.eq(1).any()
+    assert model.steps[-1].tolist() == [0, 1, 2]
+
+
+def in_place(write):
+    def make():
+        tensor = torch.arange(12.0).reshape(3, 4)
+        write(tensor)
+        return tensor
+
+    return make
+
+
+def through_a_file():
+    saved = io.BytesIO()
+    torch.save(torch.arange(4.0) * 2, saved)
+    return torch.load(io.BytesIO(saved.getvalue()))[1:]
+
+
+def with_default_dtype():
+    torch.set_default_dtype(torch.float64)
+    try:
+        return torch.arange(7) / 3 + torch.linspace(0, 1, 7)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def batch_statistics():
+    norm = nn.BatchNorm1d(4)
+    norm(torch.arange(12.0).reshape(3, 4))
+    return norm.running_var
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.linspace(1, 6, 6).log(),
+        lambda: torch.tensor([x.item() for x in torch.linspace(0, 1, 4)]),
+        lambda: torch.tensor([torch.ones(()) * 3, torch.zeros(())]),
+        lambda: torch.Tensor([1, 2]) + torch.ones(2).new_tensor([3, 4]) + torch.ones(1).new([5]),
+        lambda: torch.from_numpy(np.arange(4.0)),
+        lambda: torch.arange(9.0)[torch.arange(9) % 2 == 0],
+        lambda: torch.arange(6.0).reshape(2, 3)[:, [2, 0]],
+        lambda: torch.view_as_real(torch.polar(torch.ones(4), torch.arange(4.0)).conj() * 2),
+        lambda: (torch.ones(3).view(torch.int32) + 1).view(torch.float32),
+        lambda: torch.stack([torch.ones(2, 3), torch.zeros(2, 3)], -1),
+        lambda: torch.eye(3).to_sparse().to_dense(),
+        lambda: torch.ones(2).type(torch.ones(1).double().type()),
+        lambda: functools.reduce(lambda x, _: x + x * 0.5, range(200), torch.ones(3) / 1e30),
+        lambda: nn.init.dirac_(torch.empty(4, 4, 3)),
+        lambda: torch.randn(5, generator=torch.Generator().manual_seed(1)),
+        lambda: nn.init.trunc_normal_(torch.empty(99), generator=torch.Generator().manual_seed(1)),
+        in_place(lambda t: t.to(t.device).cpu().mul_(2)),
+        in_place(lambda t: t.to("cpu", copy=True).mul_(2)),
+        in_place(lambda t: t.__setitem__(([0, 2], np.array([1, 1])), 7)),
+        in_place(lambda t: t.__setitem__(t > 5, 0)),
+        in_place(lambda t: t.numpy().fill(7)),
+        in_place(lambda t: (a := t.numpy(), t.mul_(2), np.add(a, 1, out=a))),
+        in_place(lambda t: t.apply_(lambda x: x * x)),
+        in_place(lambda t: t.fill_diagonal_(9).t_()),
+        in_place(lambda t: torch.mul(t.flip(0), 2, out=t)),
+        in_place(lambda t: torch._foreach_mul_([t[0], t[2]], 3)),
+        in_place(lambda t: t.as_strided((2, 3), (3, 2)).fill_(1)),
+        through_a_file,
+        with_default_dtype,
+        batch_statistics,
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_what_does_not_depend_on_the_key_is_what_pytorch_computes(make, mode):
+    with mode():
+        assert_same_bits(weight_of(make).contiguous(), make().contiguous())
+
+
+def test_values_that_are_computed_whole_do_not_depend_on_the_thread_count():
+    def weight(threads):
+        torch.set_num_threads(threads)
+        result = weight_of(lambda: (x := torch.randn(300_001)).exp() / x.sum())
+        assert torch.get_num_threads() == threads
+        return result
+
+    before = torch.get_num_threads()
+    assert_same_bits(weight(1), weight(3))
+    torch.set_num_threads(before)
+
+
+def test_a_plan_shows_which_tensors_are_computed_whole_and_at_what_cost():
+    rows = {each.name: each for each in st.plan(st.deferred(Eccentric))}
+    assert rows["layers.0.up.weight"].peak_bytes == rows["layers.0.wv.weight"].peak_bytes == 0
+    assert rows["layers.0.wq.weight"].peak_bytes >= 2 * 32 * 32 * 4
+    assert rows["mask"].global_shape == (5, 5)
+    assert "whole on the CPU" in str(si.ModelPlan(rows.values()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_a_cast_afterwards_gives_the_cast_of_the_values(dtype):
+    assert_same_model(
+        st.materialize(st.deferred(Eccentric).to(dtype), 0), made(Eccentric).to(dtype)
+    )
+
+
+def test_a_constructor_that_looks_at_a_draw_gets_a_fixed_one_and_a_warning():
+    def build():
+        weight = torch.randn(999)
+        while (outside := weight.abs() > 1).any():
+            weight[outside] = torch.randn(int(outside.sum()))
+        return Holder(w=weight, free=torch.randn(4))
+
+    with pytest.warns(UserWarning, match=r"test_deferred.py:\d+.*so 'w' will be the same for"):
+        first, second = made(build, 1), made(build, 2)
+    assert_same_bits(first.w, second.w)
+    assert first.w.abs().max() <= 1 and len(first.w.unique()) == 999
+    assert not torch.equal(first.free, second.free)
+
+
+def test_a_random_operator_without_a_kernel_follows_the_key_and_is_named():
+    with pytest.warns(UserWarning, match=r"'order' could not be redirected \(aten.randperm"):
+        orders = [made(lambda: Holder(order=torch.randperm(50)), key).order for key in (1, 1, 2)]
+    assert orders[0].tolist() == orders[1].tolist() != orders[2].tolist()
+    assert sorted(orders[2].tolist()) == list(range(50))
+
+
+@pytest.mark.parametrize(
+    ("draw", "words"), [(np.random.rand, "NumPy's"), (random.random, "Python")]
+)
+def test_a_global_generator_that_the_key_does_not_control_is_reported(draw, words):
+    with pytest.warns(UserWarning, match=words):
+        st.deferred(lambda: Holder(w=torch.tensor([draw()])))
+
+
+def test_the_meta_device_is_harmless_outside_build_and_reported_inside():
+    with torch.device("meta"):
+        model = st.deferred(GPT)
+    assert_same_model(st.materialize(model, 0), made(GPT))
+    with pytest.warns(
+        UserWarning, match="build itself asks for the meta device for 'embed.weight'"
+    ):
+        model = st.deferred(lambda: on_meta(GPT).double())
+    assert_same_model(st.materialize(model, 0), made(GPT).double())
+
+
+def test_what_a_constructor_leaves_in_a_cache_is_real():
+    table = functools.cache(lambda: torch.arange(4.0) + 1)
+    for _ in range(2):
+        assert weight_of(lambda: table() * 2).tolist() == [2, 4, 6, 8]
+    assert table().tolist() == [1, 2, 3, 4]
+
+    kept = []
+    with pytest.warns(UserWarning, match=r"outside the model stay on meta \(shapes \(3,\)"):
+        st.deferred(lambda: kept.append(torch.randn(3)) or nn.Identity())
+
+
+def test_memory_that_the_constructor_never_writes_is_named():
+    with pytest.raises(ValueError, match="nothing initializes all of 'w'"):
+        weight_of(lambda: torch.empty(3))
+    with pytest.raises(ValueError, match=r"reads an empty tensor .* to compute 'w'"):
+        weight_of(lambda: torch.empty(3) * 2)
+    with pytest.warns(UserWarning, match="leaves 'cache' empty"):
+        assert not made(
+            lambda: Holder(cache=nn.Buffer(torch.empty(3, dtype=torch.int32)))
+        ).cache.any()
+
+
+def test_an_error_inside_build_leaves_pytorch_as_it_was():
+    def build():
+        nn.Linear(4, 4)
+        raise KeyError("no such layer")
+
+    before, state = dict(vars(nn.init)), torch.get_rng_state()
+    with pytest.raises(KeyError, match="no such layer"):
+        st.deferred(build)
+    with pytest.raises(TypeError, match=r"must return a torch.nn.Module, not tuple"):
+        st.deferred(lambda: (nn.Linear(2, 2),))
+    assert vars(nn.init) == before and torch.equal(state, torch.get_rng_state())
+    assert nn.init.trunc_normal_(torch.full((9,), 9.0)).max() <= 2
+    assert torch.empty(1, device="meta").is_meta
+
+
+def test_other_threads_are_not_affected_while_one_records():
+    results = {}
+
+    def elsewhere():
+        results["eager"] = nn.init.trunc_normal_(torch.full((9,), 9.0))
+        results["recorded"] = made(GPT)
+
+    def build():
+        thread = threading.Thread(target=elsewhere)
+        thread.start(), thread.join()
+        return Holder(w=nn.init.trunc_normal_(torch.empty(9)))
+
+    assert_same_bits(made(build).w, drawn("w", si.TruncatedNormal(), 9))
+    assert results["eager"].max() <= 2
+    assert_same_model(results["recorded"], made(GPT))
