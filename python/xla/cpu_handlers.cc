@@ -15,33 +15,35 @@ namespace {
 /// The tasks of one call, which the workers take in turn.
 class TaskQueue {
  public:
-  /// The works of one call are of one size.
   explicit TaskQueue(const std::vector<detail::Work>& works) {
     for (const detail::Work& work : works) {
-      if (!work.is_elsewhere()) jobs_.emplace_back(work, cpu::chosen_instruction_set());
+      if (work.is_elsewhere()) continue;
+      const cpu::Job& job = jobs_.emplace_back(work, cpu::chosen_instruction_set());
+      starts_.push_back(starts_.back() + job.task_count());
+      elements_ += job.element_count();
     }
   }
 
   void drain() {
-    const std::int64_t in_job = jobs_.empty() ? 0 : jobs_[0].task_count();
-    for (std::int64_t task = next_++; task < in_job * std::ssize(jobs_); task = next_++)
-      jobs_[static_cast<std::size_t>(task / in_job)].run(task % in_job);
+    for (std::int64_t task = next_++; task < starts_.back(); task = next_++) {
+      const auto start = std::ranges::upper_bound(starts_, task) - 1;
+      jobs_[static_cast<std::size_t>(start - starts_.begin())].run(task - *start);
+    }
   }
 
-  [[nodiscard]] std::int64_t useful_workers() const {
-    if (jobs_.empty()) return 0;
-    return cpu::threads_worth_using(jobs_[0].element_count() * std::ssize(jobs_));
-  }
+  [[nodiscard]] std::int64_t useful_workers() const { return cpu::threads_worth_using(elements_); }
 
  private:
   std::vector<cpu::Job> jobs_;
+  std::vector<std::int64_t> starts_{0};  ///< Each job's first task, and then the end.
+  std::int64_t elements_ = 0;
   std::atomic<std::int64_t> next_ = 0;
 };
 
 /// Returns a future instead of waiting. The handler itself may be on one of the pool's threads, and
 /// with many devices every one of those would wait for tasks that none is free to run.
 ffi::Future run(ffi::ThreadPool pool, const WordBuffer& keys, const WordBuffer* origin,
-                const ffi::AnyBuffer& out, const ffi::Dictionary& attributes) {
+                const ffi::RemainingRets& out, const ffi::Dictionary& attributes) {
   std::shared_ptr<TaskQueue> queue;
   const ffi::Error error = guarded(
       [&] { queue = std::make_shared<TaskQueue>(works_of(keys, origin, out, attributes)); });
@@ -61,14 +63,14 @@ ffi::Future run(ffi::ThreadPool pool, const WordBuffer& keys, const WordBuffer* 
 }
 
 ffi::Future fill(ffi::ThreadPool pool, WordBuffer keys, ffi::RemainingArgs /*ignored*/,
-                 ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary attributes) {
-  return run(pool, keys, nullptr, *out, attributes);
+                 ffi::RemainingRets out, ffi::Dictionary attributes) {
+  return run(pool, keys, nullptr, out, attributes);
 }
 
 ffi::Future fill_shard(ffi::ThreadPool pool, WordBuffer keys, WordBuffer origin,
-                       ffi::RemainingArgs /*aliased*/, ffi::Result<ffi::AnyBuffer> out,
+                       ffi::RemainingArgs /*aliased*/, ffi::RemainingRets out,
                        ffi::Dictionary attributes) {
-  return run(pool, keys, &origin, *out, attributes);
+  return run(pool, keys, &origin, out, attributes);
 }
 
 ffi::Error fold_in(WordBuffer keys, WordBuffer numbers, ffi::Result<WordBuffer> out) {
@@ -77,9 +79,9 @@ ffi::Error fold_in(WordBuffer keys, WordBuffer numbers, ffi::Result<WordBuffer> 
 
 auto with_pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<WordBuffer>(); }
 
-XLA_FFI_DEFINE_HANDLER(kFill, fill, with_pool().RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
+XLA_FFI_DEFINE_HANDLER(kFill, fill, with_pool().RemainingArgs().RemainingRets().Attrs());
 XLA_FFI_DEFINE_HANDLER(kFillShard, fill_shard,
-                       with_pool().Arg<WordBuffer>().RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
+                       with_pool().Arg<WordBuffer>().RemainingArgs().RemainingRets().Attrs());
 XLA_FFI_DEFINE_HANDLER(kFoldIn, fold_in,
                        ffi::Ffi::Bind().Arg<WordBuffer>().Arg<WordBuffer>().Ret<WordBuffer>());
 

@@ -8,7 +8,7 @@ namespace shardinit::xla {
 namespace {
 
 ffi::Error run(cuda::Stream stream, const WordBuffer& keys, const WordBuffer* origin,
-               const ffi::AnyBuffer& out, const ffi::Dictionary& attributes) {
+               const ffi::RemainingRets& out, const ffi::Dictionary& attributes) {
   return guarded([&] {
     for (const detail::Work& work : works_of(keys, origin, out, attributes))
       cuda::launch(work, stream);
@@ -16,14 +16,14 @@ ffi::Error run(cuda::Stream stream, const WordBuffer& keys, const WordBuffer* or
 }
 
 ffi::Error fill(cuda::Stream stream, WordBuffer keys, ffi::RemainingArgs /*ignored*/,
-                ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary attributes) {
-  return run(stream, keys, nullptr, *out, attributes);
+                ffi::RemainingRets out, ffi::Dictionary attributes) {
+  return run(stream, keys, nullptr, out, attributes);
 }
 
 ffi::Error fill_shard(cuda::Stream stream, WordBuffer keys, WordBuffer origin,
-                      ffi::RemainingArgs /*aliased*/, ffi::Result<ffi::AnyBuffer> out,
+                      ffi::RemainingArgs /*aliased*/, ffi::RemainingRets out,
                       ffi::Dictionary attributes) {
-  return run(stream, keys, &origin, *out, attributes);
+  return run(stream, keys, &origin, out, attributes);
 }
 
 ffi::Error fold_in(cuda::Stream stream, WordBuffer keys, WordBuffer numbers,
@@ -38,11 +38,11 @@ auto with_stream() {
 // The handlers only launch kernels, so XLA may record them in a CUDA graph.
 constexpr ffi::Traits kRecordable = ffi::Traits::kCmdBufferCompatible;
 
-XLA_FFI_DEFINE_HANDLER(kFill, fill, with_stream().RemainingArgs().Ret<ffi::AnyBuffer>().Attrs(),
+XLA_FFI_DEFINE_HANDLER(kFill, fill, with_stream().RemainingArgs().RemainingRets().Attrs(),
                        {kRecordable});
-XLA_FFI_DEFINE_HANDLER(
-    kFillShard, fill_shard,
-    with_stream().Arg<WordBuffer>().RemainingArgs().Ret<ffi::AnyBuffer>().Attrs(), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kFillShard, fill_shard,
+                       with_stream().Arg<WordBuffer>().RemainingArgs().RemainingRets().Attrs(),
+                       {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kFoldIn, fold_in, with_stream().Arg<WordBuffer>().Ret<WordBuffer>(),
                        {kRecordable});
 

@@ -54,7 +54,7 @@ DType dtype_of(ffi::DataType type) {
 Shape sizes(const ffi::Dictionary& attributes, std::string_view name, Shape otherwise) {
   if (!attributes.contains(name)) return otherwise;
   const auto span = attribute<ffi::Span<const std::int64_t>>(attributes, name);
-  return Shape(span.begin(), span.end());
+  return {span.begin(), span.end()};
 }
 
 /// One axis of the result, and the part of it that a call writes.
@@ -147,18 +147,10 @@ std::vector<detail::Work> for_each_key(detail::Work work, std::span<const Result
   return works;
 }
 
-}  // namespace
-
-std::vector<detail::Work> works_of(const WordBuffer& keys, const WordBuffer* origin,
-                                   const ffi::AnyBuffer& out, const ffi::Dictionary& attributes) {
-  Shape batch = batch_of(keys);
-  std::int64_t row = 0;
-  if (attributes.contains("row")) {
-    row = attribute<std::int64_t>(attributes, "row");
-    if (batch.size() != 1 || row < 0 || row >= batch[0])
-      refuse("keys of shape ", batch, " have no row ", row);
-    batch.clear();
-  }
+/// The works for one result, from keys of shape `batch`.
+std::vector<detail::Work> works_for(const ffi::AnyBuffer& out, const std::uint32_t* keys,
+                                    const Shape& batch, const WordBuffer* origin,
+                                    const ffi::Dictionary& attributes) {
   const std::vector<ResultAxis> axes = axes_of(out, attributes);
   if (axes.size() < batch.size() ||
       !std::ranges::equal(batch, std::span(axes).first(batch.size()), {}, {}, &ResultAxis::size)) {
@@ -175,8 +167,7 @@ std::vector<detail::Work> works_of(const WordBuffer& keys, const WordBuffer* ori
     view.byte_strides.push_back(axis.byte_stride);
   }
 
-  detail::Work work{
-      {}, keys.typed_data() + 2 * row, origin == nullptr ? nullptr : origin->typed_data()};
+  detail::Work work{{}, keys, origin == nullptr ? nullptr : origin->typed_data()};
   plan_values(work, view.dtype, attributes);
   // The block is planned at the array's corner and moved by the origin. So a last shard that XLA
   // has padded needs no care: its padding gets the values of other indices, which XLA drops.
@@ -186,6 +177,33 @@ std::vector<detail::Work> works_of(const WordBuffer& keys, const WordBuffer* ori
   if (std::ranges::count(axes, 0, &ResultAxis::extent) > 0) return {};
   work.plan.layout = detail::plan_layout(view, corner);
   return for_each_key(work, std::span(axes).first(batch.size()));
+}
+
+}  // namespace
+
+std::vector<detail::Work> works_of(const WordBuffer& keys, const WordBuffer* origin,
+                                   const ffi::RemainingRets& results,
+                                   const ffi::Dictionary& attributes) {
+  const auto result = [&](std::size_t i) {
+    auto buffer = results.get<ffi::AnyBuffer>(i);
+    if (!buffer.has_value()) refuse("result ", i, " is missing, or is no array");
+    return **buffer;
+  };
+  const Shape batch = batch_of(keys);
+  const Shape rows = sizes(attributes, "rows", {});
+  if (results.size() != std::max<std::size_t>(1, rows.size()))
+    refuse("there are ", results.size(), " results for rows ", rows);
+  if (rows.empty()) return works_for(result(0), keys.typed_data(), batch, origin, attributes);
+
+  std::vector<detail::Work> works;
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    if (batch.size() != 1 || rows[i] < 0 || rows[i] >= batch[0])
+      refuse("keys of shape ", batch, " have no row ", rows[i]);
+    const std::vector<detail::Work> more =
+        works_for(result(i), keys.typed_data() + 2 * rows[i], {}, origin, attributes);
+    works.insert(works.end(), more.begin(), more.end());
+  }
+  return works;
 }
 
 detail::Derivation derivation_of(const WordBuffer& keys, const WordBuffer& numbers,

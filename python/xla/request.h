@@ -19,12 +19,12 @@ using WordBuffer = ffi::Buffer<ffi::U32>;
 /// `origin` may be null. The attributes are `shape`, `algorithm`, the five fields of a Law, and
 /// optionally:
 ///
-/// - `row`: the one key to use, of a list;
+/// - `rows`: for each of several results, its one key in a list;
 /// - `order`: the result's axis for each axis of the keys, and then of `shape`;
 /// - `start` and `extent`: the block of the result to write, and so of the keys to read;
 /// - `drawn`, `factor` and `addend`: the dtype of the draw, and the steps of a Finish.
 [[nodiscard]] std::vector<detail::Work> works_of(const WordBuffer& keys, const WordBuffer* origin,
-                                                 const ffi::AnyBuffer& out,
+                                                 const ffi::RemainingRets& results,
                                                  const ffi::Dictionary& attributes);
 
 [[nodiscard]] detail::Derivation derivation_of(const WordBuffer& keys, const WordBuffer& numbers,

@@ -83,7 +83,7 @@ TEST(CudaBody, SkipsADrawThatLiesElsewhereAndStridesBetweenCopies) {
   const std::array<std::uint32_t, 4> keys{1, 2, 3, 4};
   std::array<std::uint32_t, 2> origin{UINT32_MAX, UINT32_MAX};
   std::vector<float> pairs(100);
-  const auto column = [](float* first) { return View{first, DType::kFloat32, {50}, {8}}; };
+  const auto column = [](void* first) { return View{first, DType::kFloat32, {50}, {8}}; };
   const Shard whole = Shard::whole({50});
   const detail::Work work{
       detail::plan_fill(column(pairs.data()), {}, Normal{}, whole, Algorithm::kPhilox), keys.data(),

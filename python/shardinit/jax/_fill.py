@@ -1,17 +1,20 @@
 """The fill primitive: threefry2x32 keys to the arrays that fillings describe."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import batching
+import numpy as np
+from jax.interpreters import batching, mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from shardinit.jax import _lowering, _partitioner, _portable, _primitive, _targets
+from shardinit.jax import _hooks, _lowering, _partitioner, _portable, _primitive, _targets
+from shardinit.jax._derivation import fold_in_p
 from shardinit.jax._draw import Draw
-from shardinit.jax._filling import Filling, share_keys
+from shardinit.jax._filling import Filling, Piece, share_keys
 
 OutSharding = NamedSharding | PartitionSpec | None
 
@@ -50,11 +53,24 @@ def _batch(keys: Any, axes: Any, *, fillings: tuple[Filling, ...]) -> tuple[Any,
     return fill_p.bind(*operands, fillings=tuple(mapped)), result_axes
 
 
+def _lower(ctx: Any, *keys: Any, fillings: tuple[Filling, ...]) -> Any:
+    """An exported program gets plain fills alone: they run on any mesh, and with later releases."""
+    if not _hooks.is_exporting(ctx) or (len(fillings) == 1 and fillings[0].is_plain):
+        return _lowering.lower(ctx, *keys, fillings=fillings)
+
+    def sample(piece: Piece, shape: tuple[int, ...], key: jax.Array) -> Any:
+        if piece.child is not None:
+            key = fold_in_p.bind(key, np.uint32(piece.child))
+        return _fill_whole(key, dataclasses.replace(piece.draw, shape=shape))
+
+    return mlir.lower_fun(lambda *keys: _portable.in_steps(sample, keys, fillings))(ctx, *keys)
+
+
 # Its lowering looks at what follows each call, so JAX must not share it between calls.
 fill_p = _primitive.define(
     "shardinit_fill",
     _abstract_eval,
-    _lowering.lower,
+    _lower,
     _portable.fill,
     multiple_results=True,
     cacheable=False,

@@ -14,6 +14,7 @@ import numpy as np
 from shardinit.jax._draw import Draw
 
 MOST_AXES = 16
+_FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 
 class Span(NamedTuple):
@@ -123,8 +124,7 @@ class Filling(NamedTuple):
         """The kernels cast once, and to the floats that they can draw."""
         if dtype == self.dtype:
             return self
-        floats = ("float32", "bfloat16", "float16", "float64")
-        if dtype.name in floats and self.dtype.name in floats and self._is_as_drawn:
+        if dtype.name in _FLOATS and self.dtype.name in _FLOATS and self._is_as_drawn:
             return self._replace(dtype=dtype)
         return None
 
@@ -134,7 +134,13 @@ class Filling(NamedTuple):
             return self
         ordinary = all(x == 0 or 2**-30 < abs(x) < 2**30 for x in (factor, addend))
         fresh = self._is_as_drawn and not any(piece.has_arithmetic for piece in self.pieces)
-        if not (ordinary and factor != 0 and fresh and self.dtype.itemsize <= 4):
+        if not (
+            ordinary
+            and factor != 0
+            and fresh
+            and self.dtype.name in _FLOATS
+            and self.dtype.itemsize <= 4
+        ):
             return None
         pieces = tuple(piece._replace(factor=factor, addend=addend) for piece in self.pieces)
         return self._replace(pieces=pieces)

@@ -13,7 +13,7 @@ from shardinit.jax._derivation import fold_in_p, split_p
 from shardinit.jax._fill import fill_p
 
 # Shardy's work on one call grows faster than its results.
-MOST_IN_GROUP = 32
+MOST_IN_GROUP = 128
 
 _MOST_CHILDREN = 2**20
 

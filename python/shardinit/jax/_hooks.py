@@ -73,6 +73,10 @@ def _locals_of(function: Any, within: int = 32) -> Mapping[str, Any]:
     return frame.f_locals if frame is not None and within else {}
 
 
+def is_exporting(ctx: Any) -> bool:
+    return bool(ctx.module_context.lowering_parameters.for_export)
+
+
 def needs_a_value() -> bool:
     """Whether JAX, in asking a tracer for its value, would raise without one."""
     return bool(_locals_of(core.concrete_or_error, within=6))
@@ -88,22 +92,22 @@ def placement_of_full() -> tuple[Any, Any]:
     return (sharding if getattr(sharding, "_is_concrete", False) else None), model
 
 
-_transposes: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_fates: weakref.WeakKeyDictionary[Any, dict[Any, _jaxprs.Fate]] = weakref.WeakKeyDictionary()
 
 
-def transposes_of_results(ctx: Any) -> list[tuple[int, ...] | None]:
-    """In a lowering rule: for each result that is only transposed, the permutation.
+def fates_of_results(ctx: Any) -> list[_jaxprs.Fate]:
+    """In a lowering rule: what becomes of each result.
 
     JAX tells a rule nothing of its equation, so this looks in the frame that lowers it. The answer
-    may decide a layout, but never a value.
+    may decide a layout or a schedule, but never a value.
     """
     names = _locals_of(mlir.jaxpr_subcomp)
     body, equation = names.get("jaxpr"), names.get("eqn")
-    if body is None or getattr(equation, "primitive", None) is not ctx.primitive:
-        return [None] * len(ctx.avals_out)
-    if body not in _transposes:
-        _transposes[body] = _jaxprs.sole_transposes(body)
-    return [_transposes[body].get(result) for result in equation.outvars]  # type: ignore[union-attr]
+    if is_exporting(ctx) or not body or not equation or equation.primitive is not ctx.primitive:
+        return [_jaxprs.Fate()] * len(ctx.avals_out)
+    if body not in _fates:
+        _fates[body] = _jaxprs.fates(body)
+    return [_fates[body].get(result, _jaxprs.Fate()) for result in equation.outvars]
 
 
 def is_unconstrained_jit(params: Mapping[str, Any]) -> bool:
@@ -128,7 +132,7 @@ def is_literal(value: Any) -> bool:
 
 def snapshot(value: Any) -> Any:
     """A host operand as it is now, with its JAX type. Its owner may yet write to it."""
-    if not isinstance(value, np.ndarray):
+    if not isinstance(value, np.ndarray) or not value.flags.writeable:
         return value
     return literals.TypedNdArray(np.array(value), jax.typeof(value))
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
@@ -102,13 +102,24 @@ def sole_users(body: Any) -> dict[Any, Any]:
     return {atom: eqn for atom, eqn in uses if counts[atom] == 1}
 
 
-def sole_transposes(body: Any) -> dict[Any, tuple[int, ...]]:
-    """For each variable whose only use is a transpose, the permutation."""
-    return {
-        atom: tuple(user.params["permutation"])
-        for atom, user in sole_users(body).items()
-        if user.primitive.name == "transpose"
-    }
+class Fate(NamedTuple):
+    """What becomes of a variable."""
+
+    transpose: tuple[int, ...] | None = None
+    """The permutation, if its only use is a transpose."""
+    is_returned: bool = False
+    """Whether the program returns it, after sharding constraints at most."""
+
+
+def fates(body: Any) -> dict[Any, Fate]:
+    """For the variables that have other than the default."""
+    found = dict.fromkeys(variables(body.outvars), Fate(is_returned=True))
+    for atom, user in reversed(sole_users(body).items()):
+        if user.primitive.name == "transpose":
+            found[atom] = Fate(transpose=tuple(user.params["permutation"]))
+        elif user.primitive.name in TRANSPARENT:
+            found[atom] = Fate(is_returned=found.get(user.outvars[0], Fate()).is_returned)
+    return found
 
 
 def inlined(program: Any, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:

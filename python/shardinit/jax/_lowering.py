@@ -1,5 +1,6 @@
 """The fill primitive as custom calls, on the platforms that have kernels."""
 
+import functools
 import json
 import math
 from collections import defaultdict
@@ -15,6 +16,7 @@ from jax.interpreters import mlir
 from shardinit.jax import _hooks, _partitioner, _targets
 from shardinit.jax._derivation import folded_in
 from shardinit.jax._filling import Filling, Piece, share_keys
+from shardinit.jax._local_program import PieceText
 
 
 class _Keys(NamedTuple):
@@ -26,13 +28,14 @@ class _Keys(NamedTuple):
 
 def lower(ctx: Any, *keys: Any, fillings: tuple[Filling, ...]) -> list[Any]:
     # A transpose that follows costs a copy. Drawn transposed and transposed back, the two cancel.
-    orders = _hooks.transposes_of_results(ctx)
+    fates = _hooks.fates_of_results(ctx)
+    orders = [fate.transpose for fate in fates]
     fillings = tuple(
         filling if order is None else filling.transposed(order)
         for filling, order in zip(fillings, orders, strict=True)
     )
-    results = []
-    for result, order, aval in zip(_emit(ctx, fillings, keys), orders, ctx.avals_out, strict=True):
+    made, results = _emit(ctx, fillings, keys, [fate.is_returned for fate in fates]), []
+    for result, order, aval in zip(made, orders, ctx.avals_out, strict=True):
         if order is not None:
             result = stablehlo.transpose(result, mlir.dense_int_array(np.argsort(order).tolist()))
         results.append(
@@ -41,7 +44,9 @@ def lower(ctx: Any, *keys: Any, fillings: tuple[Filling, ...]) -> list[Any]:
     return results
 
 
-def _emit(ctx: Any, fillings: Sequence[Filling], keys: Sequence[Any]) -> list[Any]:
+def _emit(
+    ctx: Any, fillings: Sequence[Filling], keys: Sequence[Any], returned: Sequence[bool]
+) -> list[Any]:
     context = ctx.module_context.axis_context
     has_shardy = jax.config.jax_use_shardy_partitioner  # type: ignore[attr-defined]
     manual = getattr(context, "manual_axes", ())
@@ -61,15 +66,19 @@ def _emit(ctx: Any, fillings: Sequence[Filling], keys: Sequence[Any]) -> list[An
         elif is_local or (is_alone and not filling.is_plain):
             results[i] = _whole(filling, own)
         elif filling.is_plain and (is_alone or len(fillings) == 1 or not has_shardy):
-            attributes = _attributes(filling.pieces[0], filling, None)
-            (results[i],) = _partitioned(_targets.FILL, [filling], own, attributes, lanes)
+            attributes = _attributes(filling.pieces[0], filling.dtype)
+            (results[i],) = _partitioned(
+                _targets.FILL, [filling], [own[0].words], [0], attributes, lanes
+            )
         elif has_shardy:
             together[i] = own
         else:
-            (results[i],) = _described([filling], own, lanes)
+            (results[i],) = _described([filling], own, [False], lanes)
     if together:
         shared = [each for own in together.values() for each in own]
-        made = _described([fillings[i] for i in together], shared, lanes)
+        made = _described(
+            [fillings[i] for i in together], shared, [returned[i] for i in together], lanes
+        )
         results.update(zip(together, made, strict=True))
     return [results[i] for i in range(len(fillings))]
 
@@ -111,15 +120,13 @@ def _arranged(words: Any, piece: Piece, shape: Sequence[int]) -> Any:
     return words
 
 
-def _attributes(piece: Piece, filling: Filling, row: int | None) -> dict[str, Any]:
-    """All that the handler is told of a piece, but for the block to write."""
+def _attributes(piece: Piece, dtype: np.dtype[Any]) -> dict[str, Any]:
+    """All that the handler is told of a piece, but for its key and the block to write."""
     source = piece.source_axes(of_keys=False)
     attributes = {**piece.draw.attributes(), "shape": np.array(piece.extents(source), np.int64)}
-    if row is not None:
-        attributes["row"] = np.int64(row)
     if (order := piece.key_axes + source) != sorted(order):
         attributes["order"] = np.array(order, np.int64)
-    if piece.has_arithmetic or piece.draw.dtype != filling.dtype:
+    if piece.has_arithmetic or piece.draw.dtype != dtype:
         attributes["drawn"] = piece.draw.dtype.name
         attributes["factor"] = np.float32(piece.factor)
         attributes["addend"] = np.float32(piece.addend or -0.0)  # -0 + 0 would be +0.
@@ -134,7 +141,9 @@ def _whole(filling: Filling, keys: Sequence[_Keys]) -> Any:
     written: list[Any] = []
     for piece in filling.pieces:
         words, row = _Keys(zeros) if piece.draw.is_constant else next(remaining)
-        attributes = _attributes(piece, filling, row)
+        attributes = _attributes(piece, filling.dtype)
+        if row is not None:
+            attributes["rows"] = np.array([row], np.int64)
         attributes["start"] = np.array([span.start for span in piece.spans], np.int64)
         attributes["extent"] = np.array([span.extent for span in piece.spans], np.int64)
         operands = [words, zeros, *written]
@@ -145,33 +154,50 @@ def _whole(filling: Filling, keys: Sequence[_Keys]) -> Any:
     return written[0]
 
 
-def _described(fillings: Sequence[Filling], keys: Sequence[_Keys], lanes: int) -> Any:
+def _described(
+    fillings: Sequence[Filling], keys: Sequence[_Keys], returned: Sequence[bool], lanes: int
+) -> Any:
     """One call for several arrays, since XLA spends milliseconds on each that it partitions."""
-    remaining = iter(keys)
+    operands: list[Any] = []
+    positions: list[int] = []
+    tables: dict[Any, int] = {}
+    for words, row in keys:
+        position = len(operands) if row is None else tables.setdefault(words, len(operands))
+        if position == len(operands):
+            operands.append(words)
+        positions.append(position)
 
-    def text(piece: Piece, filling: Filling) -> _partitioner.PieceText:
-        has_keys = not piece.draw.is_constant
-        attributes = _attributes(piece, filling, next(remaining).row if has_keys else None)
-        return _partitioner.PieceText(_targets.attributes_text(attributes), piece.spans, has_keys)
+    @functools.cache
+    def text(piece: Piece, dtype: np.dtype[Any]) -> str:
+        return _targets.attributes_text(_attributes(piece, dtype))
 
-    description = json.dumps([[text(piece, each) for piece in each.pieces] for each in fillings])
-    return _partitioned(_targets.FILL_MANY, fillings, keys, description, lanes)
+    sources = zip(positions, (each.row for each in keys), strict=True)
+    arrays: list[list[PieceText]] = []
+    for filling, is_returned in zip(fillings, returned, strict=True):
+        arrays.append([])
+        may_share = is_returned and len(filling.pieces) == 1
+        for piece in filling.pieces:
+            operand, row = (None, None) if piece.draw.is_constant else next(sources)
+            attributes = text(piece._replace(child=None), filling.dtype)
+            arrays[-1].append(PieceText(attributes, piece.spans, operand, row, may_share))
+    return _partitioned(
+        _targets.FILL_MANY, fillings, operands, positions, json.dumps(arrays), lanes
+    )
 
 
 def _partitioned(
     target: str,
     fillings: Sequence[Filling],
-    keys: Sequence[_Keys],
+    operands: Sequence[Any],
+    positions: Sequence[int],
     attributes: dict[str, Any] | str,
     lanes: int,
 ) -> Any:
-    operands = [each.words for each in keys]
     if lanes:
-        operands.append(mlir.ir_constant(np.arange(lanes, dtype=np.uint32)))
+        operands = [*operands, mlir.ir_constant(np.arange(lanes, dtype=np.uint32))]
     types = [_targets.tensor_type(filling.shape, filling.dtype) for filling in fillings]
     op = _targets.call(target, types, operands, attributes)
-    if (
-        rule := _partitioner.sharding_rule(fillings, [each.type.shape for each in operands])
-    ) is not None:
+    rule = _partitioner.sharding_rule(fillings, positions, [each.type.shape for each in operands])
+    if rule is not None:
         op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(rule)
     return op.results

@@ -23,10 +23,18 @@ _MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint32)
 _KEY_STEPS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
 
 
+Sampler = Callable[[Piece, tuple[int, ...], jax.Array], Any]
+
+
 def fill(*keys: jax.Array, fillings: tuple[Filling, ...]) -> list[jax.Array]:
+    return in_steps(_sample, keys, fillings)
+
+
+def in_steps(sample: Sampler, keys: Sequence[Any], fillings: Sequence[Filling]) -> list[jax.Array]:
+    """The arrays by JAX's operations, on what `sample` draws for one key in a given shape."""
     results = []
     for filling, own in zip(fillings, share_keys(fillings, keys), strict=True):
-        make = functools.partial(_array, filling)
+        make = functools.partial(_array, sample, filling)
         if filling.sharding is not None and filling.sharding.mesh.explicit_axes:
             axes = filling.sharding.mesh.explicit_axes
             make = jax.sharding.auto_axes(make, axes=axes, out_sharding=filling.sharding)
@@ -34,10 +42,10 @@ def fill(*keys: jax.Array, fillings: tuple[Filling, ...]) -> list[jax.Array]:
     return results
 
 
-def _array(filling: Filling, *keys: jax.Array) -> jax.Array:
+def _array(sample: Sampler, filling: Filling, *keys: jax.Array) -> jax.Array:
     remaining = iter(keys)
     blocks = [
-        (piece, _block(piece, None if piece.draw.is_constant else next(remaining)))
+        (piece, _block(sample, piece, None if piece.draw.is_constant else next(remaining)))
         for piece in filling.pieces
     ]
     return _joined([(piece, block.astype(filling.dtype)) for piece, block in blocks])
@@ -61,20 +69,16 @@ def _joined(blocks: Sequence[tuple[Piece, jax.Array]]) -> jax.Array:
     return lax.concatenate([_joined(part) for part in parts], axis)
 
 
-def _block(piece: Piece, keys: jax.Array | None) -> jax.Array:
+def _block(sample: Sampler, piece: Piece, keys: jax.Array | None) -> jax.Array:
     batch, source = piece.source_axes(of_keys=True), piece.source_axes(of_keys=False)
     draw, shape = piece.draw, piece.extents(source)
     if keys is None:
         values = jnp.full(shape, np.float32(draw.law.shift)).astype(draw.dtype)
     else:
-        sample: Any = functools.partial(
-            _philox if draw.algorithm == "philox" else _jaxs, draw, shape
-        )
-        if (child := piece.child) is not None:
-            sample = functools.partial(_of_child, sample, np.uint32(child))
+        draws: Any = functools.partial(sample, piece, shape)
         for _ in batch:
-            sample = jax.vmap(sample)
-        values = sample(keys.reshape(piece.extents(batch)))
+            draws = jax.vmap(draws)
+        values = draws(keys.reshape(piece.extents(batch)))
     if piece.factor != 1:
         values *= piece.factor
     if piece.addend != 0:
@@ -82,8 +86,10 @@ def _block(piece: Piece, keys: jax.Array | None) -> jax.Array:
     return values.transpose(np.argsort(batch + source).tolist())
 
 
-def _of_child(sample: Callable[[jax.Array], Any], child: np.uint32, key: jax.Array) -> Any:
-    return sample(jax.random.fold_in(key, child))
+def _sample(piece: Piece, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
+    if piece.child is not None:
+        key = jax.random.fold_in(key, np.uint32(piece.child))
+    return (_philox if piece.draw.algorithm == "philox" else _jaxs)(piece.draw, shape, key)
 
 
 def _jaxs(draw: Draw, shape: tuple[int, ...], key: jax.Array) -> jax.Array:

@@ -57,6 +57,11 @@ def holders(objects: Sequence[Any]) -> list[Any]:
         new = [each for each in new if each is not objects]
         found.update((id(each), each) for each in new)
         objects = [each for each in new if issubclass(type(each), tuple)]
+    # The interpreter caches a class's attributes, so they must change through the class.
+    namespaces = [each for each in found.values() if type(each) is dict and "__module__" in each]
+    for owner in gc.get_referrers(*namespaces) if namespaces else ():
+        if issubclass(type(owner), type):
+            found.update((id(each), owner) for each in gc.get_referents(owner) if id(each) in found)
     return list(found.values())
 
 
@@ -108,16 +113,19 @@ def _places(container: Any) -> list[tuple[Any, Callable[[Any], Any]]]:
     if issubclass(kind, np.ndarray):
         items = enumerate(container.flat) if container.dtype == object else ()
         return [(item, partial(container.flat.__setitem__, i)) for i, item in items]
-    if is_array(container) or issubclass(kind, (*_SHARED[1:], type)):
+    if issubclass(kind, type):
+        names = list(vars(container).items())
+        return [(item, partial(type.__setattr__, container, name)) for name, item in names]
+    if is_array(container) or issubclass(kind, _SHARED):
         return []
 
     places: list[tuple[Any, Callable[[Any], Any]]] = []
     if issubclass(kind, dict):
-        entries = dict.items(container)
+        entries = list(dict.items(container))  # in one step, as another thread may add to it
         places += [(item, partial(dict.__setitem__, container, key)) for key, item in entries]
     for base in (list, collections.deque):
         if issubclass(kind, base):
-            items = enumerate(base.__iter__(container))
+            items = enumerate(list(base.__iter__(container)))
             places += [(item, partial(base.__setitem__, container, i)) for i, item in items]
     if kind is types.FunctionType:
         places.append((container.__defaults__, partial(setattr, container, "__defaults__")))

@@ -141,6 +141,26 @@ def test_steps_fold_inside_a_shard_map(manual):
         assert jax.jit(sj.accelerate(init)).trace(keys).lower(lowering_platforms=("tpu",))
 
 
+def test_an_exported_program_needs_only_the_plain_calls_and_runs_on_any_mesh():
+    def init(key):
+        first, second = (random.uniform(each, (8, 16)) for each in random.split(key))
+        return jnp.concatenate([first.T, second.T]).astype("bfloat16"), sj.normal(key, (8, 8)).T
+
+    allowed = map(
+        jax.export.DisabledSafetyCheck.custom_call, ["shardinit_fill", "shardinit_fold_in"]
+    )
+    exported = jax.export.export(jax.jit(sj.accelerate(init)), disabled_checks=list(allowed))(KEY)
+    sharded = jax.jit(exported.call, out_shardings=NamedSharding(mesh_of(), P("x", "y")))
+    jax.tree.map(assert_same_bits, sharded(KEY), init(KEY))
+
+
+def test_arithmetic_on_words_stays_with_xla():
+    def init(key):
+        return (sj.bits(key, (4, 6)) + 1).T
+
+    assert_same_bits(sj.accelerate(init)(KEY), init(KEY))
+
+
 def test_draws_that_share_a_call_keep_their_own_meshes():
     shardings = [NamedSharding(mesh_of(), P("y", "x")), NamedSharding(mesh_of((8,)), P(None, "x"))]
 

@@ -159,6 +159,10 @@ def test_lowering_for_cuda_works_or_says_how_to_get_it():
         ("does not start with", {"keys": np.zeros((9, 2), "u4")}),
         ("origin must have shape", {"origin": np.zeros(1, "u4")}),
         ("dtype", {"keys": np.zeros(2, "f4")}),
+        ("not an order of the axes", {"order": np.array([1, 1])}),
+        ("do not lie in the result", {"start": np.array([1, 0])}),
+        ("have no row 2", {"rows": np.array([2]), "keys": np.zeros((2, 2), "u4")}),
+        ("results for rows", {"rows": np.array([0, 1]), "keys": np.zeros((2, 2), "u4")}),
         ("result's dtype", {"dtype": "int8"}),
     ],
 )

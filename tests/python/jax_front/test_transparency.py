@@ -146,6 +146,7 @@ class Slotted:
         (lambda x: lambda w=x: w, lambda held: held()),
         (lambda x: functools.partial(lambda a, b: b, x, b=x), lambda held: held.args[0]),
         (lambda x: np.array([None, Slotted(x)]), lambda held: held[1].weight),
+        (lambda x: type("Model", (), {"weight": x}), lambda held: held.weight),
         (lambda x: KEPT.append((x,)), lambda _: KEPT.pop()[0]),
     ],
 )
