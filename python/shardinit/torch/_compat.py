@@ -31,13 +31,17 @@ MODULE_FIELDS = frozenset(vars(Module()))
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
-    # PyTorch's own also set flags that all threads share, which keep the others from compiling.
-    def __enter__(self) -> Self:
-        _python_dispatch._push_mode(self)
-        return self
+    """PyTorch's own `__enter__` sets flags that all threads share, which keep the others from
+    compiling. Older releases need them, to know that they must not compile under a mode."""
 
-    def __exit__(self, *error: object) -> None:
-        _python_dispatch._pop_mode()
+    if hasattr(_python_dispatch, "any_torch_dispatch_mode_on_stack"):
+
+        def __enter__(self) -> Self:
+            _python_dispatch._push_mode(self)
+            return self
+
+        def __exit__(self, *error: object) -> None:
+            _python_dispatch._pop_mode()
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from shardinit.torch._labels import Labeller
 from shardinit.torch._recipe import Recipe
 from shardinit.torch._record import Recorder
 from shardinit.torch._replay import Keys
-from shardinit.torch._slots import ModuleRecord, Slot
+from shardinit.torch._slots import Kind, ModuleRecord, Slot
 from shardinit.torch._storages import CPU, META, Storages, is_small_constant, unseen_writes
 from shardinit.torch._tape import Draw, Label, Memory, Random, Step, View
 from shardinit.torch._watch import Binding, Recording, Watched
@@ -212,12 +212,13 @@ class Construction:
 def _note_unrecorded(
     named: list[tuple[str, Module]], untouched: list[tuple[torch.Tensor, list[Slot]]]
 ) -> None:
-    """A meta model that was passed in was made by constructors that we have not seen."""
+    """A model that was passed in was made by constructors that we have not seen."""
     holders = {
         slot.module
         for tensor, slots in untouched
-        if _compat.local_of(tensor).is_meta and _watch.binding_of(tensor) is None
+        if _watch.binding_of(tensor) is None
         for slot in slots
+        if slot.kind is Kind.PARAMETER
     }
     for module in _slots.with_ancestors(named, holders):
         vars(module)[_slots.RECORD].was_seen = False

@@ -3,81 +3,16 @@
 The evidence is the constructor's code, and autograd's count of the writes to each meta tensor.
 """
 
-import dis
-import functools
-import inspect
-import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch.nn import Module
 
 from shardinit import _rules
 from shardinit.torch import _compat, _hugging_face, _slots
+from shardinit.torch._constructors import may_initialize, package_of
 from shardinit.torch._slots import Kind
 from shardinit.torch._targets import Target
-
-# We run these ourselves.
-_RUN_BY_US = frozenset({"reset_parameters", "_reset_parameters", "post_init"})
-_SIGNS = frozenset({"apply", "data", "no_grad", "load_state_dict", "deepcopy"})
-_DEEPEST_CALL = 4
-
-
-def _package(thing: Any) -> str:
-    return (thing.__module__ or "").partition(".")[0]
-
-
-def _is_sign(name: str) -> bool:
-    is_in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
-    return is_in_place or name in _SIGNS
-
-
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
-
-
-def _may_write(function: Any, kind: type, seen: set[Any], depth: int) -> bool:
-    """Whether a function, or one that it names, looks as if it sets a tensor's values."""
-    function = inspect.unwrap(getattr(function, "__func__", function))
-    if not isinstance(function, types.FunctionType) or function in seen:
-        return False
-    if _package(function) == "torch":
-        return False
-    seen.add(function)
-    on_self = False
-    for instruction in _instructions(function.__code__):
-        name, loads = instruction.argval, instruction.opname.startswith("LOAD")
-        if (
-            instruction.opname == "STORE_ATTR"
-            and not on_self
-            and name in ("weight", "bias", "data")
-        ):
-            return True
-        if loads and instruction.opcode in dis.hasname and name not in _RUN_BY_US:
-            is_global = instruction.opname == "LOAD_GLOBAL"
-            callee = function.__globals__.get(name) if is_global else getattr(kind, name, None)
-            if _is_sign(name) or (callee is None and not on_self and _is_initializer(name)):
-                return True
-            if depth and callable(callee) and _may_write(callee, kind, seen, depth - 1):
-                return True
-        on_self = loads and "self" in (name, name[-1] if isinstance(name, tuple) and name else None)
-    return False
-
-
-def _is_initializer(name: str) -> bool:
-    """For a method of another object, which we cannot follow."""
-    words = name.strip("_").split("_")
-    return words[0] in ("init", "initialize", "reset") and words[-1].startswith(("weight", "param"))
-
-
-@functools.cache
-def _may_initialize(kind: type) -> bool:
-    constructors = [vars(base)["__init__"] for base in kind.__mro__ if "__init__" in vars(base)]
-    seen: set[Any] = set()
-    return any(_may_write(each, kind, seen, _DEEPEST_CALL) for each in constructors)
 
 
 def _was_written_more(target: Target) -> bool:
@@ -90,11 +25,11 @@ def _was_written_more(target: Target) -> bool:
 def _is_doubtful(module: Module, model: Module | None) -> bool:
     kind: Any = type(module)
     if model is None:
-        return _may_initialize(kind) or _hugging_face.is_part_of_a_model(module)
+        return may_initialize(kind, has_scheme=False) or _hugging_face.is_part_of_a_model(module)
     # A scheme is written for its library's own layers, and not for one such as an adapter.
-    if _package(kind) in ("torch", "transformers"):
+    if package_of(kind) in ("torch", "transformers"):
         return False
-    return _package(kind) != _package(type(model)) or _may_initialize(kind)
+    return package_of(kind) != package_of(type(model)) or may_initialize(kind, has_scheme=True)
 
 
 def warning(named: Sequence[tuple[str, Module]], targets: Sequence[Target]) -> str | None:

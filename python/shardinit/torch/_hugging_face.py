@@ -48,8 +48,19 @@ def late_slots(slots: Sequence[Slot], paths: set[str]) -> list[Slot]:
     return [slot for slot in slots if early and (id(slot.module), slot.attribute) not in early]
 
 
-def mark_initialized(module: Module) -> None:
-    vars(module)[_INITIALIZED] = True
+class Visit:
+    """Stands where a constructor marks a module as initialized, and notes if a scheme asks.
+
+    It answers no, so that nothing is skipped. The constructor is told yes, and may do less.
+    """
+
+    def __init__(self, module: Module) -> None:
+        self.was_asked_about = False
+        vars(module)[_INITIALIZED] = self
+
+    def __bool__(self) -> bool:
+        self.was_asked_about = True
+        return False
 
 
 @contextlib.contextmanager

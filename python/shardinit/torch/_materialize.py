@@ -1,6 +1,7 @@
 """From a model on the meta device to a real one."""
 
 import contextlib
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -66,6 +67,19 @@ def _device(targets: Sequence[Target], asked: torch.device | str | None) -> torc
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"device must be cpu or cuda, not {device}")
     return device
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """We make a few lasting objects for each tensor, and Python would answer by searching its
+    whole heap for garbage, again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager
@@ -166,7 +180,7 @@ def plan(
     The model is neither allocated nor changed. The arguments are those of `materialize`.
     """
     request = _Request(rules, init_fn, prefix, aliases, only_missing, shardinit.key(0), is_dry=True)
-    with _prepared(model, request) as work:
+    with _collector_paused(), _prepared(model, request) as work:
         return ModelPlan(
             _describe(each)
             for each in work.targets
@@ -224,7 +238,7 @@ def materialize(
     request = _Request(
         rules, init_fn, prefix, aliases, only_missing, shardinit.key(key), algorithm, device
     )
-    with _prepared(model, request) as work:
+    with _collector_paused(), _prepared(model, request) as work:
         wanted = [
             each
             for each in work.targets

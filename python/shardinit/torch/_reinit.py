@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch.nn import Module
 
+from shardinit import _rules
 from shardinit.torch import _compat, _disguise, _hugging_face, _seeds, _shards, _slots, _tape
 from shardinit.torch._disguise import Disguise
 from shardinit.torch._labels import Labeller
@@ -15,9 +16,9 @@ from shardinit.torch._recipe import Recipe
 from shardinit.torch._record import Recorder
 from shardinit.torch._replay import Keys
 from shardinit.torch._shards import Shard
-from shardinit.torch._slots import Kind, Snapshot
+from shardinit.torch._slots import Kind, Slot, Snapshot
 from shardinit.torch._stand_ins import StandIn
-from shardinit.torch._storages import META, Storages, is_small_constant, unseen_writes
+from shardinit.torch._storages import Storages, is_small_constant, on_meta, unseen_writes
 from shardinit.torch._tape import Label, Memory, Unknown, Values, View
 from shardinit.torch._targets import Target, is_plain
 
@@ -178,6 +179,7 @@ class Reinit:
         wanted = _slots.with_ancestors(self._named, {slot.module for slot in slots})
         modules = [each for each in modules if each[1] in wanted]
 
+        visits: dict[str, _hugging_face.Visit] = {}
         with self._untied() as borrowers:
             for path, module, _ in modules:
                 if (reset := _compat.default_initializer(module)) is not None:
@@ -187,7 +189,12 @@ class Reinit:
                 if scheme is not None and module in wanted:
                     wanted.remove(module)
                     self._call(path, module, scheme, module)
-                    _hugging_face.mark_initialized(module)
+                    visits[path] = _hugging_face.Visit(module)
+        if asked := [path for path, visit in visits.items() if visit.was_asked_about]:
+            self.notes.append(
+                f"the model's scheme asks whether {_rules.listed(asked)} is initialized, and may "
+                "do otherwise in its constructor: build the model with shardinit.torch.deferred"
+            )
         for target in filter(is_closed, self._targets):
             self._put_back(target)
 
@@ -210,10 +217,9 @@ class Reinit:
         yield borrowers
         for slot, target in untied:
             spare, slot.store[slot.attribute] = slot.store[slot.attribute], target.tensor
+            # Some schemes reach a tied bias through its layer alone.
             if not self._views[target].memory.writes:
-                target.tensor.copy_(
-                    spare
-                )  # Some schemes reach a tied bias through its layer alone.
+                target.tensor.copy_(spare)
 
     @contextlib.contextmanager
     def _sparing(self, borrowed: Sequence[Target]) -> Iterator[None]:
@@ -268,9 +274,7 @@ class Reinit:
             current = self._disguise.in_place_of(target.tensor)
             final = self._storages.view(current)
             if final != view and stand_in is None:
-                target.local = (
-                    current if current.is_meta else torch.empty_like(current, device=META)
-                )
+                target.local = on_meta(current)
             elif (final.layout.shape, final.dtype) != (view.layout.shape, view.dtype):
                 raise ValueError(
                     f"the model's code reshapes or casts the sharded {target.name!r}: do that "
@@ -303,20 +307,17 @@ class Reinit:
         root, model = self._named[0]
         targets = []
         for tensor, slots in _slots.tensors(_slots.modules(model, root)).values():
-            if (found := known.get(id(tensor))) is None:
-                name = names.get((slots[0].module, slots[0].attribute))
-                found = Target(
-                    name or self._names.alias(slots[0].path),
-                    tensor,
-                    slots,
-                    _compat.local_of(tensor),
-                )
-                found.shard = _shards.shard_of(tensor) if _compat.is_dtensor(tensor) else None
-                if found.is_real:
-                    found.is_kept = True
-                else:
-                    view = self._storages.view(found.local)
-                    self._labeller.own(found.name, view)
-                    found.recipe = Recipe(view, _tape.now())
-            targets.append(found)
+            first = slots[0]
+            name = names.get((first.module, first.attribute)) or self._names.alias(first.path)
+            targets.append(known.get(id(tensor)) or self._new_target(name, tensor, slots))
         return targets
+
+    def _new_target(self, name: str, tensor: torch.Tensor, slots: list[Slot]) -> Target:
+        local = _shards.local_of(tensor)
+        target = Target(name, tensor, slots, local, _shards.shard_of(tensor, slots[0].module))
+        target.is_kept = not is_plain(local) or local.device.type == self._device.type
+        if not target.is_kept:
+            view = self._storages.view(local)
+            self._labeller.own(name, view)
+            target.local, target.recipe = on_meta(local), Recipe(view, _tape.now())
+        return target

@@ -124,12 +124,12 @@ def outputs(tensor: torch.Tensor, shard: Shard) -> list[tuple[torch.Tensor, Layo
 
 
 def _segments(entry: Any, size: int) -> Segments:
-    slices = entry if isinstance(entry, list | tuple) else [entry]
+    slices: Sequence[slice] = entry if isinstance(entry, list | tuple) else [entry]
     if not all(isinstance(each, slice) for each in slices):
         raise TypeError(
             f"index must have a slice or a list of slices for each dimension, not {entry!r}"
         )
-    segments = [range(*each.indices(size)) for each in slices]
+    segments = [range(size)[each] for each in slices]
     for each, segment in zip(slices, segments, strict=True):
         if segment.step < 0:
             raise ValueError(f"index must rise, but has {each}")

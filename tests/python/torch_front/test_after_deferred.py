@@ -147,8 +147,10 @@ CHANGES = {
     "written by zero_": lambda layer: layer.weight.data.zero_(),
     "written by normal_": lambda layer: nn.init.normal_(layer.weight),
     "written by __setitem__": lambda layer: layer.weight.detach()[0].__setitem__(1, 0),
-    "written by no_grad_trunc_normal_": lambda layer: nn.init.trunc_normal_(layer.weight.data[:2]),
-    "written by orthogonal_": lambda layer: nn.init.orthogonal_(layer.weight),
+    "written by (no_grad_trunc_normal|clamp)_": lambda layer: nn.init.trunc_normal_(
+        layer.weight.data[:2]
+    ),
+    "written by (orthogonal|mul)_": lambda layer: nn.init.orthogonal_(layer.weight),
     "written by copy_": lambda layer: layer.weight.data.copy_(torch.eye(8)),
     "given other data": replace_data,
     "replaced": lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight * 2)),
@@ -228,6 +230,12 @@ def test_real_tensors_that_were_passed_in_or_loaded_since_are_kept():
 
     with pytest.warns(UserWarning, match="so '0.weight' will be the same for every key"):
         st.deferred(lambda: nn.init.normal_(backbone.weight) is None or nn.Sequential(backbone))
+
+
+def test_drawing_a_real_part_again_is_a_guess_and_says_so():
+    model = st.deferred(nn.Sequential, GPT())
+    with pytest.warns(UserWarning, match=r"may have initialized '0 \(GPT\)'"):
+        st.materialize(model, 0, only_missing=False)
 
 
 def test_one_hugging_face_block_built_alone_is_reported():

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import timm.layers
 import torch
 import transformers
 from torch import nn
@@ -149,12 +150,48 @@ class ByATie(nn.Module):
         self.embed.weight = self.head.weight
 
 
-@pytest.mark.parametrize("kind", [ThroughAFunction, ThroughAMethod, ByATie])
+class ThroughALibrary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(4, 4)
+        timm.layers.trunc_normal_tf_(self.inner.weight)
+
+
+class ThroughACallback(nn.Module):
+    def __init__(self, layer_init=zeroed):
+        super().__init__()
+        self.inner = layer_init(nn.Linear(4, 4))
+
+
+class ByNewValues(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.weight = nn.Parameter(torch.eye(4))
+
+
+class ByItsOwnReset(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(4))
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.ones_(self.weight)
+
+
+def test_a_constructor_that_ends_with_reset_parameters_is_trusted():
+    assert st.materialize(on_meta(ByItsOwnReset), 0).weight.eq(1).all()
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [ThroughAFunction, ThroughAMethod, ThroughALibrary, ThroughACallback, ByATie, ByNewValues],
+)
 def test_a_constructor_that_may_have_initialized_is_named_once(kind):
     def build():
         return nn.Sequential(nn.Linear(2, 2), kind(), kind())
 
-    words = rf"'1 \({kind.__name__}\)', '2 \({kind.__name__}\)' otherwise.*deferred"
+    words = rf"'1 \({kind.__name__}\)', .*'2 \({kind.__name__}\)'.* otherwise.*deferred"
     with pytest.warns(UserWarning, match=words) as caught:
         st.materialize(on_meta(build), 0)
     assert [each.filename for each in caught] == [__file__]
