@@ -13,7 +13,7 @@ COUNTS = (560, 5600)
 
 
 def many_draws(rounds: int = 5) -> timing.Samples:
-    """Seconds in XLA alone ("compile"), and with tracing and lowering ("total")."""
+    """CPU seconds in XLA alone ("compile"), and with tracing and lowering ("total")."""
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), ("x",)), jax.P("x"))
     samples: timing.Samples = {}
 
@@ -22,11 +22,11 @@ def many_draws(rounds: int = 5) -> timing.Samples:
             return [init(each, SHAPE) for each in jax.random.split(key, count)]
 
         jax.clear_caches()
-        key, start = jax.random.key(0), time.perf_counter()
+        key, start = jax.random.key(0), time.process_time()
         lowered = jax.jit(wrap(model), out_shardings=sharding).lower(key)
-        middle = time.perf_counter()
+        middle = time.process_time()
         lowered.compile()
-        end = time.perf_counter()
+        end = time.process_time()
         samples.setdefault(f"{name}/{count}/compile", []).append(end - middle)
         samples.setdefault(f"{name}/{count}/total", []).append(end - start)
 

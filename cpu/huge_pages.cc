@@ -26,13 +26,12 @@ void advise_huge_pages(const detail::Work& work) {
   if (!enabled || bytes < 2 * kHugePage) return;
 
   std::int64_t begin = 0;
-  std::int64_t end = size_of(work.dtype());
+  std::int64_t end = size_of(work.dtype()) + work.offset_of(work.copies - 1);
   for (const detail::Axis& axis : std::span(layout.axes, static_cast<std::size_t>(layout.rank))) {
     (axis.byte_stride < 0 ? begin : end) += axis.byte_stride * (axis.extent - 1);
   }
   // Only pages that the fill covers whole, so that the advice never adds to resident memory.
-  if (end - begin != work.bytes_in_copy()) return;
-  if (work.copies > 1 && work.offset_of(1) != work.bytes_in_copy()) return;
+  if (end - begin != bytes) return;
   const auto skipped =
       static_cast<std::int64_t>(-reinterpret_cast<std::uintptr_t>(layout.data + begin) % kHugePage);
 #ifdef MADV_HUGEPAGE

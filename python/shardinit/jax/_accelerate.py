@@ -117,11 +117,13 @@ def _holder_names(roots: list[Any], is_stray: Callable[[Any], bool]) -> str:
     return ", ".join(dict.fromkeys(type(holder).__qualname__ for holder in holders))
 
 
-def _report(fn: Callable[..., Any], args: Any, kwargs: Any, options: Options) -> Report:
-    run, inputs = _Run(options, refuses=False), Packed((args, kwargs))
+def _report(
+    fn: Callable[..., Any], args: Any, kwargs: Any, options: Options, arrays: Any = jax.Array
+) -> Report:
+    run, inputs = _Run(options, refuses=False), Packed((args, kwargs), arrays)
 
-    def on_copies(*arrays: Any) -> None:
-        run(fn, *inputs.unpack(arrays))
+    def on_copies(*tracers: Any) -> None:
+        run(fn, *inputs.unpack(tracers))
 
     roots = [fn, args, kwargs]
     before = {id(each): each for each in _references.reachable(*roots)}
@@ -204,7 +206,11 @@ class Accelerated(Generic[Parameters, Result]):
         A `jax.ShapeDtypeStruct` may stand for any array. The function is traced, as by
         `jax.eval_shape`, on copies of the pytrees and NNX objects among its arguments.
         """
-        return _report(self._fn, args, kwargs, self._options)
+        try:
+            return _report(self._fn, args, kwargs, self._options, jax.Array | jax.ShapeDtypeStruct)
+        except AttributeError:
+            # The function may take a ShapeDtypeStruct as such, and read its sharding.
+            return _report(self._fn, args, kwargs, self._options)
 
 
 def accelerate(

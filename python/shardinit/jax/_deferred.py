@@ -9,9 +9,6 @@ import numpy as np
 
 from shardinit.jax import _hooks
 
-# JAX asks in passing whether a value is concrete. Then only constants and indices answer.
-_MOST_INDICES = 1024
-
 
 def _through(function: Callable[..., Any]) -> Callable[..., Any]:
     """A method that calls `function` on the array."""
@@ -61,12 +58,7 @@ class Deferred(_hooks.Placeholder):
         return self if self.interceptor.thread == threading.get_ident() else self.array
 
     def to_concrete_value(self) -> Any:
-        recorder = self.interceptor
-        if not recorder.is_eager or not isinstance(self.dtype, np.dtype):
-            return None
-        is_index = self.dtype.kind in "iub" and self.size <= _MOST_INDICES
-        is_cheap = is_index or (self.ndim == 0 and recorder.is_constant(self))
-        return self.array if is_cheap or _hooks.needs_a_value() else None
+        return self.array if self.interceptor.is_eager and _hooks.needs_a_value() else None
 
     def __repr__(self) -> str:
         return repr(self.array) if self.interceptor.is_eager else f"Deferred({self.aval})"

@@ -6,6 +6,7 @@ made a part of the call's description, and the kernel writes each value where it
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -179,6 +180,13 @@ def axis_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[i
             else:
                 before.append(next(olds))
         yield before, after
+
+
+def common_refinement(old: Sequence[int], new: Sequence[int]) -> tuple[int, ...] | None:
+    """The shape that splitting axes makes of both, if there is one."""
+    sizes = (itertools.accumulate(each, operator.mul, initial=1) for each in (old, new))
+    steps = list(itertools.pairwise(sorted(set(itertools.chain(*sizes)))))
+    return None if any(b % a for a, b in steps) else tuple(b // a for a, b in steps)
 
 
 def _dense(shape: Sequence[int], *, of_keys: bool = False) -> list[Span]:

@@ -17,7 +17,7 @@ from shardinit.jax import _constraints, _grouping, _hooks, _jaxprs
 from shardinit.jax._constants import Constants, Known
 from shardinit.jax._draw import Draw
 from shardinit.jax._fill import fill_equation, fill_p
-from shardinit.jax._filling import MOST_AXES, Filling, concatenated, share_keys
+from shardinit.jax._filling import MOST_AXES, Filling, common_refinement, concatenated, share_keys
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg"})
 _MOVES = _jaxprs.TRANSPARENT | {"transpose", "reshape", "squeeze", "broadcast_in_dim"}
@@ -172,7 +172,7 @@ class _Folder:
             return
         if drawn is not None:
             self.drawn[equation.outvars[0]] = drawn
-            if is_worthwhile and drawn.tail[-1:] != (equation,):
+            if is_worthwhile:
                 self._folded.add(equation.outvars[0])
 
     def _arithmetic(self, equation: Any, parts: Sequence[_Drawn | None]) -> _Drawn | None:
@@ -263,12 +263,22 @@ def _rearranged(equation: Any, drawn: _Drawn) -> _Drawn | None:
         axes = list(equation.params.get("broadcast_dimensions", ()))
         if axes != sorted(axes):
             return None
-        tail = _constraints.reshaped(drawn.tail, operand.aval.shape, equation, result)
-        filling = None if tail is None else drawn.filling.reshaped(result.aval.shape)
-        if filling is None or tail is None:
-            return drawn._replace(tail=(*drawn.tail, equation))
-        return _Drawn(filling, drawn.keys, equation, tail)
+        return _reshaped(equation, drawn)
     return None
+
+
+def _reshaped(equation: Any, drawn: _Drawn) -> _Drawn:
+    old, (result,) = equation.invars[0].aval, equation.outvars
+    tail = _constraints.reshaped(drawn.tail, old.shape, equation, result)
+    if tail is not None and (filling := drawn.filling.reshaped(result.aval.shape)):
+        return _Drawn(filling, drawn.keys, equation, tail)
+    # XLA merges axes in place. The fill can still split them, which XLA does by communicating.
+    shape = common_refinement(old.shape, result.aval.shape)
+    is_free = not drawn.tail and not any((*old.sharding.spec, *result.aval.sharding.spec))
+    if shape and is_free and (filling := drawn.filling.reshaped(shape)):
+        split = old.update(shape=shape, sharding=old.sharding.update(spec=jax.P()))
+        return _Drawn(filling, drawn.keys, equation.replace(outvars=[Var(split)]), (equation,))
+    return drawn._replace(tail=(*drawn.tail, equation))
 
 
 def _is_size(size: Any) -> bool:

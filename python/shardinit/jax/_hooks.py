@@ -78,8 +78,13 @@ def is_exporting(ctx: Any) -> bool:
 
 
 def needs_a_value() -> bool:
-    """Whether JAX, in asking a tracer for its value, would raise without one."""
-    return bool(_locals_of(core.concrete_or_error, within=6))
+    """Whether JAX, in asking a tracer for its value, would raise without one: for a size, say, or
+    for a Boolean index. Mostly it asks in passing."""
+    frame: Any = sys._getframe(2)
+    while frame.f_code.co_name in ("to_concrete_value", "is_concrete"):
+        frame = frame.f_back
+    is_index = frame.f_globals.get("__name__") == "jax._src.numpy.indexing"
+    return is_index or frame.f_code is core.concrete_or_error.__code__
 
 
 def placement_of_full() -> tuple[Any, Any]:

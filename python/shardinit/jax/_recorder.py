@@ -62,9 +62,6 @@ class Recorder(_hooks.Interceptor):
     def placeholder_for(self, value: Any) -> Any:
         return self._result(self._atom(value))
 
-    def is_constant(self, placeholder: Deferred) -> bool:
-        return placeholder.variable in self._depths
-
     def value_of(self, placeholder: Deferred) -> Any:
         with self._lock:
             if placeholder.variable not in self._values:

@@ -6,8 +6,6 @@ from typing import Any
 
 import jax
 
-_ARRAYS = jax.Array | jax.ShapeDtypeStruct
-
 
 def _nnx() -> Any:
     """Flax NNX if the user has imported it, and so may be passing its objects."""
@@ -26,7 +24,7 @@ class Packed:
     variables that they share.
     """
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, kinds: Any = jax.Array) -> None:
         nodes, self._outer = jax.tree.flatten(tree, is_leaf=_is_nnx_object)
         self._is_object = [_is_nnx_object(node) for node in nodes]
         self.objects = [node for node in nodes if _is_nnx_object(node)]
@@ -34,8 +32,8 @@ class Packed:
         self._graph, state = _nnx().split(self.objects) if self.objects else (None, None)
         plain = [node for node in nodes if not _is_nnx_object(node)]
         leaves, self._inner = jax.tree.flatten((plain, state))
-        self.arrays = [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
-        self._rest = [None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
+        self.arrays = [leaf for leaf in leaves if isinstance(leaf, kinds)]
+        self._rest = [None if isinstance(leaf, kinds) else leaf for leaf in leaves]
 
     def _parts(self, arrays: Sequence[Any]) -> Any:
         given = iter(arrays)

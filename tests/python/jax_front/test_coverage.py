@@ -137,3 +137,5 @@ def test_a_report_shows_bytes_and_takes_abstract_arguments():
     report = sj.accelerate(nn.Dense(2**20).init).report(key, x)
     assert max(call.nbytes for call in report.replaced) == 2**42
     assert "4,398,046,511,104 bytes" in str(report)
+    like = sj.accelerate(lambda key, leaf: jax.device_put(random.normal(key), leaf.sharding))
+    assert like.report(KEY, x).replaced

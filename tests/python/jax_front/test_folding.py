@@ -50,6 +50,7 @@ def steps(width):
         "transpose": lambda key: square(key).T,
         "reshape": lambda key: square(key).reshape(width, 8, width // 8),
         "transpose, merge and narrow": lambda key: square(key).T.reshape(-1).astype("bfloat16"),
+        "transpose and regroup": lambda key: square(key).T.reshape(64, -1),
         "stack": lambda key: jnp.stack(parts(key), 1),
         "concatenate": lambda key: jnp.concatenate(parts(key)),
         "pad": lambda key: jnp.concatenate([square(key), jnp.zeros((width, 8))], 1),

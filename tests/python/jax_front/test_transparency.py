@@ -189,7 +189,14 @@ def test_python_may_look_at_values_in_an_eager_call(capsys):
         host = np.ones(3, "f4")
         total = values.block_until_ready() + host
         host[:] = 5
-        return np.asarray(values), float(values[0]), jnp.zeros(count), jnp.unique(values), total
+        return (
+            np.asarray(values),
+            float(values[0]),
+            jnp.zeros(count),
+            jnp.unique(values)[:count],
+            values[values > 0.1],
+            total,
+        )
 
     ours, printed = sj.accelerate(init)(KEY), capsys.readouterr().out
     assert_alike(ours[:-1], init(KEY)[:-1])
