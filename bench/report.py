@@ -91,6 +91,17 @@ def compilation_rows(results: Results) -> Rows:
     }
 
 
+def many_draws_rows(results: Results) -> Rows:
+    figures = results["many_draws"]
+    return {
+        f"{count:,} x {label}": [
+            number(figures[f"{name}/{count}/{part}"]) for part in ("compile", "total")
+        ]
+        for count in (560, 5600)
+        for name, label in {"sj_threefry": "`lecun_normal`", "jax_zeros": "`zeros`"}.items()
+    }
+
+
 def torch_rows(results: Results) -> Rows:
     figures = results["torch_model"]
     return {
@@ -145,10 +156,12 @@ def recording(machines: Machines) -> list[str]:
 def models(machines: Machines) -> list[str]:
     layer = "Jitted `lecun_normal`, 8192 x 8192, fresh memory, every core"
     compiling = "Tracing and compiling an unrolled 80-layer, 70B-class NNX model for 8 devices"
+    many = "Compiling many arrays for 8 devices, draws under `accelerate` (CPU seconds)"
     torch = "`trunc_normal_` of 1.1B parameters from the meta device, every core"
     return [
         table(layer, ["milliseconds"], machines, layer_rows),
         table(compiling, ["seconds", "MiB of temporaries a device"], machines, compilation_rows),
+        table(many, ["in XLA", "with tracing and lowering"], machines, many_draws_rows),
         table(torch, ["seconds", "peak memory / weights"], machines, torch_rows),
     ]
 

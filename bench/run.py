@@ -43,6 +43,7 @@ SUITES: dict[str, Callable[[], Samples]] = {
     "one_core": lambda: python_script("one_core.py", preexec_fn=pin_to_one_core),
     "layer": lambda: python_script("jax_models.py", "layer"),
     "compilation": lambda: python_script("jax_models.py", "compilation"),
+    "many_draws": lambda: python_script("jax_compile.py"),
     "torch_model": lambda: python_script("torch_model.py"),
     "torch_recording": lambda: python_script("torch_recording.py"),
 }

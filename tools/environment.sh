@@ -5,6 +5,9 @@ BUILD_PACKAGES=(g++ git ccache libhwy-dev librandom123-dev libdlpack-dev libgtes
 # Lets checkouts in different folders share the compiler cache.
 export CCACHE_BASEDIR=$PWD
 
+# The tests start many interpreters, and each would compile all of PyTorch again.
+unset PYTHONDONTWRITEBYTECODE
+
 system_packages() {
   local missing=() package sudo=()
   if ! command -v dpkg-query >/dev/null; then

@@ -1,4 +1,4 @@
-"""Unrecorded models whose weights are frozen in tests/golden_torch.txt.
+"""Models whose weights are frozen in tests/golden_torch.txt.
 
 `python tests/python/torch_golden.py` prints the lines, for adding a case.
 """
@@ -6,12 +6,14 @@
 import hashlib
 import warnings
 
+import timm.layers
 import torch
 import transformers
 from torch import nn
 
 import shardinit.torch as st
 import transformer
+from torch_models import GPT, Holder
 
 KEY = 2026
 
@@ -59,6 +61,13 @@ def arithmetic(weight):
     weight.normal_().div_(3).add_(0.1).mul_(0.7).clamp_(-0.4, 0.5)
 
 
+def temporaries():
+    first = torch.randn(4, 8)
+    model = Holder(fused=torch.cat([first, torch.rand(4, 8), torch.randn(4, 8)]), copy=first.T * 2)
+    model.truncated = nn.Parameter(timm.layers.trunc_normal_(torch.empty(9), std=0.02))
+    return model
+
+
 CASES = {
     "layers": (layers, {}),
     "layers/threefry": (layers, {"algorithm": "threefry"}),
@@ -84,12 +93,16 @@ CASES = {
     "init_fn/assigned": on_weight(lambda w: setattr(w, "data", w.data * 2)),
     "init_fn/looked_at": on_weight(lambda w: w.normal_(0, w.abs().max().item())),
     "init_fn/rescaled": on_weight(lambda w: (s := w.abs().max(), w.normal_().mul_(s))),
+    "recorded/gpt": (GPT, {}),
+    "recorded/temporaries": (temporaries, {}),
+    "recorded/redrawn": (temporaries, {"init_fn": lambda m: m.fused.add_(torch.randn(12, 8))}),
 }
 
 
 def digest(name):
     build, options = CASES[name]
-    model = st.materialize(transformer.on_meta(build), KEY, **options)
+    make = st.deferred if name.startswith("recorded/") else transformer.on_meta
+    model = st.materialize(make(build), KEY, **options)
     state = hashlib.sha256()
     for path, weight in sorted(model.state_dict().items()):
         state.update(path.encode() + weight.reshape(-1).view(torch.uint8).numpy().tobytes())
