@@ -8,7 +8,7 @@ import copy
 import random
 import threading
 from collections.abc import Callable, Iterator
-from types import EllipsisType
+from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
@@ -258,7 +258,7 @@ def _subscript(self: Disguise, func: Any, args: Any, kwargs: Any) -> Any:
 
     index = args[1]
     # PyTorch reads a short list that has such entries as a tuple.
-    spans_dimensions = slice | list | tuple | torch.Tensor | EllipsisType | None
+    spans_dimensions = (slice, list, tuple, torch.Tensor, EllipsisType, NoneType)
     if isinstance(index, list) and len(index) < 32:
         index = tuple(index) if any(isinstance(each, spans_dimensions) for each in index) else index
     index = tuple(map(as_tensor, index)) if isinstance(index, tuple) else as_tensor(index)
