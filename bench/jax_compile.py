@@ -12,7 +12,7 @@ SHAPE = (1024, 1024)
 COUNTS = (560, 5600)
 
 
-def many_draws(rounds: int = 5) -> timing.Samples:
+def many_draws(rounds: int = 3) -> timing.Samples:
     """CPU seconds in XLA alone ("compile"), and with tracing and lowering ("total")."""
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), ("x",)), jax.P("x"))
     samples: timing.Samples = {}

@@ -118,7 +118,7 @@ def take_turns(cases: dict[str, Case], rounds: int) -> timing.Samples:
 def main() -> timing.Samples:
     dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=RANKS)
     take_turns(routes("warm", llama(1), sharded), 1)  # PyTorch's lazy imports are baseline.
-    samples = take_turns(routes("70B", llama(), sharded), 5)
+    samples = take_turns(routes("70B", llama(), sharded), 3)
 
     for _ in range(3):
         model: Any = sharded(st.deferred(llama()))
@@ -129,7 +129,7 @@ def main() -> timing.Samples:
     growing: dict[str, Case] = {}
     for count in SIZES:
         growing |= routes(str(count), small_tensors(count), lambda model: model) | awkward(count)
-    samples |= take_turns(growing, 5)
+    samples |= take_turns(growing, 3)
 
     many = routes("100000", small_tensors(100_000), lambda model: model)
     return samples | take_turns(
