@@ -306,21 +306,18 @@ def _trunc_normal(tensor: torch.Tensor, *numbers: Any, **options: Any) -> Any:
     return original(tensor, *numbers, **options)
 
 
-def _note_fans(tensor: torch.Tensor, modes: tuple[str, ...]) -> None:
+def _both_fans(tensor: torch.Tensor) -> Any:
     if (disguise := active()) is not None:
         with _compat.without_function_hooks():
             memory = disguise.storages.find(_compat.local_of(tensor))
-        disguise.recorder.fans = None if memory is None else Fans(memory, modes)
-
-
-def _both_fans(tensor: torch.Tensor) -> Any:
-    _note_fans(tensor, ("fan_in", "fan_out"))
+        disguise.recorder.fans = None if memory is None else Fans(memory, ("fan_in", "fan_out"))
     return _BOTH_FANS.original(tensor)
 
 
 def _one_fan(tensor: torch.Tensor, mode: str) -> Any:
     fan = _ONE_FAN.original(tensor, mode)
-    _note_fans(tensor, (mode.lower(),))
+    if (disguise := active()) is not None and (both := disguise.recorder.fans) is not None:
+        disguise.recorder.fans = Fans(both.memory, (mode.lower(),))
     return fan
 
 

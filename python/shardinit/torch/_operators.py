@@ -27,6 +27,9 @@ _RANDOM_FILLS = frozenset({
 })  # fmt: skip
 
 
+_NUMBERS = frozenset({int, float, bool, type(None)})
+
+
 class Operator(NamedTuple):
     name: str
     signature: _compat.Signature
@@ -75,11 +78,15 @@ def is_collective(operator: Any) -> bool:
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
     """Of a value, or of lists and tuples of values."""
-    if isinstance(values, torch.Tensor):
-        return [values]
-    if isinstance(values, list | tuple):
-        return [tensor for value in values for tensor in tensors_in(value)]
-    return []
+    found = []
+    for value in values if isinstance(values, (list, tuple)) else (values,):
+        if type(value) in _NUMBERS:  # as most arguments are, and this test is the quicker
+            continue
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
 
 
 def replace(value: Any, kind: type, by: Callable[[Any], Any]) -> Any:

@@ -49,6 +49,10 @@ _CONSTANTS: dict[str, Any] = {
 _UNIFORMS = ("uniform_", "rand", "rand_like")
 _NORMALS = ("normal_", "normal", "randn", "randn_like")
 
+_DEFAULT_FILLS: dict[str, tuple[Any, ...]] = {
+    "uniform_": (Uniform, 0.0, 1.0),
+    "normal_": (Normal, 0.0, 1.0),
+}
 _UNNAMED = contextlib.nullcontext()
 
 
@@ -93,6 +97,13 @@ class Recorder(_compat.DispatchMode):
             if described.signature.written and (memory := self.storages.find(args[0])):
                 memory.changes += 1
             return func(*args, **kwargs)
+
+        # Nearly all of a model's operations are these, so they take a short way.
+        if name in _DEFAULT_FILLS and not kwargs and _is_drawn_plainly(args[0]):
+            family, *defaults = _DEFAULT_FILLS[name]
+            first, second = (*args[1:], *defaults[len(args) - 1 :])
+            self._draw_like_pytorch(self.storages.view(args[0], True), family, first, second)
+            return args[0]
 
         given = described.arguments(args, kwargs)
         tensors = tensors_in([*args, *kwargs.values()])
@@ -392,6 +403,10 @@ class Recorder(_compat.DispatchMode):
             return self.storages.constant(values.clone())
 
         return _operators.replace(returned, torch.Tensor, recorded)
+
+
+def _is_drawn_plainly(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in _kernels.DRAWN_DTYPES and tensor.layout == torch.strided
 
 
 def _is_own_generator(generator: torch.Generator | None) -> bool:
