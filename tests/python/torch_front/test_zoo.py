@@ -39,7 +39,7 @@ def test_a_real_model_is_right_when_recorded_and_never_silently_wrong(model):
     ("spoil", "words"),
     [
         (lambda model: model.a.mul_(1.1), "another distribution"),
-        (lambda model: model.a.uniform_(-(3**0.5), 3**0.5), "another distribution"),
+        (lambda model: model.a[1:].uniform_(-(3**0.5), 3**0.5), "another distribution"),
         (lambda model: model.a[0].normal_(), "do not depend on the seed"),
         (lambda model: model.b.copy_(model.a), "equal draws"),
         (lambda model: model.c.normal_(), "no copies"),
