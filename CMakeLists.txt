@@ -1,8 +1,22 @@
 cmake_minimum_required(VERSION 3.25)
-project(shardinit VERSION 0.1.0 LANGUAGES NONE
+
+file(STRINGS include/shardinit/version.h version_lines REGEX "^#define SHARDINIT_VERSION_[A-Z]+ [0-9]+$")
+string(REGEX MATCHALL "[0-9]+" version_numbers "${version_lines}")
+list(JOIN version_numbers . version)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/shardinit/version.h)
+
+project(shardinit VERSION ${version} LANGUAGES NONE
         DESCRIPTION "Random weights written straight into each shard")
 
+# A parent project's BUILD_SHARED_LIBS is not followed: its programs may count on a static library.
+set(shared_by_default OFF)
+if(PROJECT_IS_TOP_LEVEL AND BUILD_SHARED_LIBS)
+  set(shared_by_default ON)
+endif()
+
 set(SHARDINIT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO where nvcc is found")
+option(SHARDINIT_SHARED "Make shardinit::shardinit a shared library" ${shared_by_default})
+option(SHARDINIT_DOWNLOAD "Download the libraries that the system lacks" ON)
 option(SHARDINIT_TESTS "Build the tests and examples" OFF)
 option(SHARDINIT_BENCHMARKS "Build the benchmarks" OFF)
 option(SHARDINIT_PYTHON "Build the Python extension" OFF)
@@ -14,9 +28,11 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
 endif()
 
 include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
 include(GNUInstallDirs)
 include(cmake/flags.cmake)
 
+# The tests and the Python extension use the library's insides, so they link this one.
 add_library(shardinit STATIC
   core/float_mode.cc
   core/key.cc
@@ -32,6 +48,7 @@ add_library(shardinit STATIC
   cpu/dispatch.cc
   cpu/fill.cc
   cpu/huge_pages.cc
+  cpu/processor.cc
   cpu/scalar_kernels.cc
   cpu/schedule.cc
   cpu/task_set.cc
@@ -39,12 +56,11 @@ add_library(shardinit STATIC
   cpu/writer.cc
   cuda/grid_plan.cc
   cuda/launch_shape.cc)
-add_library(shardinit::shardinit ALIAS shardinit)
 shardinit_configure(shardinit)
-target_compile_features(shardinit PUBLIC cxx_std_20)
-target_include_directories(shardinit PUBLIC
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(shardinit PRIVATE hwy::hwy OpenMP::OpenMP_CXX Threads::Threads)
+set_target_properties(shardinit PROPERTIES
+  CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+target_include_directories(shardinit SYSTEM PRIVATE ${highway_headers})
+set(linked_libraries OpenMP::OpenMP_CXX Threads::Threads)
 
 add_custom_target(shardinit_check_layers
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -P ${PROJECT_SOURCE_DIR}/cmake/check_layers.cmake
@@ -64,10 +80,33 @@ set_source_files_properties(cpu/scalar_kernels.cc PROPERTIES COMPILE_OPTIONS -fn
 if(SHARDINIT_HAS_CUDA)
   target_sources(shardinit PRIVATE cuda/driver.cc cuda/fill.cc cuda/launch.cu cuda/status.cc)
   # The static runtime loads the driver on first use, so the library runs where there is none.
-  target_link_libraries(shardinit PRIVATE CUDA::cudart_static)
+  list(APPEND linked_libraries CUDA::cudart_static)
 else()
   target_sources(shardinit PRIVATE cuda/absent.cc)
 endif()
+
+add_library(shardinit_shared SHARED $<TARGET_OBJECTS:shardinit>)
+add_dependencies(shardinit_shared shardinit)
+shardinit_configure(shardinit_shared)
+shardinit_export_only(shardinit_shared "_ZN9shardinit*; _ZNK9shardinit*")
+set_target_properties(shardinit_shared PROPERTIES
+  OUTPUT_NAME shardinit EXPORT_NAME shardinit LINKER_LANGUAGE CXX INSTALL_RPATH_USE_LINK_PATH ON
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+
+foreach(library shardinit shardinit_shared)
+  target_compile_features(${library} PUBLIC cxx_std_20)
+  target_include_directories(${library} PUBLIC
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  target_link_libraries(${library} PRIVATE ${linked_libraries})
+endforeach()
+
+if(SHARDINIT_SHARED)
+  set(public_library shardinit_shared)
+else()
+  set(public_library shardinit)
+  set_target_properties(shardinit_shared PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
+add_library(shardinit::shardinit ALIAS ${public_library})
 
 if(SHARDINIT_PYTHON)
   add_subdirectory(python)

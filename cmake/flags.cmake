@@ -6,7 +6,7 @@ function(shardinit_configure target)
     set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${SHARDINIT_CUDA_ARCHITECTURES}")
   endif()
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
-  target_include_directories(${target} SYSTEM PRIVATE ${SHARDINIT_RANDOM123_DIR})
+  target_include_directories(${target} SYSTEM PRIVATE ${random123_headers})
   # Random123's SSE and AES types are of no use here, and not every compiler accepts them.
   target_compile_definitions(${target} PRIVATE R123_USE_SSE=0)
 
@@ -33,4 +33,14 @@ function(shardinit_configure target)
   endif()
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:${host}>" "$<$<COMPILE_LANGUAGE:CUDA>:${device}>")
+endfunction()
+
+# Hides all symbols of a shared object but those that match. Hidden visibility does not reach the
+# standard library's templates or a static library, whose symbols would then stand in for those of
+# other libraries in the process, such as PyTorch's CUDA runtime.
+function(shardinit_export_only target patterns)
+  set(script ${CMAKE_CURRENT_BINARY_DIR}/${target}.exports)
+  file(CONFIGURE OUTPUT ${script} CONTENT "{ global: @patterns@; local: *; };\n" @ONLY)
+  target_link_options(${target} PRIVATE LINKER:--version-script=${script})
+  set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${script})
 endfunction()

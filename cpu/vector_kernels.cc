@@ -1,5 +1,9 @@
 // The vector kernels. Highway includes this file again for each target.
 
+// Only Highway's headers are used, so that nobody has to link or ship its library. Its assertions
+// would call into that.
+#define HWY_IS_DEBUG_BUILD 0
+
 #include <hwy/detect_compiler_arch.h>
 
 // Only targets with a true fused multiply-add and vectors of a fixed size get kernels. Highway
@@ -21,6 +25,7 @@
 #include "core/portable.h"
 #include "core/threefry/coefficients.h"
 #include "cpu/kernels.h"
+#include "cpu/processor.h"
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE
@@ -162,28 +167,24 @@ HWY_AFTER_NAMESPACE();
 namespace shardinit::cpu {
 namespace {
 
-struct Target {
-  std::int64_t highway_bit = 0;
-  Kernels (*kernels_for)(const detail::KernelSpec&) = nullptr;
-};
+using KernelsFor = Kernels (*)(const detail::KernelSpec&);
 
 // Highway's own dispatch has one choice for the whole process, which SHARDINIT_ISA and the tests
-// would change under its other users.
-Target target_of(InstructionSet set) {
-  if (set == InstructionSet::kAvx512) return {HWY_AVX3, HWY_CHOOSE_AVX3(kernels_for)};
-  if (set == InstructionSet::kAvx2) return {HWY_AVX2, HWY_CHOOSE_AVX2(kernels_for)};
-  return {HWY_NEON, HWY_CHOOSE_NEON(kernels_for)};
+// would change under its other users. This is null for a set that was not compiled.
+KernelsFor compiled_for(InstructionSet set) {
+  if (set == InstructionSet::kAvx512) return HWY_CHOOSE_AVX3(kernels_for);
+  if (set == InstructionSet::kAvx2) return HWY_CHOOSE_AVX2(kernels_for);
+  return HWY_CHOOSE_NEON(kernels_for);
 }
 
 }  // namespace
 
 Kernels vector_kernels(const detail::KernelSpec& spec, InstructionSet set) {
-  return target_of(set).kernels_for(spec);
+  return compiled_for(set)(spec);
 }
 
 bool is_supported(InstructionSet set) {
-  return set == InstructionSet::kScalar ||
-         (hwy::SupportedTargets() & HWY_TARGETS & target_of(set).highway_bit) != 0;
+  return set == InstructionSet::kScalar || (compiled_for(set) != nullptr && processor_has(set));
 }
 
 void finish_streaming() { hwy::FlushStream(); }

@@ -24,12 +24,15 @@ pybind11_add_module(_core NO_EXTRAS
   binding/tables.cc
   xla/cpu_handlers.cc xla/cuda_handlers.cc xla/request.cc)
 shardinit_configure(_core)
-target_include_directories(_core SYSTEM PRIVATE ${jaxlib_package}/include ${SHARDINIT_DLPACK_DIR})
+target_include_directories(_core SYSTEM PRIVATE ${jaxlib_package}/include ${dlpack_headers})
 target_compile_definitions(_core PRIVATE
-  SHARDINIT_VERSION="${PROJECT_VERSION}" SHARDINIT_JAXLIB_VERSION="${jaxlib_version}")
+  SHARDINIT_VERSION="${PROJECT_VERSION}" SHARDINIT_JAXLIB_VERSION="${jaxlib_version}"
+  SHARDINIT_CUDA_FALLBACK_REASON="${cuda_fallback_reason}")
+# Extensions with the same tag share pybind11's state, exception translators included. A wheel has
+# its own C++ runtime, whose exceptions must not reach PyTorch's translators.
+target_compile_definitions(_core PRIVATE PYBIND11_COMPILER_TYPE="shardinit")
 target_link_libraries(_core PRIVATE shardinit)
-# Keeps the static CUDA runtime's symbols apart from those of PyTorch's and JAX's.
-target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+shardinit_export_only(_core PyInit__core)
 set_target_properties(_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 
 install(TARGETS _core LIBRARY DESTINATION shardinit)

@@ -2,6 +2,8 @@
 
 #include <string_view>
 
+#include "shardinit/export.h"
+
 namespace shardinit {
 
 /// How a key and an index become a value. An algorithm's values never change.
@@ -11,6 +13,6 @@ enum class Algorithm {
 };
 
 /// The algorithm called "philox" or "threefry". Throws for any other name.
-[[nodiscard]] Algorithm algorithm_named(std::string_view name);
+[[nodiscard]] SHARDINIT_EXPORT Algorithm algorithm_named(std::string_view name);
 
 }  // namespace shardinit

@@ -6,6 +6,7 @@
 
 #include "shardinit/algorithm.h"
 #include "shardinit/distribution.h"
+#include "shardinit/export.h"
 #include "shardinit/key.h"
 #include "shardinit/parameter.h"
 #include "shardinit/shard.h"
@@ -21,18 +22,19 @@ struct Options {
 };
 
 /// Writes the values that `shard` has in its global array.
-void fill(const View& out, Key key, const Distribution& distribution, const Shard& shard,
-          const Options& options = {});
+SHARDINIT_EXPORT void fill(const View& out, Key key, const Distribution& distribution,
+                           const Shard& shard, const Options& options = {});
 
 /// Writes the part of each parameter that `rank` owns to the buffer at the same position. The
 /// threads share the whole model's work, so many small tensors use every core too.
-void fill(std::span<const View> buffers, Key key, std::span<const Parameter> parameters,
-          const Mesh& mesh, std::int64_t rank, const Options& options = {});
+SHARDINIT_EXPORT void fill(std::span<const View> buffers, Key key,
+                           std::span<const Parameter> parameters, const Mesh& mesh,
+                           std::int64_t rank, const Options& options = {});
 
 /// "avx512", "avx2", "neon" or "scalar": the best that the processor and SHARDINIT_ISA allow.
-[[nodiscard]] std::string_view instruction_set();
+[[nodiscard]] SHARDINIT_EXPORT std::string_view instruction_set();
 
 /// OpenMP's thread count, capped by the CPU affinity mask. It is 1 in a forked child.
-[[nodiscard]] int default_threads();
+[[nodiscard]] SHARDINIT_EXPORT int default_threads();
 
 }  // namespace shardinit::cpu

@@ -6,6 +6,7 @@
 
 #include "shardinit/algorithm.h"
 #include "shardinit/distribution.h"
+#include "shardinit/export.h"
 #include "shardinit/key.h"
 #include "shardinit/parameter.h"
 #include "shardinit/shard.h"
@@ -27,21 +28,22 @@ struct Options {
 };
 
 /// Writes the values that `shard` has in its global array.
-void fill(const View& out, Key key, const Distribution& distribution, const Shard& shard,
-          Stream stream, const Options& options = {});
+SHARDINIT_EXPORT void fill(const View& out, Key key, const Distribution& distribution,
+                           const Shard& shard, Stream stream, const Options& options = {});
 
 /// Writes the part of each parameter that `rank` owns to the buffer at the same position.
-void fill(std::span<const View> buffers, Key key, std::span<const Parameter> parameters,
-          const Mesh& mesh, std::int64_t rank, Stream stream, const Options& options = {});
+SHARDINIT_EXPORT void fill(std::span<const View> buffers, Key key,
+                           std::span<const Parameter> parameters, const Mesh& mesh,
+                           std::int64_t rank, Stream stream, const Options& options = {});
 
 /// Whether this build of the library has the CUDA kernels.
-[[nodiscard]] bool is_built();
+[[nodiscard]] SHARDINIT_EXPORT bool is_built();
 
 /// The GPUs that can be used: 0 without the kernels, a driver or a device. Asking initializes CUDA,
 /// so a child forked afterwards cannot use it.
-[[nodiscard]] int device_count();
+[[nodiscard]] SHARDINIT_EXPORT int device_count();
 
 /// Why `device_count` is 0, and the cure. Empty if it is not. This too initializes CUDA.
-[[nodiscard]] std::string why_no_devices();
+[[nodiscard]] SHARDINIT_EXPORT std::string why_no_devices();
 
 }  // namespace shardinit::cuda

@@ -2,6 +2,7 @@
 
 #include <variant>
 
+#include "shardinit/export.h"
 #include "shardinit/shape.h"
 
 namespace shardinit {
@@ -51,6 +52,6 @@ using Distribution =
     std::variant<Bits, Constant, Uniform, Normal, TruncatedNormal, VarianceScaling>;
 
 /// Throws for parameters that are wrong whatever the shape and dtype. Every fill does this too.
-void validate(const Distribution& distribution);
+SHARDINIT_EXPORT void validate(const Distribution& distribution);
 
 }  // namespace shardinit

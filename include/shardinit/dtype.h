@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "shardinit/export.h"
+
 namespace shardinit {
 
 /// The type of an output's elements. `Bits` fills kUint32; every other distribution, the floats.
@@ -28,10 +30,10 @@ enum class DType { kFloat32, kBfloat16, kFloat16, kFloat64, kUint32, kFloat8E4m3
 }
 
 /// NumPy's name for the type, such as "bfloat16".
-[[nodiscard]] std::string_view name_of(DType dtype);
+[[nodiscard]] SHARDINIT_EXPORT std::string_view name_of(DType dtype);
 
 /// The inverse of `name_of`. Throws for a type that the library cannot fill.
-[[nodiscard]] DType dtype_named(std::string_view name);
+[[nodiscard]] SHARDINIT_EXPORT DType dtype_named(std::string_view name);
 
 /// The element types that C++20 has a name for.
 template <class T>

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "shardinit/export.h"
+
 namespace shardinit {
 
 /// Two 32-bit words that select a stream of values. They are those of JAX's default key.
@@ -11,10 +13,10 @@ struct Key {
   std::array<std::uint32_t, 2> words{};
 
   /// The child key number `n`, equal to `jax.random.fold_in`. Throws unless 0 <= n < 2^32.
-  [[nodiscard]] Key fold_in(std::int64_t n) const;
+  [[nodiscard]] SHARDINIT_EXPORT Key fold_in(std::int64_t n) const;
 
   /// The child key for a UTF-8 name, such as "layers.0.wq".
-  [[nodiscard]] Key fold_in(std::string_view name) const;
+  [[nodiscard]] SHARDINIT_EXPORT Key fold_in(std::string_view name) const;
 
   friend bool operator==(const Key&, const Key&) = default;
 };

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "shardinit/export.h"
 #include "shardinit/mesh.h"
 #include "shardinit/shape.h"
 
@@ -11,19 +12,21 @@ namespace shardinit {
 /// lie inside the array, so every Shard is valid.
 class Shard {
  public:
-  [[nodiscard]] static Shard whole(const Shape& global_shape);
+  [[nodiscard]] SHARDINIT_EXPORT static Shard whole(const Shape& global_shape);
 
   /// The block of `shape` that starts at `offset`. With a positive `step` for each dimension, it
   /// takes every step-th element.
-  [[nodiscard]] static Shard block(Shape global_shape, Shape offset, Shape shape, Shape step = {});
+  [[nodiscard]] SHARDINIT_EXPORT static Shard block(Shape global_shape, Shape offset, Shape shape,
+                                                    Shape step = {});
 
   /// `count` elements from row-major index `offset` on, as FSDP1 and ZeRO hold them.
-  [[nodiscard]] static Shard flat(Shape global_shape, std::int64_t offset, std::int64_t count);
+  [[nodiscard]] SHARDINIT_EXPORT static Shard flat(Shape global_shape, std::int64_t offset,
+                                                   std::int64_t count);
 
   /// The block that `rank` owns. Each mesh axis cuts its dimension into pieces of the size rounded
   /// up, as `torch.chunk` does, so the last pieces may be short or empty.
-  [[nodiscard]] static Shard of(const Shape& global_shape, const Mesh& mesh,
-                                const Partition& partition, std::int64_t rank);
+  [[nodiscard]] SHARDINIT_EXPORT static Shard of(const Shape& global_shape, const Mesh& mesh,
+                                                 const Partition& partition, std::int64_t rank);
 
   [[nodiscard]] const Shape& global_shape() const { return global_shape_; }
 

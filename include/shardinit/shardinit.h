@@ -2,5 +2,6 @@
 
 // The whole public interface.
 
-#include "shardinit/cpu.h"   // IWYU pragma: export
-#include "shardinit/cuda.h"  // IWYU pragma: export
+#include "shardinit/cpu.h"      // IWYU pragma: export
+#include "shardinit/cuda.h"     // IWYU pragma: export
+#include "shardinit/version.h"  // IWYU pragma: export

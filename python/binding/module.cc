@@ -96,6 +96,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("version") = SHARDINIT_VERSION;
   module.attr("jaxlib_version") = SHARDINIT_JAXLIB_VERSION;
   module.attr("cuda_build_advice") = cuda::kBuildAdvice;
+  module.attr("cuda_fallback_reason") = SHARDINIT_CUDA_FALLBACK_REASON;
   export_tables(module);
 
   module.def("fold_in_number", [](Words words, py::handle n) {

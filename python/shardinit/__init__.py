@@ -4,6 +4,7 @@
 framework.
 """
 
+from shardinit import _info
 from shardinit._core import version as __version__
 from shardinit._distributions import (
     Bits,
@@ -18,6 +19,7 @@ from shardinit._fill import Algorithm, fill, generate
 from shardinit._info import info
 from shardinit._key import Key, key
 from shardinit._model_plan import ModelPlan, TensorPlan
+from shardinit._warnings import NoKernelsWarning, ShardinitWarning
 
 __all__ = [
     "Algorithm",
@@ -26,7 +28,9 @@ __all__ = [
     "Distribution",
     "Key",
     "ModelPlan",
+    "NoKernelsWarning",
     "Normal",
+    "ShardinitWarning",
     "TensorPlan",
     "TruncatedNormal",
     "Uniform",
@@ -37,3 +41,5 @@ __all__ = [
     "info",
     "key",
 ]
+
+_info.warn_of_missing_kernels()

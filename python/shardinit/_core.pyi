@@ -9,6 +9,7 @@ _Resolved = tuple[int, float, float, float, float]
 version: str
 jaxlib_version: str
 cuda_build_advice: str
+cuda_fallback_reason: str  # why SHARDINIT_CUDA=AUTO left the kernels out, or empty
 
 float_dtypes: dict[str, tuple[str, ...]]  # the algorithms that draw each
 cast_dtypes: tuple[str, ...]  # what a cast that is folded into a fill may read and write

@@ -2,12 +2,15 @@
 
 import ast
 import contextlib
+import ctypes
 import os
 import subprocess
 import sys
+import warnings
 from typing import TypedDict
 
 from shardinit import _core
+from shardinit._warnings import NoKernelsWarning
 
 # Loads the extension alone, which takes a fraction of the time that NumPy does.
 _ASK_FOR_GPUS = """
@@ -26,6 +29,27 @@ class Info(TypedDict):
     cuda: bool
     cuda_devices: int
     cuda_problem: str | None
+
+
+def has_gpu_driver() -> bool:
+    """Loading the driver does not initialize it, so a fork may follow."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def warn_of_missing_kernels() -> None:
+    """pip hides the build's own warning, and a login node may have built for the GPU nodes."""
+    if _core.cuda_fallback_reason and has_gpu_driver():
+        warnings.warn(
+            f"This machine has an NVIDIA driver, but {_core.cuda_build_advice}. They were left out "
+            f"because {_core.cuda_fallback_reason}. If CPUs are all that you need, build with "
+            "SHARDINIT_CUDA=OFF, which does not warn.",
+            NoKernelsWarning,
+            stacklevel=2,
+        )
 
 
 def _find_gpus() -> tuple[int, str]:

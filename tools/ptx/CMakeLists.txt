@@ -15,7 +15,7 @@ function(shardinit_link_stand_in target)
   add_dependencies(${target} shardinit)
   # The file and not the target, which would bring the real runtime.
   target_link_libraries(${target} PRIVATE
-    $<TARGET_FILE:shardinit> cuda_stand_in hwy::hwy OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+    $<TARGET_FILE:shardinit> cuda_stand_in OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
   # An RPATH, unlike a RUNPATH, comes before a real driver on LD_LIBRARY_PATH.
   target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
   set_target_properties(${target} PROPERTIES LINKER_LANGUAGE CXX)

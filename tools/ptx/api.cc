@@ -233,6 +233,7 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
                              cudaStream_t stream) {
   if (machine_is("old-gpu")) return cudaErrorNoKernelImageForDevice;
   if (machine_is("new-gpu")) return cudaErrorUnsupportedPtxVersion;
+  if (stream == cudaStreamLegacy) stream = nullptr;
   const int device = device_in_use();
   if (stream != nullptr && stream->device != device) return cudaErrorInvalidResourceHandle;
   const Launch launch =
