@@ -1,6 +1,7 @@
 """Runs programs that ./dev ptx has linked with the stand-in for CUDA."""
 
 import os
+import re
 import subprocess
 
 from processes import ROOT
@@ -19,3 +20,9 @@ def run_tests(only, **settings):
         text=True,
         timeout=420,
     )
+
+
+def plant(ptx, pattern, replacement):
+    faulty, count = re.subn(pattern, replacement, ptx)
+    assert count > 0, f"the PTX no longer has {pattern}: plant this fault elsewhere"
+    return faulty

@@ -4,27 +4,10 @@ import re
 
 import pytest
 from instructions import UnknownInstructionError
-from stand_in import FOLDER, run_tests
+from stand_in import plant, run_tests
 from translate import compile_for_host, entries, translate
 
 GOLDEN = "*GoldenDigests.Hold/gpu"
-
-
-@pytest.fixture(scope="module")
-def ptx():
-    return (FOLDER / "shipped.ptx").read_text()
-
-
-@pytest.fixture(scope="module")
-def kernels(ptx):
-    compile_for_host(ptx, FOLDER / "shipped.so")
-    return FOLDER / "shipped.so"
-
-
-def plant(ptx, pattern, replacement):
-    faulty, count = re.subn(pattern, replacement, ptx)
-    assert count > 0, f"the PTX no longer has {pattern}: plant this fault elsewhere"
-    return faulty
 
 
 def test_the_gpu_tests_pass_and_launch_every_kernel(ptx, kernels):

@@ -1,21 +1,16 @@
 """What a user is told on a machine that cannot run the kernels, and that asking does no harm."""
 
 import re
-import shutil
 
 import pytest
 from stand_in import FOLDER, run_tests
 
-from processes import ROOT, run_code
+from processes import run_code
 
 
 @pytest.fixture(scope="module")
-def run_with_package(tmp_path_factory):
-    """Runs code with a copy of the package whose extension has the stand-in."""
-    package = tmp_path_factory.mktemp("site") / "shardinit"
-    shutil.copytree(ROOT / "python/shardinit", package, ignore=shutil.ignore_patterns("*.so"))
-    shutil.copy(FOLDER / "_core.so", package)
-    return lambda code, **more: run_code(code, PYTHONPATH=str(package.parent), **more)
+def run_with_package(site):
+    return lambda code, **more: run_code(code, PYTHONPATH=str(site), **more)
 
 
 REPORT = "import shardinit as si; print(si.info()['cuda_devices'], si.info()['cuda_problem'])"
@@ -66,3 +61,27 @@ def test_a_child_forked_after_info_can_use_cuda(run_with_package):
 )
 def test_a_fill_says_why_the_gpu_cannot_run_it(machine, advice):
     assert advice in run_tests("*RawWords*/gpu", machine=machine).stdout
+
+
+@pytest.mark.parametrize(
+    ("reason", "has_driver", "warns"),
+    [("no nvcc was found", True, True), ("no nvcc was found", False, False), ("", True, False)],
+)
+def test_a_build_that_fell_back_to_cpus_warns_where_there_is_a_driver(reason, has_driver, warns):
+    """The checkout's own extension, told that it has fallen back, and the stand-in as a driver."""
+    code = f"""
+        import ctypes, importlib, warnings
+        import shardinit as si
+
+        si._core.cuda_fallback_reason = {reason!r}
+        if {has_driver}:
+            ctypes.CDLL({str(FOLDER / "libcuda.so.1")!r})
+        else:
+            real = ctypes.CDLL
+            ctypes.CDLL = lambda name: real("/nowhere/" + name)
+        with warnings.catch_warnings(record=True) as caught:
+            importlib.reload(si)
+        print(*(f"{{each.category.__name__}}: {{each.message}}" for each in caught))
+    """
+    said = run_code(code).strip()
+    assert re.fullmatch("NoKernelsWarning: .*because no nvcc was found.*" if warns else "", said)

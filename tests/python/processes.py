@@ -1,9 +1,12 @@
 """Runs Python in child processes, for tests of imports, memory and several ranks."""
 
+import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -57,3 +60,27 @@ def peak_growth(action):
     before = memory_bytes("VmRSS")
     action()
     return memory_bytes("VmHWM") - before
+
+
+def copy_package(site):
+    """A copy of the package in the folder `site`, to be changed. Returns the copy's folder."""
+    return shutil.copytree(ROOT / "python/shardinit", site / "shardinit")
+
+
+def run_check(*arguments, **environment):
+    """The exit status and output of `shardinit check`, and rows by library, device and check."""
+    with tempfile.NamedTemporaryFile() as report:
+        child = subprocess.run(
+            [sys.executable, "-m", "shardinit", "check", "--json", report.name, *arguments],
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=420,
+        )
+        assert child.returncode in (0, 1) and "Traceback" not in child.stderr, child.stderr
+        results = json.load(report)["results"]
+    rows = {
+        (each["library"], each["device"], each["check"]): f"{each['verdict']}: {each['detail']}"
+        for each in results
+    }
+    return child.returncode, child.stdout, rows

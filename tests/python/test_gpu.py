@@ -1,4 +1,4 @@
-"""The GPU against the CPU, through JAX, PyTorch and CuPy.
+"""The GPU against the CPU, through JAX, PyTorch and CuPy: what `shardinit check` leaves out.
 
 gpu-check runs the tests with "pytorch" in their names apart from the rest.
 """
@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import golden
 import shardinit as si
 from bitwise import assert_same_bits
 from processes import ROOT, run_code, run_python
@@ -51,19 +50,6 @@ def test_info_has_either_devices_or_a_problem():
     assert (INFO["cuda_devices"] == 0) == bool(INFO["cuda_problem"])
 
 
-@needs_gpu
-@pytest.mark.parametrize("platform", ["cuda"])
-def test_golden_digests_hold_in_jax(jax, platform):
-    import shardinit.jax as sj
-
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices(platform)[0])
-    with jax.enable_x64():
-        for row in golden.ROWS:
-            tree = {golden.NAME: jax.ShapeDtypeStruct(golden.SHAPE, row.dtype, sharding=sharding)}
-            made = sj.materialize(tree, golden.ROOT_KEY, {"*": row.dist}, algorithm=row.algorithm)
-            assert golden.digest(made[golden.NAME]) == row.near, row
-
-
 @pytest.mark.parametrize("dtype", FLOAT8)
 def test_float8_in_jax_has_numpys_bytes(jax, platform, dtype):
     import shardinit.jax as sj
@@ -99,14 +85,6 @@ def test_a_shard_reads_its_origin_from_the_device(jax):
     call = jax.ffi.ffi_call(_ffi.FILL_SHARD, jax.ShapeDtypeStruct((4, 64), "float32"))
     shard = call(np.array([0, 5], "u4"), np.array([3, 9], "u4"), **spec.attributes())
     assert_same_bits(shard, si.generate(5, si.Normal(), shape, index=np.s_[36864:36868, 3:67]))
-
-
-@needs_gpu
-def test_golden_digests_hold_in_pytorch(torch):
-    for row in golden.ROWS:
-        tensor = torch.empty(golden.SHAPE, dtype=getattr(torch, row.dtype), device="cuda")
-        si.fill(tensor, golden.KEY, row.dist, algorithm=row.algorithm)
-        assert golden.digest(tensor) == row.near, row
 
 
 @needs_gpu

@@ -1,6 +1,7 @@
 """gpu-check gets one try on a borrowed machine, so no failure may cost it what it has found."""
 
 import importlib
+import tarfile
 
 import pytest
 
@@ -42,6 +43,14 @@ def test_the_table_so_far_survives_an_interruption(runner, tmp_path):
         runner.Runner(tmp_path, 400, lambda: speeds).run(steps)
     works, speed = (tmp_path / "table.txt").read_text().splitlines()
     assert works.endswith("fine") and speed.endswith("1.5")
+
+
+def test_the_archive_has_this_runs_results_and_nothing_else_of_the_folder(runner, tmp_path):
+    (tmp_path / "older.log").write_text("from another run")
+    runner.Runner(tmp_path, 400, list).run([shell_step(runner, "works", "echo fine")])
+    with tarfile.open(tmp_path / "gpu-check.tar.gz") as archive:
+        assert archive.getnames() == ["gpu-check/table.txt", "gpu-check/works.log"]
+        assert archive.extractfile("gpu-check/works.log").read() == b"fine\n"
 
 
 def test_a_step_past_the_deadline_fails_without_running(runner, tmp_path):

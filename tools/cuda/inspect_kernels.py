@@ -1,7 +1,8 @@
 """Checks the compiled CUDA kernels without a GPU, and counts their instructions for sm_90.
 
-    python tools/cuda/inspect_kernels.py build/release
+    python tools/cuda/inspect_kernels.py build/release [LIBRARY]
 
+LIBRARY is another build of the kernels, such as a wheel's extension.
 It needs cuobjdump and nvdisasm, from the toolkit or from NVIDIA's Python packages.
 """
 
@@ -78,8 +79,8 @@ def target_of(kernel: Kernel) -> int | str:
     return ""
 
 
-def main(build: Path) -> int:
-    library = build / "libshardinit.a"
+def main(build: Path, library: Path | None = None) -> int:
+    library = library or build / "libshardinit.a"
     faults = [f"inexact instruction {name}" for name in inexact_instructions(dump(library, "-ptx"))]
     usages = functions(dump(library, "-res-usage"))
     faults += [f"{name} spills" for name, usage in usages if spills(usage)]
@@ -101,4 +102,4 @@ def main(build: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(*map(Path, sys.argv[1:])))

@@ -11,14 +11,20 @@ unset PYTHONDONTWRITEBYTECODE
 system_packages() {
   local missing=() package sudo=()
   if ! command -v dpkg-query >/dev/null; then
-    echo "This is not Debian or Ubuntu, so have the equivalents of these installed: $*" >&2
+    echo "This is not Debian or Ubuntu, so these are not installed for you: $*" >&2
     return
   fi
   for package; do
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
   done
   ((${#missing[@]})) || return 0
-  ((EUID == 0)) || sudo=(sudo)
+  if ((EUID != 0)); then
+    sudo=(sudo)
+    if ! sudo true; then
+      echo "Going on without root, and so without: ${missing[*]}" >&2
+      return
+    fi
+  fi
   echo "Installing ${missing[*]}"
   "${sudo[@]}" apt-get update -qq
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y "${missing[@]}" >/dev/null
@@ -42,6 +48,9 @@ EOF
 # python_environment GROUP...: activates .venv, with these dependency groups of pyproject.toml.
 python_environment() {
   system_packages "${BUILD_PACKAGES[@]}"
+  if command -v ccache >/dev/null; then
+    export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
+  fi
   if [[ ! -x .venv/bin/uv ]]; then
     find_python 11 &>/dev/null || system_packages python3-dev python3-venv
     local python
@@ -59,8 +68,7 @@ python_environment() {
 
 # configure NAME [CMAKE OPTIONS]
 configure() {
-  cmake -S . -B "build/$1" -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
-    -DSHARDINIT_WERROR="${CI:-OFF}" "${@:2}"
+  cmake -S . -B "build/$1" -G Ninja --log-level=NOTICE -DSHARDINIT_WERROR="${CI:-OFF}" "${@:2}"
 }
 
 configure_release() {
@@ -74,6 +82,19 @@ build_release() {
   cmake --build build/release --target "${@:-all}"
   find "$PWD/build/release/python" -maxdepth 1 -name '_core.*.so' -exec ln -sf {} python/shardinit/ \;
   echo "$PWD/python" >"$(python -c 'import site; print(site.getsitepackages()[0])')/shardinit.pth"
+}
+
+# conda_environment DIR PACKAGE...: installs from conda-forge, which needs no root.
+conda_environment() {
+  if ! command -v micromamba >/dev/null; then
+    echo "This command needs micromamba on PATH: see https://mamba.readthedocs.io" >&2
+    return 1
+  fi
+  local wanted="${*:2}"
+  [[ ! -f $1/wanted || $(<"$1/wanted") != "$wanted" ]] || return 0
+  echo "Installing $wanted"
+  micromamba create --quiet --yes --prefix "$PWD/$1" --override-channels --channel conda-forge "${@:2}"
+  echo "$wanted" >"$1/wanted"
 }
 
 # packaged_cuda_tool NAME [ARGS]: runs a program of the dependency group cuda-tools.

@@ -1,5 +1,6 @@
 """The steps that compare the GPU's bits with the CPU's."""
 
+import json
 import re
 import shutil
 import sys
@@ -7,6 +8,7 @@ import sys
 import building
 from machine import capabilities, need_gpu
 from runner import Shell, SkippedError
+from speed import Speeds
 
 
 def _gtest(only: str, shell: Shell, *wrapper: str) -> str:
@@ -34,6 +36,19 @@ def sanitizer(shell: Shell) -> str:
 
 def thread_body(shell: Shell) -> str:
     return _gtest("Cuda*", shell)
+
+
+def package(speeds: Speeds, shell: Shell) -> str:
+    """The check that users run. Here a GPU that it leaves unchecked is a failure."""
+    building.install_package(shell)
+    report = building.WORK / "check.json"
+    output = shell.run(sys.executable, "-m", "shardinit", "check", "--json", report)
+    findings = json.loads(report.read_text())
+    speeds.keep_from_check(findings["speeds"])
+    verdicts = {each["verdict"] for each in findings["results"] if each["device"] == "cuda:0"}
+    if capabilities() and "ok" not in verdicts:
+        raise RuntimeError(findings["info"]["cuda_problem"] or "no framework can use the GPU")
+    return output.strip().splitlines()[-1]
 
 
 def python(only: str, shell: Shell) -> str:

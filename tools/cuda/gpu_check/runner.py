@@ -5,11 +5,14 @@ import os
 import re
 import signal
 import subprocess
+import tarfile
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+ARCHIVE = "gpu-check.tar.gz"
 
 
 class SkippedError(Exception):
@@ -73,7 +76,8 @@ class Row(NamedTuple):
 
 
 class Runner:
-    """Writes a log for each step into `folder`, and `table.txt` anew after each."""
+    """Writes a log for each step into `folder`, and after each, `table.txt` and an archive of
+    them all."""
 
     def __init__(self, folder: Path, seconds: float, more_rows: Callable[[], list[Row]]) -> None:
         self.folder = folder
@@ -86,15 +90,24 @@ class Runner:
         rows, table = [], ""
         for step in steps:
             rows.append(self.attempt(step))
-            lines = (f"{a:56}{b:9}{c}\n" for a, b, c in [*rows, *self.more_rows()])
+            lines = (f"{a:55} {b:9}{c}\n" for a, b, c in [*rows, *self.more_rows()])
             table = "".join(lines)
             (self.folder / "table.txt").write_text(table)
-        print(f"\n{table}\nThis table and the logs are in {self.folder}")
+            self.pack([self.folder / "table.txt", *(self.log_of(row.name) for row in rows)])
+        print(f"\n{table}\nThis table and the logs are in {self.folder}, and in {ARCHIVE} there.")
         return all(row.verdict != "FAILED" for row in rows)
+
+    def log_of(self, name: str) -> Path:
+        return self.folder / (re.sub(r"\W+", "_", name) + ".log")
+
+    def pack(self, files: Iterable[Path]) -> None:
+        with tarfile.open(self.folder / ARCHIVE, "w:gz") as archive:
+            for file in files:
+                archive.add(file, f"gpu-check/{file.name}")
 
     def attempt(self, step: Step) -> Row:
         print(f"== {step.name}", flush=True)
-        log = self.folder / (re.sub(r"\W+", "_", step.name) + ".log")
+        log = self.log_of(step.name)
         log.write_text("")
         start = time.monotonic()
         try:

@@ -1,13 +1,12 @@
 """The steps that time the GPU, and the targets for their results."""
 
-import importlib.util
-import json
 import statistics
 import sys
+from typing import Any
 
 import building
-from machine import capabilities, need_gpu
-from runner import Row, Shell, SkippedError
+from machine import need_gpu
+from runner import Row, Shell
 
 sys.path.append(str(building.ROOT / "bench"))
 import suites
@@ -18,10 +17,10 @@ TARGETS = [
     ("philox/truncated", "memset/zero", 0.9),
     ("philox/uniform", "curand/uniform", 1.0),
     ("philox/normal", "curand/normal", 1.0),
-    ("sj_philox/truncated", "jax_threefry2x32/truncated", 2.0),
-    ("sj_threefry/uniform", "jax_threefry2x32/uniform", 1.0),
-    ("sj_threefry/normal", "jax_threefry2x32/normal", 1.0),
-    ("sj_threefry/truncated", "jax_threefry2x32/truncated", 1.0),
+    ("jax: shardinit philox/truncated", "jax: jax.random, threefry2x32/truncated", 2.0),
+    ("jax: shardinit threefry/uniform", "jax: jax.random, threefry2x32/uniform", 1.0),
+    ("jax: shardinit threefry/normal", "jax: jax.random, threefry2x32/normal", 1.0),
+    ("jax: shardinit threefry/truncated", "jax: jax.random, threefry2x32/truncated", 1.0),
 ]
 
 # A filter for the cases of gpu_bench that have targets, and their peers.
@@ -35,23 +34,16 @@ class Speeds:
     def kernels(self, only: str, shell: Shell) -> str:
         need_gpu()
         program = building.benchmark(shell)
-        return self.keep(suites.google_benchmark(program, 5, only, timeout=shell.seconds_left()))
-
-    def framework(self, name: str, shell: Shell) -> str:
-        if importlib.util.find_spec(name) is None:
-            raise SkippedError(f"{name} is not installed")
-        building.install_package(shell)
-        script = building.ROOT / "bench/gpu_frameworks.py"
-        output = shell.run(sys.executable, script, name, "cuda" if capabilities() else "cpu")
-        # The frameworks may log after the script's last line.
-        samples = json.loads(next(line for line in output.splitlines() if line.startswith('{"')))
-        return (
-            self.keep(samples) if capabilities() else f"{len(samples)} cases rehearsed on the CPU"
-        )
-
-    def keep(self, samples: dict[str, list[float]]) -> str:
+        samples = suites.google_benchmark(program, 5, only, timeout=shell.seconds_left())
         self.rates |= {case: statistics.median(each) for case, each in samples.items()}
         return f"{len(samples)} cases"
+
+    def keep_from_check(self, speeds: list[dict[str, Any]]) -> None:
+        """Takes the first GPU's speeds from the JSON of `shardinit check`."""
+        for each in speeds:
+            if each["device"] == "cuda:0":
+                case = f"{each['library']}: {each['contender']}/{each['work']}"
+                self.rates[case] = each["elements_per_ns"]
 
     def rows(self) -> list[Row]:
         """Each speed so far, and each target that they decide."""

@@ -1,0 +1,1 @@
+"""`shardinit check`: proves an installation on the machine where it is."""
