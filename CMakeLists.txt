@@ -8,14 +8,8 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/shardinit
 project(shardinit VERSION ${version} LANGUAGES NONE
         DESCRIPTION "Random weights written straight into each shard")
 
-# A parent project's BUILD_SHARED_LIBS is not followed: its programs may count on a static library.
-set(shared_by_default OFF)
-if(PROJECT_IS_TOP_LEVEL AND BUILD_SHARED_LIBS)
-  set(shared_by_default ON)
-endif()
-
 set(SHARDINIT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO where nvcc is found")
-option(SHARDINIT_SHARED "Make shardinit::shardinit a shared library" ${shared_by_default})
+option(SHARDINIT_SHARED "Make shardinit::shardinit a shared library" OFF)
 option(SHARDINIT_DOWNLOAD "Download the libraries that the system lacks" ON)
 option(SHARDINIT_TESTS "Build the tests and examples" OFF)
 option(SHARDINIT_BENCHMARKS "Build the benchmarks" OFF)

@@ -33,9 +33,9 @@ macro(shardinit_require found what package)
   endif()
 endmacro()
 
-# For a library that FetchContent knows as `name`. A local copy needs no leave to download.
+# For a library that has a release above. A local copy needs no leave to download.
 macro(shardinit_require_or_download found what package name)
-  string(TOUPPER FETCHCONTENT_SOURCE_DIR_${name} local_copy)
+  string(TOUPPER FETCHCONTENT_SOURCE_DIR_SHARDINIT_${name} local_copy)
   if(${local_copy} OR (SHARDINIT_DOWNLOAD AND NOT ${found}))
     list(APPEND downloads ${name})
     set(${name}_package ${package})
@@ -44,19 +44,20 @@ macro(shardinit_require_or_download found what package name)
   endif()
 endmacro()
 
-# Sets <name>_SOURCE_DIR. The other arguments go to FetchContent_Declare.
+# Sets <name>_SOURCE_DIR. The other arguments go to FetchContent_Declare. The prefix keeps our
+# declaration from taking the place of a parent project's own.
 function(shardinit_download name)
   list(GET ${name}_release 0 url)
   list(GET ${name}_release 1 sha256)
-  string(TOUPPER FETCHCONTENT_SOURCE_DIR_${name} local_copy)
+  string(TOUPPER FETCHCONTENT_SOURCE_DIR_SHARDINIT_${name} local_copy)
   if(NOT ${local_copy})
     message(NOTICE "shardinit: ${name} is not installed, so it comes from ${url}. Without a network, "
                    "install it (${${name}_package} on Debian), or unpack that archive and pass "
                    "-D${local_copy}=<its folder>.")
   endif()
-  FetchContent_Declare(${name} URL ${url} URL_HASH SHA256=${sha256} ${ARGN})
-  FetchContent_MakeAvailable(${name})
-  set(${name}_SOURCE_DIR ${${name}_SOURCE_DIR} PARENT_SCOPE)
+  FetchContent_Declare(shardinit_${name} URL ${url} URL_HASH SHA256=${sha256} ${ARGN})
+  FetchContent_MakeAvailable(shardinit_${name})
+  set(${name}_SOURCE_DIR ${shardinit_${name}_SOURCE_DIR} PARENT_SCOPE)
 endfunction()
 
 check_language(CXX)

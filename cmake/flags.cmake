@@ -19,6 +19,8 @@ function(shardinit_configure target)
   else()
     set_target_properties(${target} PROPERTIES CUDA_STANDARD 20)
   endif()
+  # Linked with fast math, a library would flush subnormals in every program that loads it.
+  target_link_options(${target} PRIVATE $<HOST_LINK:-fno-fast-math>)
   if(SHARDINIT_WERROR)
     list(APPEND host -Werror)
     list(APPEND device --Werror=all-warnings)

@@ -10,9 +10,8 @@ namespace shardinit::cuda {
 /// The error of a build without the kernels.
 inline constexpr const char* kBuildAdvice =
     "this build of shardinit has no CUDA kernels: install a wheel that has them, or put the nvcc "
-    "of "
-    "CUDA 12 or later on PATH and build again with -DSHARDINIT_CUDA=ON (for pip: --no-cache-dir -C "
-    "cmake.define.SHARDINIT_CUDA=ON)";
+    "of CUDA 12 or later on PATH and build again with -DSHARDINIT_CUDA=ON (for pip: --no-cache-dir "
+    "-C cmake.define.SHARDINIT_CUDA=ON)";
 
 void launch(BoundPlan bound, Stream stream);
 

@@ -36,3 +36,5 @@ shardinit_export_only(_core PyInit__core)
 set_target_properties(_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 
 install(TARGETS _core LIBRARY DESTINATION shardinit)
+# A checkout has a link to this file, which a zip archive of the sources does not keep.
+install(FILES ${PROJECT_SOURCE_DIR}/tests/golden.txt DESTINATION shardinit/_check)

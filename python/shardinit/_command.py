@@ -49,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
+    if missing := [name for name in options.only or () if not run.is_installed(name)]:
+        parser.error(f"--only names {', '.join(missing)}, which this Python does not have")
     try:
         machine = shardinit.info()
         if options.json:

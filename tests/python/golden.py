@@ -6,8 +6,6 @@ from shardinit._check.golden import KEY, NAME, ROOT_KEY, ROWS, SHAPE
 
 __all__ = ["KEY", "NAME", "ROOT_KEY", "ROWS", "SHAPE", "digest"]
 
-assert len(ROWS) > 100
-
 
 def digest(array):
     return golden.digest(as_numpy(array).tobytes())

@@ -96,9 +96,11 @@ def test_a_missing_library_is_fetched_from_a_pinned_archive(tmp_path):
     status, errors = configure_without_libraries(tmp_path, provider)
     assert status == 0, errors
     for name in ("highway", "random123"):
-        pinned = rf"fetching {name}: \S*URL;https://\S*/{name}/\S*;URL_HASH;SHA256=[0-9a-f]{{64}}"
+        pinned = rf"fetching shardinit_{name}: \S*URL;https://\S*/{name}/\S*;URL_HASH;SHA256=[0-9a-f]{{64}}"
         assert re.search(pinned, errors)
-        assert f"-isystem /fetched/{name}" in compile_commands(tmp_path)["vector_kernels.cc"]
+        assert (
+            f"-isystem /fetched/shardinit_{name}" in compile_commands(tmp_path)["vector_kernels.cc"]
+        )
 
 
 def test_local_copies_serve_without_downloads(tmp_path):
@@ -115,8 +117,8 @@ def test_local_copies_serve_without_downloads(tmp_path):
     status, errors = configure_without_libraries(
         tmp_path,
         "-DSHARDINIT_DOWNLOAD=OFF",
-        f"-DFETCHCONTENT_SOURCE_DIR_HIGHWAY={tmp_path}/highway",
-        f"-DFETCHCONTENT_SOURCE_DIR_RANDOM123={tmp_path}/random123",
+        f"-DFETCHCONTENT_SOURCE_DIR_SHARDINIT_HIGHWAY={tmp_path}/highway",
+        f"-DFETCHCONTENT_SOURCE_DIR_SHARDINIT_RANDOM123={tmp_path}/random123",
     )
     assert (status, errors) == (0, "")
     command = compile_commands(tmp_path)["vector_kernels.cc"]
@@ -137,13 +139,13 @@ def fake_nvcc(folder, version):
 
 
 @pytest.mark.parametrize(
-    ("version", "reason"), [("11.8", "is 11.8, and 12 or later"), ("12.4", "cannot compile")]
+    ("version", "reason"), [("11.8", "CUDA 11.8, and 12 or later"), ("12.4", "cannot compile")]
 )
 def test_an_unusable_toolkit_is_a_warning_under_auto_and_an_error_under_on(
     tmp_path, version, reason
 ):
     named = {"CUDACXX": str(fake_nvcc(tmp_path, version))}
-    status, errors = configure(tmp_path, **named)
+    status, errors = configure(tmp_path, "-DSHARDINIT_CUDA=", **named)
     assert status == 0
     assert "CMake Warning" in errors and "for CPUs alone" in errors and reason in errors
     assert "absent.cc" in compile_commands(tmp_path)
@@ -160,6 +162,24 @@ def test_the_usual_folder_serves_where_the_path_has_only_an_old_toolkit(tmp_path
     only_path = "-DCMAKE_IGNORE_PATH=/usr/local/bin"
     assert configure(tmp_path, only_path, PATH=path, CUDA_HOME="", CUDA_PATH="") == (0, "")
     assert "/usr/local/cuda/bin/nvcc" in compile_commands(tmp_path)["launch.cu"]
+
+    def architectures():
+        return set(re.findall(r"sm_(\d+)", compile_commands(tmp_path)["launch.cu"]))
+
+    assert {"80", "90"} <= architectures()
+    assert configure(tmp_path, "-DCMAKE_CUDA_ARCHITECTURES=89") == (0, "")
+    assert architectures() == {"89"}
+
+
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs the CUDA Toolkit")
+def test_nvcc_gets_the_chosen_compiler_where_the_default_one_fails(tmp_path):
+    chosen = tmp_path / "new/g++"
+    chosen.parent.mkdir()
+    chosen.symlink_to(shutil.which("g++"))
+    (tmp_path / "gcc").symlink_to("/bin/false")
+    path = os.pathsep.join([str(tmp_path), *os.get_exec_path()])
+    assert configure(tmp_path, PATH=path, CXX=str(chosen)) == (0, "")
+    assert f"-ccbin={chosen}" in compile_commands(tmp_path)["launch.cu"]
 
 
 def exported(library):

@@ -1,6 +1,7 @@
 """`shardinit check` on the CPU. tests/ptx has its GPU half."""
 
 import re
+import sys
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import golden
 from processes import copy_package, run_check
 from shardinit import _command
-from shardinit._check import with_jax, with_torch
+from shardinit._check import with_jax, with_numpy, with_torch, worker
 
 UNTIMED = ("--timed-elements", "0")
 DIGESTS = "formulas and dtypes"
@@ -22,6 +23,10 @@ def test_it_checks_and_times_every_library_whatever_jaxs_settings():
         JAX_DEFAULT_PRNG_IMPL="rbg",
         JAX_THREEFRY_PARTITIONABLE="0",
         JAX_ENABLE_X64="1",
+        JAX_DISABLE_JIT="1",
+        JAX_TRANSFER_GUARD="disallow",
+        JAX_DEBUG_INFS="1",
+        JAX_DEBUG_KEY_REUSE="1",
     )
     assert status == 0, output
     count = len(golden.ROWS)
@@ -69,6 +74,30 @@ def test_a_broken_library_fails_and_spares_the_others(tmp_path, source, words):
     assert rows["numpy", "cpu", DIGESTS].startswith("ok")
 
 
+def test_an_error_while_timing_fails_only_if_it_is_ours():
+    def fail():
+        raise RuntimeError("illegal address")
+
+    def verdicts(failing):
+        library = with_numpy.Checker()
+        contenders = library.contenders("cpu", 8) | {failing: fail}
+        library.contenders = lambda device, elements: contenders
+        found = worker._time("numpy", library, "cpu", 8)
+        return [each.verdict for each in found if isinstance(each, worker.Result)]
+
+    assert verdicts(("shardinit philox", "normal")) == ["FAILED"]
+    assert verdicts(("numpy.random", "normal")) == verdicts(("zeroing", "zero")) == ["skipped"]
+
+
+def test_one_jax_program_serves_several_devices():
+    with jax.enable_x64():
+        made = with_jax._run_on_each(tuple(jax.devices("cpu")[:2]), with_jax._draw_golden_rows)
+    digests = [
+        [golden.digest(np.frombuffer(data, "u1")) for data in each] for each in made.values()
+    ]
+    assert digests == [[row.near for row in golden.ROWS]] * 2
+
+
 def test_a_library_that_hangs_fails(tmp_path, monkeypatch, capsys):
     (tmp_path / "cupy.py").write_text("import time; time.sleep(400)")
     monkeypatch.syspath_prepend(tmp_path)
@@ -81,11 +110,13 @@ def test_a_library_that_hangs_fails(tmp_path, monkeypatch, capsys):
     ("arguments", "words"),
     [
         (["--only", "tensorflow"], "invalid choice"),
+        (["--only", "cupy"], "which this Python does not have"),
         (["--timed-elements", "-1"], "not a whole number"),
         (["--json", "/no/such/folder/report.json"], "No such file"),
     ],
 )
-def test_a_bad_argument_is_refused_before_any_work(arguments, words, capsys):
+def test_a_bad_argument_is_refused_before_any_work(arguments, words, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(SystemExit, match="2"):
         _command.main(["check", *arguments])
     printed = capsys.readouterr()

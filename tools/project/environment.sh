@@ -20,8 +20,9 @@ system_packages() {
   ((${#missing[@]})) || return 0
   if ((EUID != 0)); then
     sudo=(sudo)
-    if ! sudo true; then
-      echo "Going on without root, and so without: ${missing[*]}" >&2
+    # Asking for a password would only annoy, or report, a user who may not use sudo.
+    if ! sudo -n true 2>/dev/null && [[ ! " $(id -nG) " =~ \ (sudo|wheel|admin)\  ]]; then
+      echo "Going on without root, and so without: apt-get install ${missing[*]}" >&2
       return
     fi
   fi

@@ -36,6 +36,10 @@ def _parse(line: str) -> Row:
 _LINES = resources.files(__package__).joinpath("golden.txt").read_text("utf-8").splitlines()
 ROWS = [_parse(line) for line in _LINES if not line.startswith("#")]
 
+_ROWS_OF_VERSION_2 = 164  # Lines are only ever added.
+if len(ROWS) < _ROWS_OF_VERSION_2:
+    raise ImportError(f"golden.txt has only {len(ROWS)} digests: install shardinit again")
+
 
 @functools.cache  # Every device should give the same bytes, and this loop is slow.
 def digest(data: bytes) -> str:

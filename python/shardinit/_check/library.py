@@ -20,6 +20,9 @@ DISTRIBUTIONS: dict[str, si.Distribution] = {
 Check = Callable[[], str]
 """Raises, or says what it has compared."""
 
+ZEROING = "zeroing", "zero"
+OURS: dict[si.Algorithm, str] = {algorithm: f"shardinit {algorithm}" for algorithm in ALGORITHMS}
+
 Contenders = dict[tuple[str, str], Callable[[], object]]
 """By who draws and which distribution, a function that writes the timed array once."""
 
@@ -118,7 +121,7 @@ class InPlaceLibrary(Library):
 
     def our_contenders(self, array: Any) -> Contenders:
         return {
-            (f"shardinit {algorithm}", work): functools.partial(
+            (OURS[algorithm], work): functools.partial(
                 si.fill, array, golden.KEY, dist, algorithm=algorithm
             )
             for algorithm in ALGORITHMS

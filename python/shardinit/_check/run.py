@@ -42,22 +42,25 @@ def _check_library(name: str, timed_elements: int | None, findings: Findings) ->
 
 
 def _unchecked_gpus(machine: Info, findings: Findings) -> list[Result]:
-    if machine["cuda_problem"] and has_gpu_driver():
-        return [Result("", "cuda", ANY_CHECK, Verdict.SKIPPED, machine["cuda_problem"])]
     reached = {result.device for result in findings.results}
-    reason = "no library reached it; that takes a PyTorch, JAX or CuPy that is built for CUDA"
+    if machine["cuda_problem"] and has_gpu_driver() and gpu(0) not in reached:
+        return [Result("", "cuda", ANY_CHECK, Verdict.SKIPPED, machine["cuda_problem"])]
+    reason = "no library got as far as this GPU; that takes PyTorch, JAX or CuPy, built for CUDA"
     gpus = map(gpu, range(machine["cuda_devices"]))
     return [
         Result("", each, ANY_CHECK, Verdict.SKIPPED, reason) for each in gpus if each not in reached
     ]
 
 
+def is_installed(name: str) -> bool:
+    return importlib.util.find_spec(name) is not None
+
+
 def check(machine: Info, only: Sequence[str] | None, timed_elements: int | None) -> Findings:
     """`only` names the libraries, by default all that are installed."""
     findings = Findings()
     for name in LIBRARIES:
-        is_wanted = name in only if only else importlib.util.find_spec(name) is not None
-        if is_wanted:
+        if name in (only or LIBRARIES) and is_installed(name):
             _check_library(name, timed_elements, findings)
     findings.results += _unchecked_gpus(machine, findings)
     return findings

@@ -5,7 +5,7 @@ from typing import Any
 import cupy
 
 from shardinit._check import golden
-from shardinit._check.library import Contenders, InPlaceLibrary, gpu
+from shardinit._check.library import ZEROING, Contenders, InPlaceLibrary, gpu
 
 _DTYPES = ("float16", "float32", "float64", "uint32")  # Those that every CuPy has.
 
@@ -36,7 +36,7 @@ class Checker(InPlaceLibrary):
     def contenders(self, device: str, elements: int) -> Contenders:
         array = self.zeros(device, (elements,), "float32")
         return {
-            ("zeroing", "zero"): lambda: array.fill(0),
+            ZEROING: lambda: array.fill(0),
             **self.our_contenders(array),
             ("cupy.random", "uniform"): lambda: cupy.random.random(elements, "float32"),
             ("cupy.random", "normal"): lambda: cupy.random.standard_normal(elements, "float32"),

@@ -14,6 +14,8 @@ from shardinit._check import golden
 from shardinit._check.library import (
     ALGORITHMS,
     CPU,
+    OURS,
+    ZEROING,
     Check,
     Contenders,
     Library,
@@ -25,6 +27,15 @@ from shardinit.jax._fill_spec import FillSpec
 from shardinit.jax._filling import Filling
 
 MODEL_DIGEST = "5ee65f38233709c6"
+
+# JAX's defaults. A user's aids to debugging would fail the checks, for no fault of the kernels.
+_SETTINGS = {
+    "jax_threefry_partitionable": True,
+    "jax_disable_jit": False,
+    "jax_transfer_guard": "allow",
+    "jax_debug_infs": False,
+    "jax_debug_key_reuse": False,
+}
 
 
 def init_model(key: jax.Array) -> list[jax.Array]:
@@ -83,6 +94,8 @@ class Checker(Library):
     version = jax.__version__
 
     def __init__(self) -> None:
+        for name, value in _SETTINGS.items():
+            jax.config.update(name, value)
         jax.devices()  # Raises if JAX cannot start. Below, an error means a platform is absent.
         self._devices: dict[str, Any] = {}
         with contextlib.suppress(RuntimeError):
@@ -90,7 +103,6 @@ class Checker(Library):
         with contextlib.suppress(RuntimeError):
             gpus = jax.local_devices(backend="cuda")
             self._devices |= {gpu(each.local_hardware_id): each for each in gpus}
-        jax.config.update("jax_threefry_partitionable", True)  # As the digest's model had it.
         self._accelerated = sj.accelerate(init_model, strict=True)
 
     def devices(self) -> dict[str, str]:
@@ -126,10 +138,10 @@ class Checker(Library):
             key = jax.device_put(jax.random.key(0, impl=impl), sharding)
             return functools.partial(jax.jit(draw, out_shardings=sharding), key)
 
-        found = {("zeroing", "zero"): compiled(lambda _: jnp.zeros(elements, jnp.float32))}
+        found = {ZEROING: compiled(lambda _: jnp.zeros(elements, jnp.float32))}
         for algorithm in ALGORITHMS:
             for work, draw in _samplers(sj, elements, algorithm=algorithm).items():
-                found[f"shardinit {algorithm}", work] = compiled(draw)
+                found[OURS[algorithm], work] = compiled(draw)
         for impl in ("threefry2x32", "rbg"):
             for work, draw in _samplers(jax.random, elements).items():
                 found[f"jax.random, {impl}", work] = compiled(draw, impl)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shardinit._check.library import CPU, Contenders, InPlaceLibrary
+from shardinit._check.library import CPU, ZEROING, Contenders, InPlaceLibrary
 
 
 class Checker(InPlaceLibrary):
@@ -23,7 +23,7 @@ class Checker(InPlaceLibrary):
         array, generator = np.empty(elements, np.float32), np.random.default_rng(0)
         return {
             # Filling bytes is a memset, which filling floats is not.
-            ("zeroing", "zero"): lambda: array.view(np.uint8).fill(0),
+            ZEROING: lambda: array.view(np.uint8).fill(0),
             **self.our_contenders(array),
             ("numpy.random", "uniform"): lambda: generator.random(dtype=np.float32, out=array),
             ("numpy.random", "normal"): lambda: generator.standard_normal(

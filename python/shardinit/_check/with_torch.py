@@ -8,7 +8,15 @@ from torch import nn
 
 import shardinit.torch as st
 from shardinit._check import golden
-from shardinit._check.library import CPU, Check, Contenders, InPlaceLibrary, compare_digests, gpu
+from shardinit._check.library import (
+    CPU,
+    ZEROING,
+    Check,
+    Contenders,
+    InPlaceLibrary,
+    compare_digests,
+    gpu,
+)
 
 MODEL_DIGESTS = {torch.float32: "7d8f4d5c338e00e8", torch.bfloat16: "e31ae9118ae41f75"}
 
@@ -31,7 +39,8 @@ class Checker(InPlaceLibrary):
     version = str(torch.__version__)
 
     def devices(self) -> dict[str, str]:
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        has_cuda = torch.version.cuda and torch.cuda.is_available()  # ROCm calls itself CUDA too.
+        count = torch.cuda.device_count() if has_cuda else 0
         return {CPU: ""} | {gpu(i): torch.cuda.get_device_name(i) for i in range(count)}
 
     def zeros(self, device: str, shape: tuple[int, ...], dtype: str) -> Any:
@@ -58,7 +67,7 @@ class Checker(InPlaceLibrary):
     def contenders(self, device: str, elements: int) -> Contenders:
         tensor = self.zeros(device, (elements,), "float32")
         return {
-            ("zeroing", "zero"): tensor.zero_,
+            ZEROING: tensor.zero_,
             **self.our_contenders(tensor),
             ("torch.nn.init", "uniform"): lambda: nn.init.uniform_(tensor),
             ("torch.nn.init", "normal"): lambda: nn.init.normal_(tensor),

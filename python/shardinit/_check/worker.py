@@ -5,12 +5,12 @@ import importlib
 import os
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from shardinit._check.findings import MismatchError, Result, Speed, Verdict
-from shardinit._check.library import CPU, Library
+from shardinit._check.library import CPU, OURS, ZEROING, Library
 
 # Both are larger than most caches. A GPU is called several times for each wait.
 _TIMED_ELEMENTS_ON_CPU = 2**23
@@ -35,22 +35,38 @@ def _describe(error: Exception) -> str:
     return " ".join(text.split())
 
 
-def _time(name: str, library: Library, device: str, elements: int | None) -> list[Speed]:
+def _rate(library: Library, device: str, write: Callable[[], object], elements: int) -> float:
+    calls = 1 if device == CPU else _CALLS_ON_GPU
+    start = time.perf_counter_ns()
+    for _ in range(calls - 1):
+        write()
+    library.wait(device, write())
+    return calls * elements / (time.perf_counter_ns() - start)
+
+
+def _time(name: str, library: Library, device: str, elements: int | None) -> Iterator[Message]:
     """The contenders take turns, so that the machine's noise falls on all of them alike."""
     if elements is None:
         elements = _TIMED_ELEMENTS_ON_CPU if device == CPU else _TIMED_ELEMENTS_ON_GPU
-    calls = 1 if device == CPU else _CALLS_ON_GPU
-    contenders = library.contenders(device, elements)
+    try:
+        contenders = library.contenders(device, elements)
+        _rate(library, device, contenders[ZEROING], elements)
+    except Exception as error:  # A GPU that another job has filled is no fault of ours.
+        yield Result(name, device, "timing", Verdict.SKIPPED, _describe(error))
+        return
+
     rates: dict[tuple[str, str], list[float]] = {case: [] for case in contenders}
     for _ in range(1 + _ROUNDS):
-        for case, write in contenders.items():
-            start = time.perf_counter_ns()
-            for _ in range(calls - 1):
-                write()
-            library.wait(device, write())
-            rates[case].append(calls * elements / (time.perf_counter_ns() - start))
-    # The first round compiles, and touches the memory.
-    return [Speed(name, device, *case, statistics.median(rates[case][1:])) for case in rates]
+        for who, work in list(rates):
+            try:
+                rates[who, work].append(_rate(library, device, contenders[who, work], elements))
+            except Exception as error:
+                verdict = Verdict.FAILED if who in OURS.values() else Verdict.SKIPPED
+                yield Result(name, device, "timing", verdict, f"{who} {work}: {_describe(error)}")
+                del rates[who, work]
+    for case, found in rates.items():
+        # The first round compiles, and touches the memory.
+        yield Speed(name, device, *case, statistics.median(found[1:]))
 
 
 def _messages(name: str, timed_elements: int | None) -> Iterator[Message]:
@@ -81,10 +97,7 @@ def _messages(name: str, timed_elements: int | None) -> Iterator[Message]:
     first_of_model = {model: device for device, model in reversed(devices.items())}
     for device in sorted(set(first_of_model.values()) - failed):
         yield Starting(device, "timing")
-        try:
-            yield from _time(name, library, device, timed_elements)
-        except Exception as error:  # A GPU that another job has filled is no fault of ours.
-            yield Result(name, device, "timing", Verdict.SKIPPED, _describe(error))
+        yield from _time(name, library, device, timed_elements)
 
 
 def work(name: str, timed_elements: int | None, parent: Connection) -> None:

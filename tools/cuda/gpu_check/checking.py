@@ -42,12 +42,18 @@ def package(speeds: Speeds, shell: Shell) -> str:
     """The check that users run. Here a GPU that it leaves unchecked is a failure."""
     building.install_package(shell)
     report = building.WORK / "check.json"
-    output = shell.run(sys.executable, "-m", "shardinit", "check", "--json", report)
+    report.unlink(missing_ok=True)
+    try:
+        output = shell.run(sys.executable, "-m", "shardinit", "check", "--json", report)
+    finally:
+        # One mismatch must not cost the other libraries' timings.
+        if report.exists() and report.stat().st_size:
+            speeds.keep_from_check(json.loads(report.read_text())["speeds"])
     findings = json.loads(report.read_text())
-    speeds.keep_from_check(findings["speeds"])
-    verdicts = {each["verdict"] for each in findings["results"] if each["device"] == "cuda:0"}
-    if capabilities() and "ok" not in verdicts:
-        raise RuntimeError(findings["info"]["cuda_problem"] or "no framework can use the GPU")
+    checked = {each["device"] for each in findings["results"] if each["verdict"] == "ok"}
+    gpus = {f"cuda:{i}" for i in range(findings["info"]["cuda_devices"])}
+    if capabilities() and not (gpus and gpus <= checked):
+        raise RuntimeError(findings["info"]["cuda_problem"] or "no framework can use every GPU")
     return output.strip().splitlines()[-1]
 
 

@@ -60,3 +60,5 @@ def check(work: Path) -> None:
     options = ("-DCMAKE_BUILD_TYPE=Debug", "-DBUILD_SHARED_LIBS=ON", "-DSHARDINIT_CUDA=OFF")
     line = f"add_subdirectory({work}/source shardinit)"
     run_consumer(build_with_cmake(work, "includes", line, *options), is_shared=False)
+    one_architecture = "-DCMAKE_CUDA_ARCHITECTURES=90"
+    run_consumer(build_with_cmake(work, "includes-cuda", line, one_architecture), is_shared=False)
