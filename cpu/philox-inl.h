@@ -72,10 +72,13 @@ class Philox {
   static constexpr std::int64_t kWordsInChain = kCounterVectors * kQuadLanes * detail::kQuad;
   static constexpr std::int64_t kChains = kStep / kWordsInChain;
 
+  /// On AVX-512 the last round is part of storing the words.
+  static constexpr int kPlainRounds = HWY_TARGET == HWY_AVX3 ? kRounds - 1 : kRounds;
+
   template <int kRoundsDone>
   SHARDINIT_PORTABLE void finish(Blocks (&chains)[kChains], std::uint32_t* words) const {
     SHARDINIT_UNROLL
-    for (int round = kRoundsDone; round < kRounds; ++round) {
+    for (int round = kRoundsDone; round < kPlainRounds; ++round) {
       const auto& key = keys_[round];
       const bool is_last = round == kRounds - 1;
       SHARDINIT_UNROLL
@@ -94,8 +97,15 @@ class Philox {
       }
     }
     SHARDINIT_UNROLL
-    for (const Blocks& chain : chains) {
-      store_words(chain, words);
+    for (const Blocks& b : chains) {
+#if HWY_TARGET == HWY_AVX3
+      const auto& key = keys_[kRounds - 1];
+      const WordVector fronts = last_pair(multiply_wide(b.x2, multiplier1_).low, b.x1, key[0]);
+      const WordVector backs = last_pair(multiply_wide(b.x0, multiplier0_).low, b.x3, key[1]);
+      store_words(fronts, backs, words);
+#else
+      store_words(b, words);
+#endif
       words += kWordsInChain;
     }
   }

@@ -21,7 +21,7 @@ struct Halves {
 };
 
 /// Which of a vector's counters each 64-bit lane takes. Shuffles work within 128 bits, and with
-/// this order `store_words` leaves the quads in sequence.
+/// this order the quads are stored in sequence.
 SHARDINIT_PORTABLE QuadVector lane_order() {
   const QuadVector halved = hn::ShiftRight<1>(hn::Iota(QuadTag(), 0));
   return hn::OddEven(hn::Add(halved, hn::Set(QuadTag(), kQuadLanes / 2)), halved);
@@ -30,10 +30,6 @@ SHARDINIT_PORTABLE QuadVector lane_order() {
 /// The product of each 64-bit lane's low half.
 SHARDINIT_PORTABLE QuadVector low_product(QuadVector v, WordVector multiplier) {
   return hn::MulEven(hn::BitCast(WordTag(), v), multiplier);
-}
-
-SHARDINIT_PORTABLE void store_pairs(QuadVector pairs, std::uint32_t* words) {
-  hn::Store(hn::BitCast(WordTag(), pairs), WordTag(), words);
 }
 
 #if HWY_TARGET == HWY_AVX3
@@ -65,13 +61,24 @@ SHARDINIT_PORTABLE WordVector mix(WordVector high, WordVector aside, WordVector 
   return hn::Xor3(high, aside, key);
 }
 
-/// Brings each block's four words together.
-SHARDINIT_PORTABLE void store_words(const Blocks& b, std::uint32_t* words) {
-  const QuadTag pairs;
-  const QuadVector fronts = hn::BitCast(pairs, hn::OddEven(hn::Reverse2(WordTag(), b.x1), b.x0));
-  const QuadVector backs = hn::BitCast(pairs, hn::OddEven(hn::Reverse2(WordTag(), b.x3), b.x2));
-  store_pairs(hn::InterleaveLower(pairs, fronts, backs), words);
-  store_pairs(hn::InterleaveUpper(pairs, fronts, backs), words + kLanes);
+/// The last round's two words from one product: its low half, and above that the mixed high half.
+/// The swap costs nothing: the round before made the same one, and the compiler uses it again.
+SHARDINIT_PORTABLE WordVector last_pair(WordVector product, WordVector aside, WordVector key) {
+  constexpr __mmask16 kHighHalves = 0xaaaa;
+  constexpr int kXorOfThree = 0x96;
+  const WordVector swapped = hn::Reverse2(WordTag(), aside);
+  return WordVector{
+      _mm512_mask_ternarylogic_epi32(product.raw, kHighHalves, swapped.raw, key.raw, kXorOfThree)};
+}
+
+/// Brings each block's four words together, from its pairs (x1, x0) and (x3, x2).
+SHARDINIT_PORTABLE void store_words(WordVector fronts, WordVector backs, std::uint32_t* words) {
+  const __m512 first = hn::BitCast(FloatTag(), fronts).raw;
+  const __m512 second = hn::BitCast(FloatTag(), backs).raw;
+  const FloatVector lower{_mm512_shuffle_ps(first, second, _MM_SHUFFLE(0, 1, 0, 1))};
+  const FloatVector upper{_mm512_shuffle_ps(first, second, _MM_SHUFFLE(2, 3, 2, 3))};
+  hn::Store(hn::BitCast(WordTag(), lower), WordTag(), words);
+  hn::Store(hn::BitCast(WordTag(), upper), WordTag(), words + kLanes);
 }
 
 #else
@@ -124,6 +131,11 @@ SHARDINIT_PORTABLE WordVector mix(WordVector high, WordVector aside, WordVector 
   return hn::Xor(high, aside);
 }
 
+SHARDINIT_PORTABLE void store_pairs(QuadVector pairs, std::uint32_t* words) {
+  hn::Store(hn::BitCast(WordTag(), pairs), WordTag(), words);
+}
+
+/// Brings each block's four words together.
 SHARDINIT_PORTABLE void store_words(const Blocks& b, std::uint32_t* words) {
   const WordTag tag;
   const QuadTag pairs;
