@@ -17,7 +17,7 @@ inline constexpr std::int64_t kCacheLine = 64;
 /// Consecutive elements in memory.
 struct Destination {
   std::byte* data = nullptr;
-  std::int64_t count = 0;  ///< A multiple of the kernel's step or, for `transform`, its pack.
+  std::int64_t count = 0;  ///< One or more of the kernel's steps or, for `transform`, its packs.
   bool streaming = false;  ///< Whether to bypass the caches, which needs `data` on a cache line.
 };
 

@@ -26,6 +26,13 @@ inline constexpr std::int64_t kStep = std::min(kMaxStep, (kPacksInStep * kLanesI
 #define SHARDINIT_UNINITIALIZED(Type) \
   SHARDINIT_PORTABLE Type() {}  // NOLINT(modernize-use-equals-default)
 
+/// What SHARDINIT_PORTABLE is to a function. A lambda must name the target's attributes itself.
+#ifdef SHARDINIT_QUICK_BUILD
+#define SHARDINIT_INLINE_LAMBDA HWY_ATTR
+#else
+#define SHARDINIT_INLINE_LAMBDA HWY_ATTR __attribute__((always_inline))
+#endif
+
 struct Floats {
   FloatVector v[kPack];
 

@@ -1,7 +1,15 @@
 // Philox4x32-10 on vectors. Part of vector_kernels.cc.
 
+struct NoOtherWork {
+  SHARDINIT_PORTABLE void operator()(int /*turn*/) const {}
+};
+
 class Philox {
  public:
+  /// Before each of the last so many rounds, `next` and `listed` give the caller's `other_work` a
+  /// turn, numbered from 0. It must not touch the words that they are making.
+  static constexpr int kTurns = 8;
+
   SHARDINIT_PORTABLE Philox(Key key, std::uint64_t first_quad)
       : multiplier0_(hn::Set(WordTag(), kMultiplier0)),
         multiplier1_(hn::Set(WordTag(), kMultiplier1)),
@@ -21,7 +29,8 @@ class Philox {
 
   /// Writes the next step of consecutive quads, which must share their counter's high word. The
   /// first round's products then rise evenly, and one of the second round's is a constant.
-  SHARDINIT_PORTABLE void next(std::uint32_t* HWY_RESTRICT words) {
+  template <class Work = NoOtherWork>
+  SHARDINIT_PORTABLE void next(std::uint32_t* HWY_RESTRICT words, Work other_work = {}) {
     QuadVector next_product = next_product_;
     Blocks chains[kChains];
     SHARDINIT_UNROLL
@@ -38,12 +47,13 @@ class Philox {
                shared_low_};
     }
     next_product_ = next_product;
-    finish<2>(chains, words);
+    finish<2>(chains, words, other_work);
   }
 
   /// Writes one step of any quads.
-  SHARDINIT_PORTABLE void listed(const std::uint64_t* quads,
-                                 std::uint32_t* HWY_RESTRICT words) const {
+  template <class Work = NoOtherWork>
+  SHARDINIT_PORTABLE void listed(const std::uint64_t* quads, std::uint32_t* HWY_RESTRICT words,
+                                 Work other_work = {}) const {
     const auto order = hn::IndicesFromVec(QuadTag(), lane_order());
     Blocks chains[kChains];
     SHARDINIT_UNROLL
@@ -60,7 +70,7 @@ class Philox {
       chain = {hn::Xor(high_words_of(counters), keys_[0][0]), hn::Zero(WordTag()),
                hn::Xor(first.high, keys_[0][1]), first.low};
     }
-    finish<1>(chains, words);
+    finish<1>(chains, words, other_work);
   }
 
  private:
@@ -76,9 +86,13 @@ class Philox {
   static constexpr int kPlainRounds = HWY_TARGET == HWY_AVX3 ? kRounds - 1 : kRounds;
 
   template <int kRoundsDone>
-  SHARDINIT_PORTABLE void finish(Blocks (&chains)[kChains], std::uint32_t* words) const {
+  SHARDINIT_PORTABLE void finish(Blocks (&chains)[kChains], std::uint32_t* words,
+                                 auto other_work) const {
+    constexpr int kRoundOfFirstTurn = kRounds - kTurns;
+    static_assert(kRoundsDone <= kRoundOfFirstTurn);
     SHARDINIT_UNROLL
     for (int round = kRoundsDone; round < kPlainRounds; ++round) {
+      if (round >= kRoundOfFirstTurn) other_work(round - kRoundOfFirstTurn);
       const auto& key = keys_[round];
       const bool is_last = round == kRounds - 1;
       SHARDINIT_UNROLL
@@ -96,6 +110,7 @@ class Philox {
         b = {x0, x1, x2, x3};
       }
     }
+    if constexpr (kPlainRounds < kRounds) other_work(kTurns - 1);
     SHARDINIT_UNROLL
     for (const Blocks& b : chains) {
 #if HWY_TARGET == HWY_AVX3

@@ -22,6 +22,16 @@ SHARDINIT_PORTABLE Floats transform_at(const std::uint32_t* words, const Coeffic
   }
 }
 
+/// Here narrowing is a fifth of the work, so the bounds apply after it.
+template <DType kDType>
+SHARDINIT_PORTABLE void store_float8_uniform(const Floats& unbounded, const Coefficients& c,
+                                             Destination& out) {
+  const ByteVector codes = pack_float8<detail::Float8Rounding<kDType>>(unbounded);
+  const std::uint8_t min = detail::to_float8<kDType>(c.min);
+  const std::uint8_t max = detail::to_float8<kDType>(c.max);
+  store_vector(clamp_codes(codes, min, max), out.data, out.streaming);
+}
+
 template <class Tag>
 SHARDINIT_PORTABLE void write_fused(const Coefficients& c, const std::uint32_t* words,
                                     Destination& out) {
@@ -30,12 +40,7 @@ SHARDINIT_PORTABLE void write_fused(const Coefficients& c, const std::uint32_t* 
   for (std::int64_t i = 0; i < kPacks; ++i) {
     const Words pack = load(words + i * kLanesInPack);
     if constexpr (Tag::kFormula == Formula::kUniform && size_of(kDType) == 1) {
-      // Here narrowing is a fifth of the work, so the bounds apply after it.
-      const ByteVector codes =
-          pack_float8<detail::Float8Rounding<kDType>>(unbounded_uniform(pack, c));
-      const std::uint8_t min = detail::to_float8<kDType>(c.min);
-      const std::uint8_t max = detail::to_float8<kDType>(c.max);
-      store_vector(clamp_codes(codes, min, max), out.data, out.streaming);
+      store_float8_uniform<kDType>(unbounded_uniform(pack, c), c, out);
     } else {
       store<kDType>(transform<Tag>(pack, c), out.data, out.streaming);
     }

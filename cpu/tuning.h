@@ -2,7 +2,8 @@
 
 // The numbers that decide the CPU back end's speed and nothing else: any of them gives the same
 // values. They were chosen on AMD's Zen 3 with AVX2, and Zen 4 with AVX2 and AVX-512. On Intel's
-// Skylake only kPacksInStep was varied, with AVX2, and on NEON nothing was timed.
+// Skylake only kPacksInStep was varied, with AVX2. Emerald Rapids decided the loops that overlap
+// steps on AVX-512, and on NEON nothing was timed.
 
 #include <cstdint>
 
@@ -25,6 +26,10 @@ inline constexpr std::int64_t kThreefryChains = 6;
 /// The most words that a generator makes at a time. A run's edges cost a whole step each, and the
 /// stores of a longer one come in bursts that stall.
 inline constexpr std::int64_t kMaxStep = 128;
+
+/// A shorter run of normals gains less from overlapping its steps than its first and last ones
+/// lose.
+inline constexpr std::int64_t kLeastOverlappedNormals = 1024;
 
 /// Far enough ahead to cover the latency of memory at the fastest kernel's pace.
 inline constexpr std::int64_t kPrefetchBytes = 2048;

@@ -17,12 +17,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "core/conversions.h"
 #include "core/divide_up.h"
 #include "core/kernel_list.h"
 #include "core/philox/coefficients.h"
 #include "core/portable.h"
+#include "core/scalar.h"
 #include "core/threefry/coefficients.h"
 #include "cpu/kernels.h"
 #include "cpu/processor.h"
@@ -68,7 +70,10 @@ class Consecutive {
  public:
   SHARDINIT_PORTABLE Consecutive(Key key, std::uint64_t first_quad) : generator_(key, first_quad) {}
 
-  SHARDINIT_PORTABLE void next(std::uint32_t* words) { generator_.next(words); }
+  /// Philox can be given `other_work` to do between its rounds.
+  SHARDINIT_PORTABLE void next(std::uint32_t* words, auto... other_work) {
+    generator_.next(words, other_work...);
+  }
 
  private:
   Generator<kAlgorithm> generator_;
@@ -81,8 +86,8 @@ class Listed {
   SHARDINIT_PORTABLE Listed(Key key, const std::uint64_t* quads)
       : generator_(key, 0), quads_(quads) {}
 
-  SHARDINIT_PORTABLE void next(std::uint32_t* words) {
-    generator_.listed(quads_, words);
+  SHARDINIT_PORTABLE void next(std::uint32_t* words, auto... other_work) {
+    generator_.listed(quads_, words, other_work...);
     quads_ += kStep / detail::kQuad;
   }
 
@@ -115,11 +120,30 @@ void generate(const Coefficients& coefficients, Key key, Start start, Destinatio
 }
 
 template <class Tag>
-void transform_words(const Coefficients& coefficients, const std::uint32_t* words,
-                     Destination out) {
+HWY_NOINLINE void transform_words(const Coefficients& coefficients, const std::uint32_t* words,
+                                  Destination out) {
   const Coefficients c = coefficients;
   for (std::int64_t done = 0; done < out.count; done += kLanesInPack)
     store<Tag::kDType>(transform_at<Tag>(words + done, c), out.data, out.streaming);
+}
+
+#if HWY_TARGET == HWY_AVX3
+#include "cpu/overlap-inl.h"
+#endif
+
+/// `generate`, or a loop that overlaps its steps where the formula and the target have one.
+template <class Tag, class Source, class Start>
+constexpr auto fastest_generate() {
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (Tag::kFormula == Formula::kUniform)
+    return generate_uniform<Tag, Source, Start>;
+  else if constexpr (Tag::kFormula == Formula::kNormal || Tag::kFormula == Formula::kCentralNormal)
+    return generate_normal<Tag, Source, Start>;
+  else
+    return generate<Tag, Source, Start>;
+#else
+  return generate<Tag, Source, Start>;
+#endif
 }
 
 template <Algorithm kAlgorithm>
@@ -151,8 +175,8 @@ Kernels kernels_for(const detail::KernelSpec& spec) {
   return detail::visit_kernel(spec, []<class Tag>(Tag) {
     return Kernels{kStep,
                    kLanesInPack,
-                   generate<Tag, Consecutive<Tag::kAlgorithm>>,
-                   generate<Tag, Listed<Tag::kAlgorithm>>,
+                   fastest_generate<Tag, Consecutive<Tag::kAlgorithm>, std::uint64_t>(),
+                   fastest_generate<Tag, Listed<Tag::kAlgorithm>, const std::uint64_t*>(),
                    listed_words<Tag::kAlgorithm>,
                    transform_words<Tag>,
                    list_quads};

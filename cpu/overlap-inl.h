@@ -1,0 +1,194 @@
+// Loops that transform earlier steps between Philox's rounds. Part of vector_kernels.cc, on AVX-512
+// only: they need its 32 registers.
+//
+// A transform is a long chain of dependent instructions. Placed right after its own words, it fills
+// an Intel core's scheduler with instructions that must wait, and the next step's rounds cannot
+// start. Here each round comes with one vector's work, whose inputs have been ready for a step.
+// That also spreads the divisions and the stores evenly.
+
+inline constexpr int kVectorsInStep = kStep / kLanes;
+static_assert(kVectorsInStep == Philox::kTurns);
+
+/// The lane types and the transforms again, with one vector in a pack.
+namespace single {
+inline constexpr int kPack = 1;
+// clang-format off
+#include "cpu/lanes-inl.h"
+#include "core/transforms-inl.h"
+// clang-format on
+
+SHARDINIT_PORTABLE Floats as_pack(FloatVector vector) {
+  Floats pack;
+  pack.v[0] = vector;
+  return pack;
+}
+}  // namespace single
+
+/// Stores vector `i` of a step. Unless it is float32, it waits in `pack` until that is full.
+template <DType kDType>
+SHARDINIT_PORTABLE void store_in_turn(FloatVector values, int i, Floats& pack, Destination& out) {
+  if constexpr (kDType == DType::kFloat32) {
+    store_vector(values, out.data, out.streaming);
+  } else {
+    pack.v[i % kPack] = values;
+    if (i % kPack == kPack - 1) store<kDType>(pack, out.data, out.streaming);
+  }
+}
+
+/// Makes each step's words while it writes the values of the step before.
+template <class Tag, class Source, class Start>
+void generate_uniform(const Coefficients& coefficients, Key key, Start start, Destination out) {
+  const Coefficients c = coefficients;
+  Source source(key, start);
+  alignas(kCacheLine) std::uint32_t buffers[2][kStep];
+  std::uint32_t* words = buffers[0];
+  std::uint32_t* next_words = buffers[1];
+
+  call_next(source, words);
+  for (std::int64_t made = kStep; made < out.count; made += kStep) {
+    Floats pack;
+    source.next(next_words, [&](int i) SHARDINIT_INLINE_LAMBDA {
+      const single::Words word = single::load(words + i * kLanes);
+      if constexpr (size_of(Tag::kDType) == 1) {
+        pack.v[i % kPack] = unbounded_uniform(word, c).v[0];
+        if (i % kPack == kPack - 1) store_float8_uniform<Tag::kDType>(pack, c, out);
+      } else {
+        store_in_turn<Tag::kDType>(single::transform<Tag>(word, c).v[0], i, pack, out);
+      }
+    });
+    std::swap(words, next_words);
+  }
+  transform_words<Tag>(coefficients, words, {out.data, kStep, out.streaming});
+}
+
+/// The operations of `normal` or `central_normal` for a step, in two halves. Between them, each
+/// standard normal is held as factor * (top / bottom).
+template <Formula kFormula>
+class Fractions {
+ public:
+  SHARDINIT_PORTABLE explicit Fractions(const Coefficients& c) : clamps_(can_clamp(c)) {}
+
+  /// The first half for vector `i` of the step's words. It only notes which lanes are in a tail.
+  SHARDINIT_PORTABLE void start(const std::uint32_t* words, int i, const Coefficients& c) {
+    const single::Words word = single::load(words + i * kLanes);
+    const single::Floats x = kHasTails ? normal_variable(word) : apply(c.inner, centred(word));
+    const single::Floats t = neg_mul_add(x, x, 1.0F);
+    factors_[i] = x.v[0];
+    if constexpr (kHasTails) {
+      tails_[i] = in_tail(t).v[0];
+      tops_[i] = polynomial(t, SHARDINIT_BODY_TOP).v[0];
+      bottoms_[i] = monic(t, SHARDINIT_BODY_BOTTOM).v[0];
+    } else {
+      tops_[i] = polynomial(t, SHARDINIT_CENTRAL_TOP).v[0];
+      bottoms_[i] = monic(t, SHARDINIT_CENTRAL_BOTTOM).v[0];
+    }
+  }
+
+  /// Once every vector has been started, makes each fraction in a tail its quantile * (1 / 1).
+  /// Between steps, no round's state is in the registers that this needs.
+  SHARDINIT_PORTABLE void mend_tails(const std::uint32_t* words) {
+    // Without this, GCC carries some of the arrays in registers and stores them twice.
+    asm("" : "+m"(*this));
+    if constexpr (kHasTails) {
+      // With a bit for each vector, a tail costs one wrong prediction wherever it lies.
+      unsigned mixed = 0;
+      SHARDINIT_UNROLL
+      for (int i = 0; i < kVectorsInStep; ++i) mixed |= unsigned{tails_[i].raw != 0} << i;
+      while (mixed != 0) [[unlikely]] {
+          mend_vector(words, std::countr_zero(mixed));
+          mixed &= mixed - 1;
+        }
+    }
+  }
+
+  /// The second half, which gives the values of vector `i`.
+  [[nodiscard]] SHARDINIT_PORTABLE FloatVector finish(int i, const Coefficients& c) const {
+    const FloatVector z = hn::Mul(factors_[i], hn::Div(tops_[i], bottoms_[i]));
+    const single::Floats value = apply(c.outer, single::as_pack(z));
+    if constexpr (!kHasTails) return clamp(value, c).v[0];
+    if (clamps_) [[unlikely]]
+      return clamp(value, c).v[0];
+    return value.v[0];
+  }
+
+  // At a run's two ends there are no rounds to go between. These are calls so that they are
+  // compiled once for each formula, and not for every kernel.
+
+  HWY_NOINLINE void start_all(const std::uint32_t* words, const Coefficients& c) {
+    SHARDINIT_NO_UNROLL
+    for (int i = 0; i < kVectorsInStep; ++i) start(words, i, c);
+    mend_tails(words);
+  }
+
+  HWY_NOINLINE void finish_all(Floats (&packs)[kPacks], const Coefficients& c) const {
+    SHARDINIT_NO_UNROLL
+    for (int i = 0; i < kVectorsInStep; ++i) packs[i / kPack].v[i % kPack] = finish(i, c);
+  }
+
+ private:
+  static constexpr bool kHasTails = kFormula == Formula::kNormal;
+
+  /// Whether any value of `normal` can reach a bound.
+  static SHARDINIT_PORTABLE bool can_clamp(const Coefficients& c) {
+    constexpr float kBeyondAnyQuantile = 7;  // The least mass, 2^-33, gives 6.34.
+    return !(c.min < detail::scalar::apply(c.outer, -kBeyondAnyQuantile) &&
+             c.max > detail::scalar::apply(c.outer, kBeyondAnyQuantile));
+  }
+
+  SHARDINIT_PORTABLE void mend_vector(const std::uint32_t* words, int i) {
+    const single::Words word = single::load(words + i * kLanes);
+    const single::Floats mass = absolute(mul_add(to_float(word), 0x1p-32F, 0x1p-33F));
+    const single::Floats z = tail_quantile(normal_variable(word), mass);
+    const FloatVector one = hn::Set(FloatTag(), 1);
+    factors_[i] = hn::IfThenElse(tails_[i], z.v[0], factors_[i]);
+    tops_[i] = hn::IfThenElse(tails_[i], one, tops_[i]);
+    bottoms_[i] = hn::IfThenElse(tails_[i], one, bottoms_[i]);
+  }
+
+  FloatVector factors_[kVectorsInStep];
+  FloatVector tops_[kVectorsInStep];
+  FloatVector bottoms_[kVectorsInStep];
+  hn::Mask<FloatTag> tails_[kVectorsInStep];
+  bool clamps_;
+};
+
+/// Makes each step's words while it starts the step before and finishes the one before that.
+template <class Tag, class Source, class Start>
+void generate_normal(const Coefficients& coefficients, Key key, Start start, Destination out) {
+  Source source(key, start);
+  alignas(kCacheLine) std::uint32_t buffers[2][kStep];
+  std::uint32_t* words = buffers[0];
+  std::uint32_t* next_words = buffers[1];
+
+  static_assert(kLeastOverlappedNormals >= 2 * kStep);
+  if (out.count < kLeastOverlappedNormals) {
+    for (std::int64_t done = 0; done < out.count; done += kStep) {
+      call_next(source, words);
+      transform_words<Tag>(coefficients, words,
+                           {out.data + done * size_of(Tag::kDType), kStep, out.streaming});
+    }
+    return;
+  }
+
+  const Coefficients c = coefficients;
+  Fractions<Tag::kFormula> fractions(c);
+  call_next(source, words);
+  fractions.start_all(words, coefficients);
+  call_next(source, words);
+
+  for (std::int64_t made = 2 * kStep; made < out.count; made += kStep) {
+    Floats pack;
+    source.next(next_words, [&](int i) SHARDINIT_INLINE_LAMBDA {
+      store_in_turn<Tag::kDType>(fractions.finish(i, c), i, pack, out);
+      fractions.start(words, i, c);
+    });
+    fractions.mend_tails(words);
+    std::swap(words, next_words);
+  }
+
+  Floats packs[kPacks];
+  fractions.finish_all(packs, coefficients);
+  SHARDINIT_NO_UNROLL
+  for (const Floats& pack : packs) store<Tag::kDType>(pack, out.data, out.streaming);
+  transform_words<Tag>(coefficients, words, {out.data, kStep, out.streaming});
+}
