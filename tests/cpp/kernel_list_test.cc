@@ -6,6 +6,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "core/finish.h"
@@ -81,6 +82,17 @@ TEST_P(EveryKernel, BoundsAFloat8UniformOnEitherSideOfZeroAndPastTheLargestValue
       GetParam().fill(trial.request, trial.buffer);
       EXPECT_TRUE(holds_its_slice(trial)) << range.low << " to " << range.high;
     }
+  }
+}
+
+// AVX-512's loop for long runs clamps a normal only if some value can reach a bound.
+TEST_P(EveryKernel, SaturatesALongRunOfNormals) {
+  for (const auto& [dtype, sigma] : {std::pair{DType::kFloat8E4m3fn, 200.0},
+                                     {DType::kFloat8E4m3fn, 100.0},
+                                     {DType::kFloat16, 3e4}}) {
+    Trial trial = dense_trial(Normal{0, sigma}, dtype, Shard::whole({1 << 16}));
+    GetParam().fill(trial.request, trial.buffer);
+    EXPECT_TRUE(holds_its_slice(trial)) << name_of(dtype) << " with std " << sigma;
   }
 }
 
