@@ -39,7 +39,9 @@ def imports_of(path):
 def test_no_modules_import_each_other_in_a_circle():
     graph = {name: imports_of(path) for name, path in SOURCES.items()}
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("shardinit.torch._tape") < order.index("shardinit.torch._record")
+    assert order.index("shardinit.torch._tape._steps") < order.index(
+        "shardinit.torch._record._operator_mode"
+    )
 
 
 def test_the_annotated_choices_are_the_extensions():

@@ -3,10 +3,13 @@
 import numpy as np
 import torch
 
-from shardinit.torch import _compat, _replay, _slots, _watch, _whole
-from shardinit.torch._deferred import Construction
-from shardinit.torch._recipe import Recipe
-from shardinit.torch._tape import Draw, Foreign
+from shardinit.torch import _compat
+from shardinit.torch._model import _slots
+from shardinit.torch._model._deferred import Construction
+from shardinit.torch._record import _watch
+from shardinit.torch._tape import _replay, _whole
+from shardinit.torch._tape._recipe import Recipe
+from shardinit.torch._tape._steps import Draw, Foreign
 
 
 def tensors(model):
@@ -32,10 +35,10 @@ def _replay_as_pytorch(recipes, random):
     steps = sorted(steps, key=lambda step: step.time)
     heap = _whole.Heap(steps, [recipe.view for recipe in recipes.values()])
     source = _replay.Replay(_replay.Keys(None, "philox"))
-    with _compat.plain():
+    with _compat.without_modes():
         for step in steps:
-            if isinstance(step, Draw) and step.stock is not None:
-                step.stock(heap.tensor(step.writes[0]))
+            if isinstance(step, Draw) and step.as_pytorch is not None:
+                step.as_pytorch(heap.tensor(step.writes[0]))
                 heap.release(step)
             elif isinstance(step, Foreign):
                 heap.invoke(step.invocation)

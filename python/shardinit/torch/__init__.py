@@ -7,8 +7,7 @@ except ModuleNotFoundError as error:
         "shardinit.torch needs PyTorch: pip install 'shardinit[torch]'"
     ) from error
 
-from shardinit.torch._deferred import deferred
-from shardinit.torch._init import (
+from shardinit.torch._fill._init import (
     fill_,
     kaiming_normal_,
     kaiming_uniform_,
@@ -18,8 +17,9 @@ from shardinit.torch._init import (
     xavier_normal_,
     xavier_uniform_,
 )
-from shardinit.torch._materialize import materialize, plan
-from shardinit.torch._shards import mark_shard
+from shardinit.torch._model._deferred import deferred
+from shardinit.torch._model._materialize import materialize, plan
+from shardinit.torch._sharding._shards import mark_shard
 
 __all__ = [
     "deferred",

@@ -47,7 +47,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def plain() -> Iterator[None]:
+def without_modes() -> Iterator[None]:
     """PyTorch with no mode, default device, autocast, autograd or compiler."""
     compiler = torch._C._dynamo.eval_frame.set_eval_frame(None)
     try:

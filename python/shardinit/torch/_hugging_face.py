@@ -7,7 +7,7 @@ import torch
 from torch.nn import Module
 
 from shardinit import _callers
-from shardinit.torch._slots import Slot, join
+from shardinit.torch._model._slots import Slot, join
 
 Scheme = Callable[[Module], object]
 

@@ -17,7 +17,7 @@ import shardinit.torch as st
 import torch_oracle
 from bitwise import assert_same_bits
 from dtypes import FLOATS
-from shardinit.torch import _kernels
+from shardinit.torch._fill import _kernels
 from torch_models import GPT, Eccentric, Holder, assert_same_model, drawn
 from transformer import Transformer, on_meta
 

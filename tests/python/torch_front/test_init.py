@@ -7,7 +7,7 @@ import golden
 import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
-from shardinit.torch import _placements
+from shardinit.torch._sharding import _placements
 
 
 def test_golden_digests_hold():

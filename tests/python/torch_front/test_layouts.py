@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
-from shardinit.torch import _layouts
-from shardinit.torch._layouts import Layout
-from shardinit.torch._spans import Spans
+from shardinit.torch._sharding import _layouts
+from shardinit.torch._sharding._layouts import Layout
+from shardinit.torch._sharding._spans import Spans
 
 
 def positions(layout):

@@ -13,7 +13,7 @@ import shardinit.torch as st
 import transformer
 from bitwise import assert_same_bits
 from processes import run_code
-from shardinit.torch import _kernels
+from shardinit.torch._fill import _kernels
 from transformer import on_meta
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -1,0 +1,1 @@
+"""Fills of single tensors, by the kernels."""

@@ -1,0 +1,293 @@
+"""The random functions of `torch.nn.init`: the same signatures and units, with a key."""
+
+import math
+from typing import Any, Literal, TypeVar
+
+import torch
+
+import shardinit
+from shardinit import Algorithm, Constant, Distribution, Key, Normal, TruncatedNormal, Uniform
+from shardinit._key import KeyLike
+from shardinit.torch._fill import _compiled, _kernels
+from shardinit.torch._sharding import _lost_splits, _shards
+
+Tensor = TypeVar("Tensor", bound=torch.Tensor)
+FanMode = Literal["fan_in", "fan_out"]
+
+
+def fill_now(tensor: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorithm) -> None:
+    """`fill_`, once no mode has taken it over."""
+    if (shard := _shards.shard_of(tensor)) is None:
+        _lost_splits.warn_if_lost(tensor, dist)
+        shard = _shards.Shard.whole(tuple(tensor.shape))
+    _kernels.check(dist, shard.global_shape, tensor.dtype, algorithm)
+    if tensor.layout != torch.strided:
+        raise TypeError("the tensor is sparse: fill a plain dense tensor")
+    for piece, index in _shards.outputs(tensor, shard):
+        _kernels.fill(piece, index, shard.global_shape, key, dist, algorithm)
+    torch.autograd.graph.increment_version(tensor)
+
+
+def fill_(
+    tensor: Tensor, key: KeyLike, dist: Distribution, *, algorithm: Algorithm = "philox"
+) -> Tensor:
+    """Fills a tensor, parameter or DTensor in place, and returns it.
+
+    A shard gets its slice of the global values, with no communication: a DTensor's, a marked
+    tensor, or a Megatron or ZeRO-3 parameter. On a GPU the write is enqueued on the current stream.
+
+    Args:
+        tensor: A dense tensor with memory, on the CPU or a CUDA device.
+        key: A key, or an integer seed: one for each tensor, and the same on every rank.
+        dist: The distribution. Its fans come from the global shape.
+        algorithm: "philox", or "threefry" for JAX's numbers.
+
+    Returns:
+        `tensor` itself.
+
+    Raises:
+        ValueError: The tensor is on meta or overlaps itself, it is not known which part of the
+            global tensor it holds, or the algorithm cannot draw this distribution in this dtype.
+            Nothing has been written.
+        TypeError: The tensor is sparse or has an unsupported dtype, or another argument has the
+            wrong type.
+
+    >>> fill_(torch.empty(2, 3), 42, Uniform(1, 2)).min() >= 1
+    tensor(True)
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
+    arguments = tensor, shardinit.key(key), dist, algorithm
+    if torch.compiler.is_compiling():
+        _compiled.fill(*arguments)
+    elif torch.overrides.has_torch_function_unary(tensor):
+        torch.overrides.handle_torch_function(fill_now, (tensor,), *arguments)
+    else:
+        fill_now(*arguments)
+    return tensor
+
+
+def uniform_(
+    tensor: Tensor, a: float = 0.0, b: float = 1.0, *, key: KeyLike, algorithm: Algorithm = "philox"
+) -> Tensor:
+    """Fills a tensor with values that are uniform on [a, b).
+
+    Args:
+        tensor: A tensor, parameter or shard, as for `fill_`.
+        a: The lower bound.
+        b: The upper bound.
+        key: A key, or an integer seed: one for each tensor, and the same on every rank.
+        algorithm: "philox", or "threefry" for JAX's numbers.
+
+    Returns:
+        `tensor` itself.
+
+    Raises:
+        ValueError: The bounds are reversed or not finite; or as for `fill_`.
+        TypeError: As for `fill_`.
+    """
+    return fill_(tensor, key, Uniform(a, b), algorithm=algorithm)
+
+
+def normal_(
+    tensor: Tensor,
+    mean: float = 0.0,
+    std: float = 1.0,
+    *,
+    key: KeyLike,
+    algorithm: Algorithm = "philox",
+) -> Tensor:
+    """Fills a tensor with normal values.
+
+    Args:
+        tensor: A tensor, parameter or shard, as for `fill_`.
+        mean: The mean.
+        std: The standard deviation.
+        key: A key, or an integer seed: one for each tensor, and the same on every rank.
+        algorithm: "philox", or "threefry" for JAX's numbers.
+
+    Returns:
+        `tensor` itself.
+
+    Raises:
+        ValueError: `mean` or `std` is not finite, or `std` is negative; or as for `fill_`.
+        TypeError: As for `fill_`.
+    """
+    return fill_(tensor, key, Normal(mean, std), algorithm=algorithm)
+
+
+def truncated_at(mean: float, std: float, a: float, b: float) -> Distribution:
+    """The normal cut to [a, b] in absolute values."""
+    normal = Normal(mean, std)
+    if not a < b:
+        raise ValueError(f"a must be below b, but they are {a} and {b}")
+    if normal.std == 0:
+        return Constant(min(max(normal.mean, a), b))
+    lower, upper = ((bound - normal.mean) / normal.std for bound in (a, b))
+    return TruncatedNormal(mean, std, lower, upper)
+
+
+def trunc_normal_(
+    tensor: Tensor,
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    *,
+    key: KeyLike,
+    algorithm: Algorithm = "philox",
+) -> Tensor:
+    """Fills a tensor from a normal that is cut to [a, b].
+
+    The bounds are absolute values, as in PyTorch, and not sigmas: with `std=0.02` the default
+    bounds cut nothing.
+
+    Args:
+        tensor: A tensor, parameter or shard, as for `fill_`.
+        mean: The mean before the cut.
+        std: The standard deviation before the cut.
+        a: The lower bound.
+        b: The upper bound.
+        key: A key, or an integer seed: one for each tensor, and the same on every rank.
+        algorithm: "philox", or "threefry" for JAX's numbers.
+
+    Returns:
+        `tensor` itself.
+
+    Raises:
+        ValueError: `std` is negative, or the interval is empty or over 10 sigma out; or as for
+            `fill_`.
+        TypeError: As for `fill_`.
+    """
+    return fill_(tensor, key, truncated_at(mean, std, a, b), algorithm=algorithm)
+
+
+def _scaled(
+    tensor: Tensor, gain: float, mode: Any, base: Any, key: KeyLike, algorithm: Algorithm
+) -> Tensor:
+    shard = _shards.shard_of(tensor)
+    if len(shape := tuple(tensor.shape) if shard is None else shard.global_shape) < 2:
+        raise ValueError(f"fans need two dimensions or more, but the shape is {shape}")
+    if gain < 0 or math.isnan(gain):
+        raise ValueError(f"gain must not be negative, but is {gain}")
+    dist = shardinit.VarianceScaling(gain * gain, mode, base, in_axis=1, out_axis=0)
+    return fill_(tensor, key, dist, algorithm=algorithm)
+
+
+def xavier_uniform_(
+    tensor: Tensor, gain: float = 1.0, *, key: KeyLike, algorithm: Algorithm = "philox"
+) -> Tensor:
+    """Uniform with variance `2 * gain^2 / (fan_in + fan_out)`.
+
+    Args:
+        tensor: A tensor, parameter or shard, as for `fill_`.
+        gain: A factor for the standard deviation.
+        key: A key, or an integer seed: one for each tensor, and the same on every rank.
+        algorithm: "philox", or "threefry" for JAX's numbers.
+
+    Returns:
+        `tensor` itself.
+
+    Raises:
+        ValueError: `gain` is negative, or the global shape has fewer than two dimensions; or as for
+            `fill_`.
+        TypeError: As for `fill_`.
+    """
+    return _scaled(tensor, gain, "fan_avg", "uniform", key, algorithm)
+
+
+def xavier_normal_(
+    tensor: Tensor, gain: float = 1.0, *, key: KeyLike, algorithm: Algorithm = "philox"
+) -> Tensor:
+    """A normal with variance `2 * gain^2 / (fan_in + fan_out)`; not truncated, unlike JAX's.
+
+    Args:
+        tensor: A tensor, parameter or shard, as for `fill_`.
+        gain: A factor for the standard deviation.
+        key: A key, or an integer seed: one for each tensor, and the same on every rank.
+        algorithm: "philox", or "threefry" for JAX's numbers.
+
+    Returns:
+        `tensor` itself.
+
+    Raises:
+        ValueError: `gain` is negative, or the global shape has fewer than two dimensions; or as for
+            `fill_`.
+        TypeError: As for `fill_`.
+    """
+    return _scaled(tensor, gain, "fan_avg", "normal", key, algorithm)
+
+
+def _kaiming(
+    tensor: Tensor,
+    a: float,
+    mode: str,
+    nonlinearity: Any,
+    base: str,
+    key: KeyLike,
+    algorithm: Algorithm,
+) -> Tensor:
+    if mode.lower() not in ("fan_in", "fan_out"):
+        raise ValueError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
+    gain = torch.nn.init.calculate_gain(nonlinearity, a)
+    return _scaled(tensor, gain, mode.lower(), base, key, algorithm)
+
+
+def kaiming_uniform_(
+    tensor: Tensor,
+    a: float = 0,
+    mode: FanMode = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    *,
+    key: KeyLike,
+    algorithm: Algorithm = "philox",
+) -> Tensor:
+    """Uniform with variance `gain^2 / fan`, where the nonlinearity and its slope set the gain.
+
+    Args:
+        tensor: A tensor, parameter or shard, as for `fill_`.
+        a: The negative slope of "leaky_relu".
+        mode: "fan_in" or "fan_out".
+        nonlinearity: A name that `torch.nn.init.calculate_gain` knows.
+        key: A key, or an integer seed: one for each tensor, and the same on every rank.
+        algorithm: "philox", or "threefry" for JAX's numbers.
+
+    Returns:
+        `tensor` itself.
+
+    Raises:
+        ValueError: A name is unknown, or the global shape has fewer than two dimensions; or as for
+            `fill_`.
+        TypeError: As for `fill_`.
+    """
+    return _kaiming(tensor, a, mode, nonlinearity, "uniform", key, algorithm)
+
+
+def kaiming_normal_(
+    tensor: Tensor,
+    a: float = 0,
+    mode: FanMode = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    *,
+    key: KeyLike,
+    algorithm: Algorithm = "philox",
+) -> Tensor:
+    """A normal with variance `gain^2 / fan`; not truncated, unlike JAX's.
+
+    Args:
+        tensor: A tensor, parameter or shard, as for `fill_`.
+        a: The negative slope of "leaky_relu".
+        mode: "fan_in" or "fan_out".
+        nonlinearity: A name that `torch.nn.init.calculate_gain` knows.
+        key: A key, or an integer seed: one for each tensor, and the same on every rank.
+        algorithm: "philox", or "threefry" for JAX's numbers.
+
+    Returns:
+        `tensor` itself.
+
+    Raises:
+        ValueError: A name is unknown, or the global shape has fewer than two dimensions; or as for
+            `fill_`.
+        TypeError: As for `fill_`.
+    """
+    return _kaiming(tensor, a, mode, nonlinearity, "normal", key, algorithm)

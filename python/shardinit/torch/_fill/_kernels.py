@@ -1,0 +1,86 @@
+"""The way from a tensor and its global indices to the kernels."""
+
+import functools
+from typing import Any
+
+import torch
+
+from shardinit import Algorithm, Constant, Distribution, Key, _arrays, _core
+from shardinit._distributions import fields_of, integer_constant
+from shardinit._fill import fill_block
+from shardinit.torch._sharding import _layouts
+from shardinit.torch._sharding._layouts import Layout, Walk
+from shardinit.torch._sharding._shards import at, layout_of
+
+DRAWN_DTYPES = frozenset(getattr(torch, name) for name in _core.float_dtypes)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _is_integer_constant(dist: Distribution, dtype: torch.dtype) -> bool:
+    return isinstance(dist, Constant) and not dtype.is_floating_point
+
+
+@functools.lru_cache(maxsize=1024)
+def _check(fields: Any, shape: tuple[int, ...], dtype: torch.dtype, algorithm: Algorithm) -> None:
+    _core.resolve(fields, shape, dtype_name(dtype), algorithm)
+
+
+def check(
+    dist: Distribution, shape: tuple[int, ...], dtype: torch.dtype, algorithm: Algorithm
+) -> None:
+    """Raises what a fill would. A rank whose shard is empty must fail with the others."""
+    if not _is_integer_constant(dist, dtype):
+        _check(fields_of(dist), shape, dtype, algorithm)
+    elif isinstance(dist, Constant) and not dtype.is_complex:
+        integer_constant(dist, dtype_name(dtype))
+
+
+def fill(
+    out: torch.Tensor,
+    index: Layout,
+    shape: tuple[int, ...],
+    key: Key,
+    dist: Distribution,
+    algorithm: Algorithm,
+) -> None:
+    """Gives `out` the values at the row-major indices `index` of an array of `shape`."""
+    if isinstance(dist, Constant) and _is_integer_constant(dist, out.dtype) and not out.is_meta:
+        out.fill_(dist.value if out.is_complex() else integer_constant(dist, dtype_name(out.dtype)))
+    elif index.strides == _layouts.row_major(index.shape).strides:
+        memory, stream = _arrays.export(out)
+        fields = fields_of(dist)
+        _core.fill(memory, key.words, fields, shape, index.offset, None, algorithm, None, stream)
+    else:
+        rank = len(shape)
+        axes = [Layout(shape, tuple(int(d == axis) for d in range(rank))) for axis in range(rank)]
+        walks, _ = _layouts.divide((index, layout_of(out)), _layouts.row_major(shape), axes)
+        for walk in walks:
+            for positions, ranges in _blocks(walk[1:]):
+                fill_block(at(out, positions), key, dist, shape, ranges, algorithm)
+
+
+def _blocks(walk: Walk) -> list[tuple[Layout, list[range]]]:
+    """A walk through positions and each global coordinate, as blocks: the kernels take a range
+    in each global dimension."""
+    positions, *coordinates = walk
+    loops = [dim for dim, size in enumerate(positions.shape) if size > 1]
+    drivers = [[dim for dim in loops if each.strides[dim]] for each in coordinates]
+    tangled = [dim for dims in drivers if len(dims) > 1 for dim in dims]
+    tangled += [dim for dim in loops if sum(dim in dims for dims in drivers) != 1]
+    if tangled:
+        dim = min(tangled, key=lambda dim: positions.shape[dim])
+        rows = (
+            tuple(each.narrow(dim, row, row + 1) for each in walk)
+            for row in range(positions.shape[dim])
+        )
+        return [each for row in rows for each in _blocks(row)]
+
+    ranges, strides = [], []
+    for coordinate, dims in zip(coordinates, drivers, strict=True):
+        step = coordinate.strides[dims[0]] if dims else 1
+        ranges.append(range(coordinate.offset, coordinate.last + 1, step))
+        strides.append(positions.strides[dims[0]] if dims else 1)
+    return [(Layout(tuple(map(len, ranges)), tuple(strides), positions.offset), ranges)]

@@ -1,0 +1,1 @@
+"""Whole models: `deferred`, `plan` and `materialize`."""

@@ -1,0 +1,1 @@
+"""Puts on the tape what code does to tensors."""

@@ -1,0 +1,430 @@
+"""A dispatch mode that puts each operation on the tape, and runs it for its shapes alone."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from shardinit import Algorithm, Distribution, Key, Normal, Uniform, _rules
+from shardinit.torch import _compat
+from shardinit.torch._compat import aten
+from shardinit.torch._fill import _kernels
+from shardinit.torch._record import _inverse_cdf
+from shardinit.torch._record._storages import CPU, META, Storages, on_meta
+from shardinit.torch._sharding import _lost_splits, _shards
+from shardinit.torch._tape import _operators
+from shardinit.torch._tape._operators import Operator, tensors_in
+from shardinit.torch._tape._steps import (
+    Call,
+    Copy,
+    Draw,
+    Fans,
+    Fill,
+    Foreign,
+    Invocation,
+    Numbering,
+    Random,
+    Seeded,
+    Step,
+    View,
+)
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_EMPTY = (
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "empty_permuted",
+    "new_empty",
+    "new_empty_strided",
+)
+_CONSTANTS: dict[str, Any] = {
+    **dict.fromkeys(("zero_", "zeros", "zeros_like", "new_zeros"), 0),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
+    **dict.fromkeys(("full", "full_like", "new_full"), "fill_value"),
+    "fill_": "value",
+    "scalar_tensor": "s",
+}
+_UNIFORMS = ("uniform_", "rand", "rand_like")
+_NORMALS = ("normal_", "normal", "randn", "randn_like")
+
+_UNNAMED = contextlib.nullcontext()
+
+
+@functools.lru_cache(maxsize=256)
+def _distribution(family: type[Uniform | Normal], first: float, second: float) -> Distribution:
+    """A model repeats a few of them. Adding 0.0 keeps the sign of a zero out of the cache."""
+    return family(first + 0.0, second + 0.0)
+
+
+class OperatorMode(_compat.DispatchMode):
+    def __init__(self, storages: Storages) -> None:
+        super().__init__()
+        self.storages = storages
+        self.fuses_inverse_cdf = True
+        self.random: list[Random] = []
+        """Every step that would have advanced PyTorch's generator, needed or not."""
+        self.generators: dict[torch.Generator, torch.Tensor] = {}
+        """The code's own, with the states that they first had."""
+        self.ignored_generators: set[Step] = set()
+        self.fans: Fans | None = None
+        """Just computed, and so the scale of the next draw."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _compat.is_faking():
+            return func(*args, **kwargs)
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # The subclass turns it into operations on plain tensors.
+        with _compat.without_function_hooks():
+            return self._dispatch(func, _operators.describe(func), args, kwargs)
+
+    def _dispatch(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
+        name = described.name
+        if described.is_composite:
+            with self:
+                return _compat.decompose(func, args, kwargs)
+        if name == "lift_fresh":
+            return self._lift(args[0])
+        if name == "set_":
+            return self._set(func, args, kwargs)
+        if described.is_view:
+            if described.signature.written and (memory := self.storages.find(args[0])):
+                memory.expected_version += 1
+            return func(*args, **kwargs)
+
+        # Nearly all of a model's operations are these, and they need none of the tests below.
+        if name in ("uniform_", "normal_") and not kwargs and _is_drawn_plainly(args[0]):
+            return self._random_fill(func, described, args, kwargs)
+
+        given = described.arguments(args, kwargs)
+        tensors = tensors_in([*args, *kwargs.values()])
+        if (
+            described.needs_values
+            or given.get("layout") not in (None, torch.strided)
+            or any(each.layout != torch.strided or each.is_quantized for each in tensors)
+        ):
+            return self._run_now(func, described, args, kwargs)
+        if name in _EMPTY:
+            return self._make(func, described, args, kwargs)[0]
+        if name in _CONSTANTS and not tensors[1:]:
+            value = _CONSTANTS[name]
+            result, view = self._make(func, described, args, kwargs)
+            self.storages.commit(Fill(view, given.get(value, value)))
+            return result
+        if name in ("copy_", "fill_"):
+            args[1].expand(args[0].shape)  # for its error
+            source = self.storages.view(args[1])
+            self.storages.commit(Copy(self.storages.view(args[0], is_write=True), source))
+            return args[0]
+        if name == "clone" or func.overloadpacket is _compat.TO_COPY:
+            source = self.storages.view(args[0])
+            result, view = self._make(func, described, args, kwargs)
+            self.storages.commit(Copy(view, source))
+            return result
+        if func in (aten.cat.default, aten.stack.default):
+            return self._join(func, described, args, kwargs)
+        if (name in _UNIFORMS or name in _NORMALS) and self._is_ours(given, tensors):
+            return self._random_fill(func, described, args, kwargs)
+        return self._call(func, described, args, kwargs)
+
+    def _lift(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`torch.tensor` passes its result through here, and so does `torch.from_numpy`, whose
+        result must go on sharing the array's memory."""
+        if tensor.is_meta or tensor.layout != torch.strided:
+            return tensor
+        if tensor.untyped_storage().resizable():
+            return self.storages.constant(tensor)
+        self.storages.borrowed.add(tensor.untyped_storage())
+        return tensor
+
+    def _set(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        tensor, source = args[0], args[1] if args[1:] else None
+        if tensor.is_meta and isinstance(source, torch.Tensor) and not source.is_meta:
+            with self:
+                args = (tensor, source.clone(), *args[2:])
+        elif tensor.is_meta and isinstance(source, torch.UntypedStorage) and source.device != META:
+            args = (tensor, self.storages.proxy(source, tensor.dtype), *args[2:])
+        version = _compat.version(func(*args, **kwargs))
+        if (memory := self.storages.find(tensor)) is not None:
+            memory.expected_version += version + 1
+        return tensor
+
+    def _on_meta(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
+        if described.name != "empty":  # the commonest call by far, which takes no tensor
+            args, kwargs = _operators.replace((args, kwargs), torch.Tensor, on_meta)
+        if "generator" in kwargs:
+            kwargs["generator"] = None
+        return func(*args, **_placed(described, kwargs, META))
+
+    def _device(self, args: Args, kwargs: Kwargs) -> torch.device:
+        """Where a result would be. Inside PyTorch our tensors do say meta, and it asks for that."""
+        device: torch.device | None = kwargs.get("device")
+        if device is not None and device != META:
+            return device
+        for tensor in tensors_in(args):
+            memory = self.storages.find(tensor)
+            device = tensor.device if memory is None else memory.device
+            if device not in (CPU, META):
+                return device
+        return CPU
+
+    def _make(
+        self, func: Any, described: Operator, args: Args, kwargs: Kwargs
+    ) -> tuple[torch.Tensor, View]:
+        """The one result of an operator that overwrites it."""
+        if described.signature.written == ("self",):
+            return args[0], self.storages.view(args[0], is_write=True)
+        result = self._on_meta(func, described, args, kwargs)
+        if (out := kwargs.get("out")) is not None:
+            return out, self.storages.view(out, is_write=True)
+        return result, self.storages.add(result, self._device(args, kwargs))
+
+    def _join(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
+        sources = [self.storages.view(each) for each in args[0] if each.numel()]
+        result, view = self._make(func, described, args, kwargs)
+        dim, start = described.arguments(args, kwargs)["dim"] % result.dim(), 0
+        for source in sources:
+            shape, strides, _ = layout = source.layout
+            if func is aten.stack.default:
+                shape = (*shape[:dim], 1, *shape[dim:])
+                layout = layout._replace(shape=shape, strides=(*strides[:dim], 0, *strides[dim:]))
+            part = view._replace(layout=view.layout.narrow(dim, start, start + shape[dim]))
+            self.storages.commit(Copy(part, source._replace(layout=layout)))
+            start += shape[dim]
+        return result
+
+    def takes_over(self, tensor: torch.Tensor, generator: torch.Generator | None) -> bool:
+        """Whether a random fill of this tensor comes from the kernels."""
+        if tensor.dtype not in _kernels.DRAWN_DTYPES:
+            return False
+        if not _is_own_generator(generator):
+            return True
+        memory = self.storages.find(tensor)
+        return memory is not None and memory.name is not None  # A model's tensors take our keys.
+
+    def _is_ours(self, given: Kwargs, tensors: Sequence[torch.Tensor]) -> bool:
+        out = given.get("out")
+        dtype = given.get("dtype") or (tensors[0].dtype if tensors else torch.get_default_dtype())
+        if dtype not in _kernels.DRAWN_DTYPES:
+            return False
+        if out is not None and any(each is not out for each in tensors):
+            return False
+        generator = given.get("generator")
+        if not _is_own_generator(generator):
+            return True
+        return "self" in given and "device" not in given and self.takes_over(tensors[0], generator)
+
+    def _random_fill(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
+        given = described.arguments(args, kwargs)
+        result, view = self._make(func, described, args, kwargs)
+        mean, std = given.get("mean", 0.0), given.get("std", 1.0)
+        if described.name in _UNIFORMS:
+            self._draw_like_pytorch(view, Uniform, given.get("from", 0.0), given.get("to", 1.0))
+        elif not tensors_in([mean, std]):
+            self._draw_like_pytorch(view, Normal, mean, std)
+        else:
+            self._draw_like_pytorch(view, Normal, 0.0, 1.0 if tensors_in(std) else std)
+            with self:
+                (result.mul_(std) if tensors_in(std) else result).add_(mean)
+        if given.get("generator") is not None and given["generator"].device != CPU:
+            self.ignored_generators.add(self.random[-1])
+        return result
+
+    def _draw_like_pytorch(self, view: View, family: Any, first: float, second: float) -> None:
+        method = "uniform_" if family is Uniform else "normal_"
+        self.draw(
+            view,
+            lambda: _distribution(family, first, second),
+            operator.methodcaller(method, first, second),
+        )
+
+    def draw(
+        self,
+        view: View,
+        dist: Callable[[], Distribution],
+        as_pytorch: Callable[[torch.Tensor], object],
+    ) -> None:
+        name = view.memory.name
+        with _rules.naming(name) if name else _UNNAMED:
+            if view.layout != view.layout.without_repeats():
+                raise ValueError("a random fill of an expanded tensor: clone it first")
+            step = Draw(view, dist(), as_pytorch)
+        if (fans := self.fans) is not None:
+            # What is drawn by another tensor's fans is a bias, and those follow fan_in.
+            step.fans = fans if fans.memory is view.memory else fans._replace(modes=("fan_in",))
+            self.fans = None
+        self.random.append(step)
+        self.storages.commit(step)
+
+    def fill(
+        self, tensor: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorithm
+    ) -> None:
+        """Records `shardinit.torch.fill_`."""
+        if (shard := _shards.shard_of(tensor)) is None:
+            memory = self.storages.find(tensor)
+            if memory is None or memory.name is None:  # `init_fn` sees a model's tensors whole.
+                _lost_splits.warn_if_lost(tensor, dist)
+            shard = _shards.Shard.whole(tuple(tensor.shape))
+        _kernels.check(dist, shard.global_shape, tensor.dtype, algorithm)
+        with _compat.without_modes():
+            for piece, index in _shards.outputs(tensor, shard):
+                view = self.storages.view(piece, is_write=True)
+                step = Draw(view, dist)
+                step.key, step.algorithm = key, algorithm
+                step.numbering = Numbering(view.layout, index, shard.global_shape)
+                self.storages.commit(step)
+
+    def _call(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Any other operator: its meta kernel gives the shapes, and replay calls it."""
+        given = described.arguments(args, kwargs)
+        written = described.written(given)
+        is_in_place = described.signature.written == ("self",)
+        updates = (
+            is_in_place and bool(written) and described.is_pointwise and not described.is_random
+        )
+        if is_in_place and len(tensors_in(args)) == 1:
+            returned = args[0]  # There are no shapes to check, and meta kernels are slow.
+        else:
+            try:
+                returned = self._on_meta(func, described, args, kwargs)
+            except (NotImplementedError, RuntimeError):
+                return self._run_now(func, described, args, kwargs)
+        outputs = tensors_in(returned)
+        if any(each.layout != torch.strided or each.is_quantized for each in outputs):
+            return self._run_now(func, described, args, kwargs)
+
+        # The meta kernel was given stand-ins for real tensors.
+        if written and outputs and described.returns_written:
+            returned = written[0] if isinstance(returned, torch.Tensor) else tuple(written)
+            outputs = []
+        elif outputs and not written and all(map(self.storages.find, outputs)):
+            return returned  # views, by an operator whose schema does not say so
+
+        views = {id(each): self.storages.view(each, is_write=True) for each in written}
+        device = self._device(args, kwargs)
+        results = tuple(self.storages.add(each, device) for each in outputs)
+        writes = [*views.values(), *results]
+        if described.ignores_first and not written and results:
+            args = (results[0], *args[1:])
+        skipped = {"self"} if updates or described.ignores_first else set()
+        skipped |= {name for name in described.signature.written if name in kwargs}
+
+        def view_of(tensor: torch.Tensor) -> View:
+            if id(tensor) not in views:
+                views[id(tensor)] = self.storages.view(tensor)
+            return views[id(tensor)]
+
+        read = tensors_in([value for name, value in given.items() if name not in skipped])
+        reads = list(dict.fromkeys(map(view_of, read)))
+        args, kwargs = _operators.replace((args, kwargs), torch.Tensor, view_of)
+        kwargs = _placed(described, kwargs, CPU)
+        if "device" in kwargs and "dtype" in described.signature.names and results:
+            kwargs["dtype"] = results[0].dtype  # The default may have changed by then.
+        invocation = Invocation(func, args, kwargs, results)
+
+        if writes and described.is_random:
+            self._random_call(invocation, writes, reads, given.get("generator"))
+        elif writes:
+            exact = len(writes) == 1 and _operators.is_exact(
+                described.name, given, writes[0], reads
+            )
+            step = Call(invocation, writes, reads, updates=updates, is_exact=exact)
+            fused = self.fuses_inverse_cdf and _inverse_cdf.fuse(step)
+            if not fused:
+                self.storages.commit(step)
+        return returned
+
+    def _random_call(
+        self,
+        invocation: Invocation,
+        writes: Sequence[View],
+        reads: Sequence[View],
+        generator: torch.Generator | None,
+    ) -> None:
+        if generator is None or not _is_own_generator(generator):
+            self.random.append(Foreign(invocation, writes, reads))
+            self.storages.commit(self.random[-1])
+            return
+
+        def real(view: View) -> torch.Tensor:
+            if view in reads:
+                return self.storages.values(view)
+            return torch.empty_strided(view.layout.shape, view.layout.strides, dtype=view.dtype)
+
+        state = generator.get_state()
+        self.generators.setdefault(generator, state)
+        _operators.invoke(invocation, real, generator)  # Only running it advances the generator.
+        self.storages.commit(Seeded(invocation, writes, reads, state))
+
+    def _run_now(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """For an operator whose shapes depend on values: its results become constants."""
+        if described.is_random:
+            raise NotImplementedError(
+                f"{func} is random and has no meta kernel, so it cannot be recorded: draw with "
+                "uniform_ or normal_, or give the tensor its values after materialize"
+            )
+        is_collective = _operators.is_collective(func)
+        written = described.written(described.arguments(args, kwargs))
+        reals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+        def real(tensor: torch.Tensor) -> torch.Tensor:
+            if (outside := self.storages.real_behind(tensor)) is not None:
+                return outside
+            if id(tensor) not in reals:
+                view = self.storages.view(tensor)
+                may_be_blank = is_collective or any(tensor is each for each in written)
+                values = self.storages.values(view, may_be_blank)
+                reals[id(tensor)] = tensor, values.to(view.memory.device)
+            return reals[id(tensor)][1]
+
+        real_args, real_kwargs = _operators.replace((args, kwargs), torch.Tensor, real)
+        if real_kwargs.get("device") == META:
+            real_kwargs["device"] = CPU
+        returned = func(*real_args, **real_kwargs)
+        if is_collective:
+            _compat.wait_for(returned)
+        # The schemas of the in-place collectives do not say what they write.
+        writes_all = is_collective and described.name.endswith("_")
+        for tensor, values in reals.values():
+            if writes_all or any(tensor is each for each in written):
+                if tensor.shape != values.shape:
+                    tensor.resize_(values.shape)
+                source = self.storages.view(self.storages.constant(values))
+                self.storages.commit(Copy(self.storages.view(tensor, is_write=True), source))
+
+        originals = {id(values): tensor for tensor, values in reals.values()}
+        originals |= {id(each): each for each in tensors_in(args)}
+
+        def recorded(values: torch.Tensor) -> torch.Tensor:
+            if id(values) in originals:
+                return originals[id(values)]
+            if values.layout != torch.strided or values.is_quantized:
+                return values
+            return self.storages.constant(values.clone())
+
+        return _operators.replace(returned, torch.Tensor, recorded)
+
+
+def _is_drawn_plainly(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in _kernels.DRAWN_DTYPES and tensor.layout == torch.strided
+
+
+def _is_own_generator(generator: torch.Generator | None) -> bool:
+    """Code that brings a generator may rely on its very numbers, as for a fixed projection."""
+    return (
+        generator is not None
+        and generator.device == CPU
+        and not _compat.is_default_generator(generator)
+    )
+
+
+def _placed(described: Operator, kwargs: Kwargs, device: torch.device) -> Kwargs:
+    if "pin_memory" not in described.signature.names:
+        return kwargs
+    return kwargs | {"device": device, "pin_memory": None}

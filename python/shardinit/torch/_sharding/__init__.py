@@ -1,0 +1,1 @@
+"""Which part of a global tensor a tensor holds, and strided sets of positions."""

@@ -1,0 +1,50 @@
+"""Notices a fill of a tensor that lies in a shard's memory, but does not know the shard's split.
+
+Megatron and DeepSpeed keep a split on the parameter object, so its `.data` has none, and no slice
+has a mark. Such a tensor is filled as a whole, and the ranks then get equal values.
+"""
+
+import torch
+
+from shardinit import Constant, Distribution, _rules
+from shardinit.torch import _compat
+from shardinit.torch._sharding import _layouts, _shards, _stacks
+
+_CURE = (
+    "fill the parameter or the marked tensor itself, or say which part this is with "
+    "shardinit.torch.mark_shard(tensor, global_shape, index)"
+)
+
+
+def warn_if_lost(tensor: torch.Tensor, dist: Distribution) -> None:
+    """For a tensor that `shard_of` takes to be all there is."""
+    if tensor.layout != torch.strided or isinstance(tensor, torch.nn.Parameter):
+        return
+    if tensor.shape == (0,) and _stacks.is_zero_loaded() and _compat.has_other_holders(tensor):
+        _rules.warn(
+            "this empty tensor may be the .data of a ZeRO-3 parameter, whose partition then stays "
+            "as it is: fill the parameter itself"
+        )
+    elif not isinstance(dist, Constant) and (origin := _origin(tensor)) is not None:
+        _rules.warn(
+            f"this tensor of shape {tuple(tensor.shape)} {origin}, but is filled as a whole, so "
+            f"ranks that have one key get equal values: {_CURE}"
+        )
+
+
+def _origin(tensor: torch.Tensor) -> str | None:
+    """Words for the shard that the tensor shares elements with, if there may be one."""
+    if tensor.numel() == 0:
+        return None
+    layout = _shards.layout_of(tensor).without_repeats()
+    for marked, (global_shape, _) in _shards.marks_on_storage(tensor).items():
+        if marked.shape != global_shape and _layouts.overlap(layout, marked):
+            return f"overlaps a marked shard of {global_shape}"
+    if not _stacks.is_megatron_splitting():
+        return None
+    base = _compat.base_of(tensor)
+    if getattr(base, "tensor_model_parallel", False):
+        return "is a view of a Megatron tensor-parallel parameter"
+    if not isinstance(base, torch.nn.Parameter) and _compat.has_other_holders(tensor):
+        return "may be the .data of a Megatron tensor-parallel parameter"
+    return None

@@ -1,0 +1,202 @@
+"""Which part of which global tensor a tensor holds: as a DTensor, by a mark, or in a stack."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from shardinit import _core
+from shardinit.torch import _compat
+from shardinit.torch._sharding import _layouts, _placements, _stacks
+from shardinit.torch._sharding._layouts import Layout, row_major
+from shardinit.torch._sharding._placements import Segments
+
+Tensor = TypeVar("Tensor", bound=torch.Tensor)
+ShardIndex = int | slice | Sequence[slice | Sequence[slice]]
+
+_MARK = "_shardinit_shard"
+
+
+class Part(NamedTuple):
+    """Some elements of a shard, by their row-major indices in it and in the global tensor."""
+
+    local: Layout
+    index: Layout  # type: ignore[assignment]
+
+
+class Shard(NamedTuple):
+    global_shape: tuple[int, ...]
+    local_shape: tuple[int, ...]
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...]) -> "Shard":
+        layout = row_major(shape)
+        return cls(shape, shape, () if 0 in shape else (Part(layout, layout),))
+
+    @classmethod
+    def flat(cls, shape: tuple[int, ...], local: tuple[int, ...], offset: int) -> "Shard":
+        """A range in row-major order. What lies beyond the end is padding."""
+        count = min(math.prod(local), math.prod(shape) - offset)
+        part = Part(Layout((count,), (1,)), Layout((count,), (1,), offset))
+        return cls(shape, local, (part,) if count > 0 else ())
+
+    @classmethod
+    def of_segments(
+        cls, shape: tuple[int, ...], local: tuple[int, ...], held: Sequence[Segments]
+    ) -> "Shard":
+        placed = []
+        for segments in held:
+            starts = itertools.accumulate(map(len, segments), initial=0)
+            pairs = zip(starts, segments, strict=False)
+            placed.append([(range(at, at + len(each)), each) for at, each in pairs if each])
+        parts = (
+            Part(
+                _layouts.block(local, [place for place, _ in choice]),
+                _layouts.block(shape, [indices for _, indices in choice]),
+            )
+            for choice in itertools.product(*placed)
+        )
+        return cls(shape, local, tuple(parts))
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+def at(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """Those positions of a tensor's storage."""
+    return tensor.as_strided(layout.shape, layout.strides, layout.offset)
+
+
+def pieces(local: torch.Tensor, shard: Shard) -> list[tuple[torch.Tensor, Layout]]:
+    """Views that together are the local tensor, each with its global row-major indices."""
+    local, order = local.detach() if local.requires_grad else local, row_major(shard.local_shape)
+    if len(shard.parts) == 1 and shard.parts[0].local == order:
+        return [(local, shard.parts[0].index)]
+    return [
+        (at(local, positions), index)
+        for part in shard.parts
+        for positions, index in _layouts.translate(part, order, layout_of(local))
+    ]
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that has this rank's values."""
+    partition = _stacks.zero_partition(tensor)
+    return _compat.local_of(tensor) if partition is None else partition
+
+
+def shard_of(tensor: torch.Tensor, owner: torch.nn.Module | None = None) -> Shard | None:
+    """What `local_of(tensor)` holds, or None for a tensor that is simply all there is."""
+    if _compat.is_dtensor(tensor):
+        held = _placements.segments_of(tensor)
+        shapes = tuple(tensor.shape), tuple(_compat.local_of(tensor).shape)
+        return Shard(*shapes, ()) if held is None else Shard.of_segments(*shapes, held)
+    if (mark := getattr(tensor, _MARK, None)) is not None:
+        return _marked(tuple(tensor.shape), *mark)
+    if (mark := _mark_of_alias(tensor)) is not None:
+        return _marked(tuple(tensor.shape), *mark)
+    if _stacks.zero_partition(tensor) is not None:
+        shape, offset = _stacks.zero_range(tensor)
+        return Shard.flat(shape, tuple(local_of(tensor).shape), offset)
+    if (split := _stacks.megatron_split(tensor, owner)) is not None:
+        return _marked(tuple(tensor.shape), *split)
+    return None
+
+
+def marks_on_storage(tensor: torch.Tensor) -> dict[Layout, Any]:
+    """`weight.data` is another object than `weight`, so the storage knows the marks on it too."""
+    marks: dict[Layout, Any] = vars(tensor.untyped_storage()).get(_MARK, {})
+    return marks
+
+
+def _mark_of_alias(tensor: torch.Tensor) -> Any:
+    if torch.compiler.is_compiling() or tensor.layout != torch.strided:
+        return None
+    marks = marks_on_storage(tensor)
+    return marks.get(layout_of(tensor)) if marks else None
+
+
+def outputs(tensor: torch.Tensor, shard: Shard) -> list[tuple[torch.Tensor, Layout]]:
+    """All the memory that a fill of a sharded tensor must write."""
+    found = pieces(local_of(tensor), shard)
+    if _stacks.is_gathered(tensor):
+        found.append((tensor.detach(), row_major(shard.global_shape)))
+    return found
+
+
+def _segments(entry: Any, size: int) -> Segments:
+    slices: Sequence[slice] = entry if isinstance(entry, list | tuple) else [entry]
+    if not all(isinstance(each, slice) for each in slices):
+        raise TypeError(
+            f"index must have a slice or a list of slices for each dimension, not {entry!r}"
+        )
+    segments = [range(size)[each] for each in slices]
+    for each, segment in zip(slices, segments, strict=True):
+        if segment.step < 0:
+            raise ValueError(f"index must rise, but has {each}")
+    return segments
+
+
+def _marked(local: tuple[int, ...], shape: tuple[int, ...], index: Any) -> Shard:
+    if isinstance(index, int):
+        if index < 0 or index + math.prod(local) > math.prod(shape):
+            raise ValueError(
+                f"flat offset {index} plus {math.prod(local)} elements is outside global shape "
+                f"{shape}; mark a padded shard without its padding"
+            )
+        return Shard.flat(shape, local, index)
+    if len(index) > len(shape):
+        raise ValueError(f"index {index} has more entries than global shape {shape} has dimensions")
+    entries = [*index, *[slice(None)] * (len(shape) - len(index))]
+    held = [_segments(entry, size) for entry, size in zip(entries, shape, strict=True)]
+    selected = tuple(sum(map(len, segments)) for segments in held)
+    if selected != local:
+        raise ValueError(
+            f"index {index} selects shape {selected} of global shape {shape}, "
+            f"but the tensor has shape {local}"
+        )
+    return Shard.of_segments(shape, local, held)
+
+
+def mark_shard(tensor: Tensor, global_shape: Sequence[int], index: ShardIndex) -> Tensor:
+    """Declares a plain tensor to be `global[index]`, and returns it.
+
+    `fill_`, the init functions and `materialize` then give it that part of the global values, with
+    the global fans. The mark holds for `.data` and `.detach()`, but not for a copy, nor for a
+    slice or another view, whose random fill warns.
+
+    Args:
+        tensor: A tensor or parameter, real or on meta.
+        global_shape: The shape of the unsplit tensor.
+        index: A slice or a list of slices for each dimension, whole if left out; or an integer,
+            the offset of a flat row-major range.
+
+    Returns:
+        `tensor` itself.
+
+    Raises:
+        ValueError: The index does not select the tensor's shape.
+        TypeError: The index has another form, or the tensor is a DTensor.
+
+    >>> gate_and_up = [slice(0, 6), slice(12, 18)]
+    >>> _ = mark_shard(torch.empty(12, 8), (24, 8), (gate_and_up, slice(None)))
+    """
+    if not isinstance(tensor, torch.Tensor) or _compat.is_dtensor(tensor):
+        raise TypeError(f"tensor must be a plain torch.Tensor, not {type(tensor).__name__}")
+    shape = tuple(_core.checked_shape(global_shape))
+    entries: Any
+    if isinstance(index, slice):
+        entries = (index,)
+    elif isinstance(index, list | tuple):
+        entries = tuple(index)
+    else:
+        entries = operator.index(index)  # type: ignore[arg-type]
+    _marked(tuple(tensor.shape), shape, entries)
+    vars(tensor)[_MARK] = shape, entries
+    vars(tensor.untyped_storage()).setdefault(_MARK, {})[layout_of(tensor)] = shape, entries
+    return tensor

@@ -1,0 +1,1 @@
+"""The recorded steps, the keys of their draws, and their replay."""

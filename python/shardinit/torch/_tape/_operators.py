@@ -1,0 +1,183 @@
+"""What we know of PyTorch's operators: which are exact, what they write, and how to run them."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from shardinit.torch import _compat
+from shardinit.torch._compat import aten
+from shardinit.torch._tape._steps import Call, Invocation, View
+
+# Each result is correctly rounded, so vector and scalar code agree on it. `sqrt` is absent
+# because PyTorch takes it from MKL, which does not promise that.
+_EXACT = frozenset({
+    "add", "sub", "rsub", "mul", "div", "neg", "abs", "sign", "round", "floor", "ceil", "trunc",
+    "clamp", "clamp_min", "clamp_max", "minimum", "maximum", "where", "masked_fill",
+    "eq", "ne", "lt", "le", "gt", "ge",
+    "logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or", "bitwise_not",
+})  # fmt: skip
+
+# These overwrite their first argument without reading it.
+_RANDOM_FILLS = frozenset({
+    "uniform_", "normal_", "random_", "bernoulli_", "exponential_", "cauchy_", "geometric_",
+    "log_normal_",
+})  # fmt: skip
+
+
+_NUMBERS = frozenset({int, float, bool, type(None)})
+
+
+class Operator(NamedTuple):
+    name: str
+    signature: _compat.Signature
+    is_view: bool  # It changes no value, and its result has an argument's storage.
+    is_random: bool
+    is_pointwise: bool
+    is_composite: bool
+    needs_values: bool  # Its result is a Python number, or it talks to other ranks.
+    ignores_first: bool
+    returns_written: bool
+
+    def arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """By name. The dispatcher leaves out those that have their default."""
+        return (
+            self.signature.defaults | dict(zip(self.signature.names, args, strict=False)) | kwargs
+        )
+
+    def written(self, arguments: dict[str, Any]) -> list[torch.Tensor]:
+        names = self.signature.written
+        if "running_mean" in arguments and arguments.get("training"):
+            names += ("running_mean", "running_var")  # Batch norm's schema does not admit it.
+        return tensors_in([arguments.get(name) for name in dict.fromkeys(names)])
+
+
+@functools.cache
+def describe(operator: Any) -> Operator:
+    name = operator.overloadpacket.__name__
+    return Operator(
+        name,
+        _compat.signature(operator),
+        is_view=operator.is_view
+        or torch.Tag.inplace_view in operator.tags
+        or operator.overloadpacket is _compat.UNSAFE_VIEW,
+        is_random=torch.Tag.nondeterministic_seeded in operator.tags,
+        is_pointwise=torch.Tag.pointwise in operator.tags or name.rstrip("_") in _EXACT,
+        is_composite=_compat.is_composite(operator),
+        needs_values=torch.Tag.data_dependent_output in operator.tags or is_collective(operator),
+        ignores_first=name in _RANDOM_FILLS or name.endswith("_like") or name.startswith("new_"),
+        returns_written=_compat.returns_written(operator),
+    )
+
+
+def is_collective(operator: Any) -> bool:
+    return "c10d" in operator.namespace
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    """Of a value, or of lists and tuples of values."""
+    found = []
+    for value in values if isinstance(values, (list, tuple)) else (values,):
+        if type(value) in _NUMBERS:  # as most arguments are, and this test is the quicker
+            continue
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
+def replace(value: Any, kind: type, by: Callable[[Any], Any]) -> Any:
+    """An argument, with `by` applied to whatever in it is of this kind."""
+    if isinstance(value, kind):
+        return by(value)
+    if type(value) is list or type(value) is tuple:
+        return type(value)([replace(each, kind, by) for each in value])
+    if type(value) is dict:
+        return {name: replace(each, kind, by) for name, each in value.items()}
+    return value
+
+
+def is_exact(name: str, arguments: dict[str, Any], result: View, reads: Sequence[View]) -> bool:
+    """Whether any part of the result can be computed alone, with the bits that the whole has."""
+    if name.rstrip("_") not in _EXACT or "out" in arguments or not result.layout.shape:
+        return False
+    # With `alpha` only the vector code fuses the multiplication.
+    if arguments.get("alpha", 1) != 1 or arguments.get("rounding_mode") is not None:
+        return False
+    if "decimals" in arguments or any(view.dtype.is_complex for view in (result, *reads)):
+        return False
+    # Mixed dtypes take other paths when an operand has one element, as a part of it may.
+    dtypes = {view.dtype for view in (result, *reads) if view.layout.shape} - {torch.bool}
+    return len(dtypes) <= 1
+
+
+def is_portable(step: Call) -> bool:
+    """Whether a GPU gives an exact step the CPU's bits.
+
+    CUDA divides by a number through its reciprocal, and does not first round a number to the
+    narrow type that it meets.
+    """
+    operator, args, kwargs, _ = step.invocation
+    operands = [each for each in (*args, *kwargs.values()) if each is not None]
+    if all(isinstance(each, View) and each.layout.shape for each in operands):
+        return True
+    views = (*step.writes, *step.reads)
+    return describe(operator).name.rstrip("_") != "div" and all(
+        view.layout.shape and not _is_narrow_float(view.dtype) for view in views
+    )
+
+
+def _is_narrow_float(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize < 4
+
+
+_default_generator = threading.Lock()
+
+
+def invoke(
+    invocation: Invocation,
+    tensor_of: Callable[[View], torch.Tensor],
+    generator: torch.Generator | None = None,
+) -> Any:
+    operator = invocation.operator
+    args, kwargs = replace((invocation.args, invocation.kwargs), View, tensor_of)
+    described = describe(operator)
+    if described.is_pointwise and invocation.results and (result := invocation.results[0]):
+        args = _promoted(args, result.dtype)
+    if generator is None:
+        return operator(*args, **kwargs)
+    if "generator" in described.signature.names:
+        position = described.signature.names.index("generator")
+        return operator(*args[:position], **kwargs | {"generator": generator})
+    if (twin := _with_generator(operator)) is not None:
+        return twin(*args, **kwargs, generator=generator)
+    with _default_generator, torch.random.fork_rng(devices=[]):
+        torch.default_generator.set_state(generator.get_state())
+        return operator(*args, **kwargs)
+
+
+def _promoted(args: tuple[Any, ...], dtype: torch.dtype) -> tuple[Any, ...]:
+    """Integers that give a float take the default dtype, which may have changed since."""
+    if not dtype.is_floating_point or dtype == torch.get_default_dtype():
+        return args
+    if any(each.is_floating_point() or each.is_complex() for each in tensors_in(args)):
+        return args
+    promoted: tuple[Any, ...] = replace(
+        args, torch.Tensor, lambda each: each if each.dtype == torch.bool else each.to(dtype)
+    )
+    return promoted
+
+
+@functools.cache
+def _with_generator(operator: Any) -> Any:
+    """The overload that differs from this one only in taking a generator."""
+    wanted = {*describe(operator).signature.names, "generator"}
+    packet = operator.overloadpacket
+    for overload in (getattr(packet, name) for name in packet.overloads()):
+        names = _compat.signature(overload).names
+        if set(names) == wanted and packet is not aten.randint_like:  # whose twins are ambiguous
+            return overload
+    return None

@@ -1,0 +1,328 @@
+"""The tape: memories, views of them, and the steps that write them.
+
+A step's time orders it among all others. Each memory lists the steps that write it, so the tape is
+never searched.
+"""
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from shardinit import Algorithm, Distribution, Key
+from shardinit.torch._sharding import _layouts
+from shardinit.torch._sharding._layouts import Layout, Walk
+from shardinit.torch._sharding._spans import Spans
+
+now: Callable[[], int] = itertools.count().__next__
+"""A time later than every step so far, and earlier than every step to come."""
+
+# A memory with more writes than this is indexed by position.
+_FEW_WRITES = 8
+
+
+class Memory:
+    """One storage: what is known of it, and none of its bytes."""
+
+    __slots__ = (
+        "_index",
+        "asked_for_meta",
+        "device",
+        "dtype",
+        "expected_version",
+        "home",
+        "is_closed",
+        "is_reinterpreted",
+        "last_read",
+        "layout",
+        "name",
+        "writes",
+    )  # fmt: skip
+
+    def __init__(self, dtype: torch.dtype, layout: Layout, device: torch.device) -> None:
+        self.dtype, self.layout = dtype, layout  # of the tensor that it was made for
+        self.device = device  # where it would be, had the code run for real
+        self.writes: list[Write] = []
+        self.name: str | None = None  # for messages
+        self.home: Memory | None = None  # the memory of an earlier recording that it continues
+        self.is_closed = False  # Writes are dropped, since something else decides its values.
+        self.is_reinterpreted = False  # Some view reads its bytes as other numbers.
+        self.asked_for_meta = False
+        self.last_read = -1
+        self.expected_version = (
+            0  # Autograd counts no more in-place operations, if we saw them all.
+        )
+        self._index: Spans[Write] | None = None
+
+    def add(self, write: "Write") -> None:
+        self.writes.append(write)
+        if self._index is not None:
+            self._index.add(write.view.layout, write)
+
+    def drop_last(self, count: int) -> None:
+        del self.writes[-count:]
+        self._index = None
+
+    def writes_before(self, time: int, near: Layout) -> Iterator["Write"]:
+        """The latest first. Some that lie elsewhere are left out."""
+        writes = self.writes
+        end = bisect.bisect_left(writes, time, key=_time_of)
+        if end <= _FEW_WRITES or self.is_reinterpreted:
+            yield from reversed(writes[:end])
+            return
+        # Code mostly reads what it has just written, and then the index is not asked.
+        yield from reversed(writes[end - _FEW_WRITES : end])
+        if self._index is None:
+            self._index = Spans()
+            for write in writes:
+                self._index.add(write.view.layout, write)
+        seen = {id(write) for write in writes[end - _FEW_WRITES : end]}
+        earlier = [w for w in self._index.near(near) if w.step.time < time and id(w) not in seen]
+        yield from sorted(earlier, key=_time_of, reverse=True)
+
+
+class View(NamedTuple):
+    """A tensor, as it was when a step used it."""
+
+    memory: Memory
+    dtype: torch.dtype
+    layout: Layout
+    is_conj: bool = False
+    is_neg: bool = False
+
+    @property
+    def footprint(self) -> Layout:
+        """Its positions, in a unit that all views of the memory share."""
+        if not self.memory.is_reinterpreted:
+            return self.layout
+        shape, strides, offset = self.layout
+        size = self.dtype.itemsize
+        return Layout((*shape, size), (*[stride * size for stride in strides], 1), offset * size)
+
+
+class Step:
+    """One operation. `updates` says that it changes each element where it lies, from its value."""
+
+    __slots__ = ("reads", "time", "writes")
+    updates = False
+
+    def __init__(self, writes: Sequence[View], reads: Sequence[View] = ()) -> None:
+        self.time, self.writes, self.reads = now(), writes, reads
+
+
+class Write(NamedTuple):
+    step: Step
+    view: View
+
+
+def _time_of(write: Write) -> int:
+    return write.step.time
+
+
+def append(step: Step) -> None:
+    for view in step.reads:
+        view.memory.last_read = step.time
+    for view in step.writes:
+        if not view.memory.is_closed and 0 not in view.layout.shape:
+            view.memory.add(Write(step, view))
+
+
+class Fill(Step):
+    __slots__ = ("value",)
+
+    def __init__(self, view: View, value: Any) -> None:
+        super().__init__((view,))
+        self.value = value
+
+
+class Copy(Step):
+    """With a cast and a broadcast, where the views call for them."""
+
+    __slots__ = ()
+
+    def __init__(self, view: View, source: View) -> None:
+        spread = source.layout.broadcast(view.layout.shape)
+        super().__init__((view,), (source._replace(layout=spread),))
+
+
+class Values(Step):
+    """Real values, in pieces that each have their row-major indices in the view.
+
+    The pieces of a sharded tensor do not cover it.
+    """
+
+    __slots__ = ("pieces",)
+
+    def __init__(self, view: View, pieces: list[tuple[torch.Tensor, Layout]]) -> None:
+        super().__init__((view,))
+        self.pieces = pieces
+
+
+class Unknown(Step):
+    """Values that we cannot have. `reason` ends an error's message, if they are ever needed."""
+
+    __slots__ = ("reason",)
+
+    def __init__(self, view: View, reason: str) -> None:
+        super().__init__((view,))
+        self.reason = reason
+
+
+class Label(NamedTuple):
+    """What selects a draw's key. The name is as `recording` had it, or final if that is None."""
+
+    recording: object
+    name: str
+    repeat: int
+
+
+class Random(Step):
+    """A step that needs a key. It has its own `key`, or gets a label when the recording ends."""
+
+    __slots__ = ("is_settled", "is_shared", "key", "label")
+
+    def __init__(self, writes: Sequence[View], reads: Sequence[View] = ()) -> None:
+        super().__init__(writes, reads)
+        self.key: Key | None = None
+        self.label: Label | None = None
+        self.is_shared = False  # It reaches a tensor other than the one that names it.
+        self.is_settled = False  # The code has looked at its values, which can then not move.
+
+
+class Numbering(NamedTuple):
+    """The positions of `frame` have the row-major indices `index` in an array of `shape`."""
+
+    frame: Layout
+    index: Layout  # type: ignore[assignment]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, frame: Layout) -> "Numbering":
+        return cls(frame, _layouts.row_major(frame.shape), frame.shape)
+
+
+class Fans(NamedTuple):
+    """Whose shape set a draw's scale, and which of its fans."""
+
+    memory: Memory
+    modes: tuple[str, ...]
+
+
+class Draw(Random):
+    """A fill by our kernels. `as_pytorch` is how PyTorch would have done it, for the tests' oracle."""
+
+    __slots__ = ("algorithm", "as_pytorch", "dist", "fans", "numbering")
+
+    def __init__(
+        self,
+        view: View,
+        dist: Distribution,
+        as_pytorch: Callable[[torch.Tensor], object] | None = None,
+    ) -> None:
+        super().__init__((view,))
+        self.dist, self.as_pytorch = dist, as_pytorch
+        self.numbering: Numbering | None = None
+        self.algorithm: Algorithm | None = None  # By default, that of the whole replay.
+        self.fans: Fans | None = None
+
+
+class Invocation(NamedTuple):
+    """An operator and its arguments, in which views stand for tensors."""
+
+    operator: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[View | None, ...]  # for each tensor that it returns, unless that is an argument
+
+
+class Call(Step):
+    """Any other operator. An exact one gives each element from the same element of its operands,
+    with bits that depend on nothing else."""
+
+    __slots__ = ("invocation", "is_exact", "updates")
+
+    def __init__(
+        self,
+        invocation: Invocation,
+        writes: Sequence[View],
+        reads: Sequence[View],
+        *,
+        updates: bool = False,
+        is_exact: bool = False,
+    ) -> None:
+        super().__init__(writes, reads)
+        self.invocation, self.updates, self.is_exact = invocation, updates, is_exact
+
+
+class Foreign(Random):
+    """A random operator that we have no kernel for."""
+
+    __slots__ = ("invocation",)
+
+    def __init__(
+        self, invocation: Invocation, writes: Sequence[View], reads: Sequence[View]
+    ) -> None:
+        super().__init__(writes, reads)
+        self.invocation = invocation
+
+
+class Seeded(Step):
+    """A random operator that was given a generator, whose state then decides its values."""
+
+    __slots__ = ("invocation", "state")
+
+    def __init__(
+        self,
+        invocation: Invocation,
+        writes: Sequence[View],
+        reads: Sequence[View],
+        state: torch.Tensor,
+    ) -> None:
+        super().__init__(writes, reads)
+        self.invocation, self.state = invocation, state
+
+
+def history(memory: Memory, time: int, walk: Walk) -> tuple[list[tuple[Write, Walk]], bool]:
+    """The writes that decide some positions at a time, and whether they decide them all.
+
+    The earliest comes first, and each has the part of the walk that it decides: what a later write
+    covers is not in it.
+    """
+    if 0 in walk[0].shape:
+        return [], True
+    found: list[tuple[Write, Walk]] = []
+    undecided: Spans[Walk] | None = None  # None while that is the whole walk
+    for write in memory.writes_before(time, walk[0]):
+        frame = write.view.footprint
+        if undecided is None:
+            if frame == walk[0]:
+                found.append((write, walk))
+                if write.step.updates:
+                    continue
+                return found[::-1], True
+            undecided = Spans()
+            undecided.add(walk[0], walk)
+        frame = frame.without_repeats()
+        if not _layouts.is_nested(frame):
+            # Where such a write lands is not worked out: it may decide all, and covers nothing.
+            found += [(write, part) for part in undecided.near(frame)]
+            continue
+        for part in undecided.near(frame, remove=not write.step.updates):
+            inside, outside = _layouts.divide(part, frame)
+            found += [(write, each) for each in inside]
+            for each in () if write.step.updates else outside:
+                undecided.add(each[0], each)
+        if not undecided:
+            return found[::-1], True
+    return found[::-1], False
+
+
+def was_written(view: View, start: int) -> bool:
+    """Whether a step after that time decides any of the view."""
+    writes = view.memory.writes
+    if not writes or writes[-1].step.time < start:
+        return False
+    found, _ = history(view.memory, now(), (view.footprint.without_repeats(),))
+    return any(write.step.time > start for write, _ in found)
