@@ -198,6 +198,7 @@ def peft_models():
     wanted |= {"num_virtual_tokens": 8, "encoder_hidden_size": 32, "total_step": 10}
     wanted |= {"adapter_len": 4, "adapter_layers": 1, "feedforward_modules": []}
     wanted |= {"token_indices": [1, 2], "vector_length": 16, "block_size": 16}
+    wanted |= {"cpt_token_ids": [1, 2, 3, 4], "cpt_tokens_type_mask": [1, 2, 3, 4]}
 
     def builders(kind):
         takes = inspect.signature(kind).parameters
