@@ -1,7 +1,7 @@
-"""The census: python -m zoo.census [--jobs N] [LIBRARY | LIBRARY:MODEL ...]
+"""The census: python -m zoo.census [--jobs N] [--new-lines] [LIBRARY | LIBRARY:MODEL ...]
 
-Writes each verdict to build/zoo.jsonl, and fails if any model is silently wrong, or if fewer than
-99% are right through `deferred` with no warning.
+Writes each verdict to build/zoo.jsonl. Fails if any model is silently wrong, crashes or has lost
+its released bits, or if fewer than 99% are right through `deferred` with no warning.
 """
 
 import argparse
@@ -11,17 +11,25 @@ import multiprocessing
 import os
 import sys
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from tqdm import tqdm
 
 from processes import ROOT
-from zoo import catalog, verdict
+from zoo import catalog, pinned, verdict
+from zoo.pinned import ROUTES
 
-ROUTES = ("deferred", "unrecorded")
-VERDICTS = (verdict.RIGHT, verdict.WARNED, verdict.REFUSED, verdict.WRONG)
+VERDICTS = (
+    verdict.RIGHT,
+    verdict.RIGHT_WARNED,
+    verdict.REFUSED,
+    verdict.NOT_ON_META,
+    verdict.WRONG_WARNED,
+    verdict.SILENTLY_WRONG,
+    verdict.CRASHED,
+)
 
 
 def quieten():
@@ -32,36 +40,96 @@ def quieten():
 
 
 def judge(model):
-    library, name = model.split(":")
-    return {"model": model, **verdict.judge(catalog.models_of(library)[name])}
+    return {"model": model, **verdict.judge(model)}
 
 
-def summarize(rows):
-    judged = [row for row in rows if "left out" not in row]
-    print(
-        f"{'':14}{'models':>7}{'left out':>9}", *(f"| {r}: {', '.join(VERDICTS)}" for r in ROUTES)
-    )
+def print_table(title, rows, columns, column_of):
+    """How many of each library's models fall in each column."""
+    print(f"\n{title:14}", *(f"{each:>7}" for each in ("models", *columns)), sep="  ")
     for library in [*catalog.LIBRARIES, ""]:
-        inside = [row for row in judged if row["model"].startswith(library)]
-        out = sum(row["model"].startswith(library) for row in rows) - len(inside)
-        counts = [Counter(row[route][0] for row in inside) for route in ROUTES]
-        cells = ("| " + " ".join(f"{count[each]:>9}" for each in VERDICTS) for count in counts)
-        print(f"{library or 'all':14}{len(inside):>7}{out:>9}", *cells)
+        counts = Counter(column_of(row) for row in rows if row["model"].startswith(library))
+        cells = (f"{counts[each]:>{max(7, len(each))}}" for each in columns)
+        print(f"{library or 'all':14}", f"{counts.total():>7}", *cells, sep="  ")
+
+
+def report_verdicts(judged):
+    """Returns whether they pass."""
+    for route in ROUTES:
+        print_table(route, judged, VERDICTS, lambda row, route=route: row[route][0])
+    print_table("gradients", judged, [verdict.COMPARED], lambda row: row["gradients"])
+    print()
     for row in judged:
         for route in ROUTES:
             kind, reason = row[route]
-            if kind == verdict.WRONG or (route == "deferred" and kind != verdict.RIGHT):
+            if kind in verdict.FAILURES or (route == "deferred" and kind != verdict.RIGHT):
                 print(f"{row['model']}, {route}, {kind}: {reason}")
-    wrong = sum(row[route][0] == verdict.WRONG for row in judged for route in ROUTES)
+    counts = Counter(row[route][0] for row in judged for route in ROUTES)
     right = sum(row["deferred"][0] == verdict.RIGHT for row in judged)
-    print(f"{wrong} silently wrong; {right / len(judged):.1%} right through deferred")
-    return wrong == 0 and right >= 0.99 * len(judged)
+    print(
+        f"{counts[verdict.SILENTLY_WRONG]} silently wrong; {counts[verdict.CRASHED]} crashed; "
+        f"{right / len(judged):.1%} right through deferred"
+    )
+    return not any(counts[each] for each in verdict.FAILURES) and right >= 0.99 * len(judged)
+
+
+def report_bits(rows):
+    """Returns whether no digest has changed."""
+    counts, not_compared = Counter(), defaultdict(list)
+    for row in rows:
+        if "left out" not in row:
+            kind, reason = row["bits"]
+        elif row["model"] in pinned.read()[1]:
+            kind, reason = pinned.NOT_COMPARED, "pinned, but left out of this census"
+        else:
+            continue
+        counts[kind] += 1
+        if kind == pinned.CHANGED:
+            print(f"{row['model']} has lost its released bits: {reason}")
+        elif kind == pinned.NOT_COMPARED:
+            not_compared[reason].append(row["model"])
+    for reason, models in not_compared.items():
+        print(f"Could not compare the bits of {len(models)}, such as {models[0]}: {reason}")
+    kinds = (pinned.SAME, pinned.CHANGED, pinned.NOT_COMPARED)
+    print("Released bits:", ", ".join(f"{counts[kind]} {kind}" for kind in kinds))
+    return counts[pinned.CHANGED] == 0
+
+
+def summarize(rows):
+    """Prints the results, and returns whether the census passes."""
+    judged = [row for row in rows if "left out" not in row]
+    print(f"{len(judged)} models judged, and {len(rows) - len(judged)} left out")
+    verdicts_pass = bool(judged) and report_verdicts(judged)
+    bits_pass = report_bits(rows)
+    return verdicts_pass and bits_pass
+
+
+def print_new_line(model):
+    """Or, on standard error, why the model should not be pinned."""
+    library, name = model.split(":")
+    reasons = list(pinned.other_versions(library))
+    if not reasons:
+        row = verdict.judge(model)
+        if "left out" in row:
+            reasons = [row["left out"]]
+        else:
+            reasons = [": ".join(row[r]) for r in ROUTES if row[r][0] in verdict.FAILURES]
+    if reasons:
+        print(f"No line for {model}: {reasons[0]}", file=sys.stderr)
+        return
+    (build, _), _ = verdict.fitting(catalog.models_of(library)[name])
+    routes = [r for r in ROUTES if row[r][0] not in (verdict.REFUSED, verdict.NOT_ON_META)]
+    print(pinned.new_line(model, build, routes), flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=min(4, len(os.sched_getaffinity(0))))
     parser.add_argument("--output", default=ROOT / "build/zoo.jsonl")
+    parser.add_argument(
+        "--new-lines",
+        action="store_true",
+        help="only print lines for the models that tests/golden_census.txt lacks",
+    )
     parser.add_argument("models", nargs="*", default=list(catalog.LIBRARIES))
     options = parser.parse_args()
     quieten()
@@ -72,6 +140,11 @@ def main():
             [asked] if ":" in asked else [f"{asked}:{n}" for n in catalog.models_of(asked)]
         )
     ]
+    if options.new_lines:
+        for model in models:
+            if model not in pinned.read()[1]:
+                print_new_line(model)
+        return
     rows = []
     context = multiprocessing.get_context("spawn")
     with (

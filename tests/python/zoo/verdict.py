@@ -1,49 +1,61 @@
 """Builds one model eagerly and through shardinit, by both routes, and compares."""
 
-import contextlib
+import dis
 import math
-import random
-import warnings
+import traceback
 from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
+import shardinit
 import shardinit.torch as st
 import torch_oracle
 from fake_ranks import fake_mesh
 from torch_oracle import same_bits, tensors
+from zoo import catalog, gradients, inputs, pinned
+from zoo.pinned import KEY
+from zoo.seeding import one_thread, reseed, seeded
 
 MOST_PARAMETERS = 30_000_000
-KEY = 7
 SAMPLE = 20_000
-RIGHT, WARNED, REFUSED, WRONG = "right", "warned", "refused", "wrong"
+
+RIGHT = "right"
+RIGHT_WARNED = "right, warned"
+REFUSED = "refused"
+WRONG_WARNED = "wrong, warned"
+SILENTLY_WRONG = "silently wrong"
+CRASHED = "crashed"
+NOT_ON_META = "not on meta"  # The constructor fails on plain meta, before shardinit is called.
+FAILURES = (SILENTLY_WRONG, CRASHED)
+COMPARED = "compared"
 
 
-def reseed(seed):
-    """Only PyTorch's generator varies. What the others decide counts as fixed."""
-    torch.manual_seed(seed), np.random.seed(0), random.seed(0)
+@dataclass
+class Findings:
+    """What a route has shown so far. An error in a later check does not erase it."""
+
+    faults: list[str] = field(default_factory=list)
+    digests: dict[str, str] | None = None
+    gradients: str = "not reached"  # COMPARED, or why they were not
 
 
-@contextlib.contextmanager
-def seeded(seed):
-    reseed(seed)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield caught
+class NotOnMetaError(Exception):
+    """The unrecorded route has no model to start from."""
 
 
 def eager(build, seed):
     """With NaN wherever the constructor writes nothing, and on one thread, as replay is."""
-    threads = torch.get_num_threads()
-    torch.use_deterministic_algorithms(True, warn_only=True), torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        with seeded(seed) as caught:
+        with seeded(seed) as caught, one_thread():
             return tensors(build()), {str(each.message) for each in caught}
     finally:
-        torch.use_deterministic_algorithms(False), torch.set_num_threads(threads)
+        torch.use_deterministic_algorithms(False)
 
 
 def fitting(builders):
@@ -182,56 +194,103 @@ def shard_faults(build, whole):
                 yield f"the shard of {name} is not its slice of the whole"
 
 
-def recorded_faults(build, first, second):
-    model, as_pytorch = torch_oracle.record(build)
-    if any(not each.is_meta for each in model.parameters()):
-        yield "deferred returned real parameters"
-    st.materialize(model, KEY)
-    yield from faults(model, first, second, keeps_copies=True)
-
-    threads = torch.get_num_threads()
-    torch.manual_seed(0), torch.set_num_threads(1)
-    replayed = as_pytorch()
-    torch.set_num_threads(threads)
+def replay_faults(as_pytorch, first):
+    torch.manual_seed(0)
+    with one_thread():
+        replayed = as_pytorch()
     for name, tensor in replayed.items():
         expected = first[name].detach()
         is_blank = expected.isnan() if expected.is_floating_point() else torch.tensor(False)
         if not same_bits(tensor.masked_fill(is_blank, 0), expected.masked_fill(is_blank, 0)):
             yield f"{name}, replayed with PyTorch's generator, is not the eager one"
-    yield from shard_faults(build, tensors(model))
 
 
-def guessed_faults(build, first, second):
-    with torch.device("meta"):
-        model = build()
-    yield from faults(st.materialize(model, KEY), first, second, keeps_copies=False)
+def check_recorded(findings, build, first, second, inputs_of):
+    model, as_pytorch = torch_oracle.record(build)
+    if any(not each.is_meta for each in model.parameters()):
+        findings.faults.append("deferred returned real parameters")
+    st.materialize(model, KEY)
+    findings.digests = pinned.tensor_digests(model)
+    findings.faults += faults(model, first, second, keeps_copies=True)
+    findings.faults += replay_faults(as_pytorch, first)
+    findings.faults += shard_faults(build, tensors(model))
+    if not findings.faults:  # Last, because a step changes buffers.
+        comparison = gradients.compare(model, build, inputs_of)
+        findings.faults += comparison.faults
+        findings.gradients = comparison.why_not or COMPARED
 
 
-def outcome(find_faults, own_warnings):
-    """One route's verdict and the reason for it."""
+def check_guessed(findings, build, first, second):
+    try:
+        with torch.device("meta"):
+            model = build()
+    except Exception as error:
+        raise NotOnMetaError(repr(error)) from error
+    st.materialize(model, KEY)
+    findings.digests = pinned.tensor_digests(model)
+    findings.faults += faults(model, first, second, keeps_copies=False)
+
+
+def is_refusal(error):
+    """Whether a `raise` statement of shardinit's own began it, with a type that it promises."""
+    innermost = error.__traceback__
+    while innermost.tb_next is not None:
+        innermost = innermost.tb_next
+    code = innermost.tb_frame.f_code
+    return (
+        isinstance(error, ValueError | TypeError | NotImplementedError)
+        and Path(code.co_filename).is_relative_to(Path(shardinit.__file__).parent)
+        and dis.opname[code.co_code[innermost.tb_lasti]] == "RAISE_VARARGS"
+    )
+
+
+def outcome(check, eager_warnings):
+    """One route's verdict with the reason for it, and the `Findings` that `check` filled in."""
+    findings, refusal = Findings(), None
     with seeded(0) as caught:
         try:
-            found = list(find_faults)
+            check(findings)
+        except NotOnMetaError as error:
+            return (NOT_ON_META, str(error)[:400]), findings
         except Exception as error:
-            return REFUSED, f"{type(error).__name__}: {error}"[:400]
+            reason = f"{type(error).__name__}: {error}"[:400]
+            if not is_refusal(error):
+                frame = traceback.extract_tb(error.__traceback__)[-1]
+                return (CRASHED, f"{reason} [{frame.filename}:{frame.lineno}]"), findings
+            refusal = reason
     ours = [
-        str(each.message)
+        str(each.message)[:400]
         for each in caught
-        if each.category is UserWarning and str(each.message) not in own_warnings
+        if issubclass(each.category, UserWarning) and str(each.message) not in eager_warnings
     ]
-    if ours:
-        return WARNED, f"{ours[0][:400]} [{found[0] if found else 'the values are right'}]"
-    return (WRONG, "; ".join(found[:3])) if found else (RIGHT, "")
+    if wrong := "; ".join(findings.faults[:3]):
+        result = (WRONG_WARNED, f"{wrong} [{ours[0]}]") if ours else (SILENTLY_WRONG, wrong)
+    elif refusal:
+        result = REFUSED, refusal
+    else:
+        result = (RIGHT_WARNED, ours[0]) if ours else (RIGHT, "")
+    return result, findings
 
 
-def judge(builders):
-    """The verdicts by route, or why the model is left out."""
-    found, reason = fitting(builders)
+def judge(model):
+    """The verdicts on "library:name" by route, on gradients and on bits, or why it is left out."""
+    library, name = model.split(":")
+    found, reason = fitting(catalog.models_of(library)[name])
     if found is None:
         return {"left out": reason}
-    build, (first, own_warnings) = found
+    build, (first, eager_warnings) = found
     second, _ = eager(build, 1)
+    inputs_of = inputs.LIBRARIES[library]
+    deferred, recorded = outcome(
+        lambda findings: check_recorded(findings, build, first, second, inputs_of), eager_warnings
+    )
+    unrecorded, guessed = outcome(
+        lambda findings: check_guessed(findings, build, first, second), eager_warnings
+    )
+    digests = {"deferred": recorded.digests, "unrecorded": guessed.digests}
     return {
-        "deferred": outcome(recorded_faults(build, first, second), own_warnings),
-        "unrecorded": outcome(guessed_faults(build, first, second), own_warnings),
+        "deferred": deferred,
+        "unrecorded": unrecorded,
+        "gradients": recorded.gradients,
+        "bits": pinned.compare(model, digests),
     }
