@@ -19,21 +19,46 @@ from shardinit._fill import Algorithm, fill, generate
 from shardinit._info import info
 from shardinit._key import Key, key
 from shardinit._model_plan import ModelPlan, TensorPlan
-from shardinit._warnings import NoKernelsWarning, ShardinitWarning
+from shardinit._warnings import (
+    CastOverflowWarning,
+    ExistingValuesWarning,
+    GuessedInitializationWarning,
+    JaxVersionWarning,
+    LostWriteWarning,
+    NoKernelsWarning,
+    NotAcceleratedWarning,
+    PartedCopyWarning,
+    RandomSourceWarning,
+    ShardingWarning,
+    ShardinitWarning,
+    UninitializedWarning,
+    UnusedRuleWarning,
+)
 
 __all__ = [
     "Algorithm",
     "Bits",
+    "CastOverflowWarning",
     "Constant",
     "Distribution",
+    "ExistingValuesWarning",
+    "GuessedInitializationWarning",
+    "JaxVersionWarning",
     "Key",
+    "LostWriteWarning",
     "ModelPlan",
     "NoKernelsWarning",
     "Normal",
+    "NotAcceleratedWarning",
+    "PartedCopyWarning",
+    "RandomSourceWarning",
+    "ShardingWarning",
     "ShardinitWarning",
     "TensorPlan",
     "TruncatedNormal",
     "Uniform",
+    "UninitializedWarning",
+    "UnusedRuleWarning",
     "VarianceScaling",
     "__version__",
     "fill",

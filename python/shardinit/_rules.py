@@ -2,13 +2,12 @@
 
 import fnmatch
 import re
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from shardinit import _callers
 from shardinit._distributions import Distribution
+from shardinit._warnings import UnusedRuleWarning, warn
 
 Rules = Mapping[str, Distribution] | Iterable[tuple[str, Distribution]]
 
@@ -52,19 +51,13 @@ def first_rules(rules: Rules, names: Iterable[str], required: Collection[str]) -
     if unmatched := [name for name in required if name not in matched]:
         raise ValueError(f"no rule matches {listed(unmatched)}: add a pattern, or a last rule '*'")
     if unused:
-        warn(f"unused rules, which are first for no name: {listed(unused)}")
+        warn(UnusedRuleWarning, f"unused rules, which are first for no name: {listed(unused)}")
     return matched
 
 
 def match(rules: Rules, names: Iterable[str], required: Collection[str]) -> dict[str, Distribution]:
     """The distributions of `first_rules`."""
     return {name: rule.dist for name, rule in first_rules(rules, names, required).items()}
-
-
-def warn(message: str) -> None:
-    """Warns at the user's call, however deep in this package we are."""
-    level, _ = _callers.first_outside("shardinit", "contextlib")
-    warnings.warn(message, stacklevel=level)
 
 
 def listed(names: Collection[str], most: int = 20) -> str:

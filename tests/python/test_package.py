@@ -99,3 +99,13 @@ def test_a_public_class_documents_its_fields_and_errors(name):
         fields = sections.get("Args", sections.get("Attributes", []))
         assert fields == [each for each in parameters_of(kind) if each not in ("args", "kwargs")]
         assert not (fields and hasattr(kind, "__post_init__")) or sections["Raises"]
+
+
+def test_every_warning_has_a_public_kind():
+    kinds = {kind.__name__ for kind in shardinit.ShardinitWarning.__subclasses__()}
+    assert kinds <= set(shardinit.__all__)
+    for name, path in SOURCES.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            is_warning = isinstance(node, ast.Call) and ast.unparse(node.func) == "warnings.warn"
+            if is_warning and name != "shardinit._warnings":
+                assert node.args[1:] and ast.unparse(node.args[1]) in kinds, name

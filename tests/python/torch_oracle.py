@@ -6,8 +6,8 @@ import torch
 from shardinit.torch import _compat
 from shardinit.torch._model import _slots
 from shardinit.torch._model._deferred import Construction
-from shardinit.torch._record import _watch
-from shardinit.torch._tape import _replay, _whole
+from shardinit.torch._record._storages import recorded_view
+from shardinit.torch._tape import _replay, _steps, _whole
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Draw, Foreign
 
@@ -22,9 +22,11 @@ def record(build):
     """The deferred model, and a function that computes its tensors as PyTorch would."""
     construction = Construction()
     model = construction.run(build)
-    bindings = {name: _watch.binding_of(tensor) for name, tensor in tensors(model).items()}
-    recipes = {name: binding.recipe for name, binding in bindings.items() if binding}
-    return model, lambda: _replay_as_pytorch(recipes, construction.recorder.random)
+    construction.close()
+    with _compat.without_modes():
+        views = {name: recorded_view(each) for name, each in tensors(model).items() if each.is_meta}
+    recipes = {name: Recipe(view, _steps.now()) for name, view in views.items() if view}
+    return model, lambda: _replay_as_pytorch(recipes, construction.session.operators.random)
 
 
 def _replay_as_pytorch(recipes, random):
@@ -34,7 +36,7 @@ def _replay_as_pytorch(recipes, random):
         steps.update(each for read in step.reads for each in Recipe(read, step.time).steps)
     steps = sorted(steps, key=lambda step: step.time)
     heap = _whole.Heap(steps, [recipe.view for recipe in recipes.values()])
-    source = _replay.Replay(_replay.Keys(None, "philox"))
+    source = _replay.Replay(_replay.OWN_KEYS)
     with _compat.without_modes():
         for step in steps:
             if isinstance(step, Draw) and step.as_pytorch is not None:

@@ -12,6 +12,7 @@ import jax
 from jax.extend.core import set_current_trace, take_current_trace
 
 from shardinit import Algorithm, Normal
+from shardinit._warnings import JaxVersionWarning, NotAcceleratedWarning
 from shardinit.jax import _references
 from shardinit.jax._deferred import Deferred
 from shardinit.jax._fill_spec import FillSpec
@@ -160,7 +161,7 @@ def _check_jax() -> None:
         warnings.warn(
             f"shardinit does not recognize {', '.join(sorted(missed))} as JAX {jax.__version__} "
             "traces it, so accelerate leaves that with JAX: the values are JAX's, at JAX's cost",
-            RuntimeWarning,
+            JaxVersionWarning,
             stacklevel=3,
         )
 
@@ -204,6 +205,7 @@ class Accelerated(Generic[Parameters, Result]):
             warnings.warn(
                 "accelerate leaves these draws with JAX, which may need several times their size "
                 f"on every device:\n{with_cures(large)}",
+                NotAcceleratedWarning,
                 stacklevel=2,
             )
         return result

@@ -17,6 +17,7 @@ from jax._src.lax import lax
 from jax._src.mesh import get_concrete_mesh
 
 from shardinit import _callers
+from shardinit._warnings import JaxVersionWarning
 from shardinit.jax import _jaxprs
 
 Callback = Callable[..., Any]
@@ -44,7 +45,7 @@ def register_partitioners(callbacks: Mapping[str, tuple[Callback, Callback]]) ->
             f"this JAX has no usable hook for custom-call partitioners ({error}). shardinit will "
             "fill shard by shard only where a call is given out_sharding; elsewhere each device "
             "builds the whole array first. The values are the same.",
-            RuntimeWarning,
+            JaxVersionWarning,
             stacklevel=2,
         )
         return False

@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from shardinit import Algorithm, Constant, ModelPlan, TensorPlan, _rules
 from shardinit._distributions import integer_constant
 from shardinit._model_plan import progress_bar
+from shardinit._warnings import ExistingValuesWarning
 from shardinit.jax import _keys, _trees
 from shardinit.jax._fill import fill_p
 from shardinit.jax._fill_spec import FillSpec
@@ -82,6 +83,7 @@ def _plan(tree: Any, rules: _rules.Rules, only_missing: bool | None) -> tuple[Mo
             f"materialize replaces the values of {_rules.listed(real)}, in a tree that also has "
             "abstract leaves: pass only_missing=True to keep them, or only_missing=False if this "
             "is meant",
+            ExistingValuesWarning,
             stacklevel=3,
         )
 

@@ -1,9 +1,16 @@
-"""Every private name of PyTorch that this package uses."""
+"""Every private name of PyTorch that this package uses, and every name that it matches as a string.
+
+Importing this checks that they exist, so that one which has moved is an error and never other
+weights.
+"""
 
 import contextlib
+import functools
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
@@ -14,22 +21,151 @@ from shardinit import _callers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+PRIVATE_NAMES = (
+    "_C.DisableTorchFunction", "_C.DisableTorchFunctionSubclass", "_C._DisableAutocast",
+    "_C._DisableTorchDispatch", "_C._TorchDispatchModeKey.FAKE",
+    "_C._dispatch_has_kernel_for_dispatch_key", "_C._dynamo.eval_frame.set_eval_frame",
+    "_C._get_dispatch_mode", "_C._get_torch_function_state", "_C._len_torch_dispatch_stack",
+    "_C._len_torch_function_stack", "_C._set_torch_function_state", "_C._storage_Use_Count",
+    "_C._swap_tensor_impl", "Tensor._backward_hooks", "Tensor._base", "Tensor._make_subclass",
+    "Tensor._post_accumulate_grad_hooks", "Tensor._reduce_ex_internal", "Tensor._use_count",
+    "Tensor._version", "_has_compatible_shallow_copy_type", "_neg_view",
+    "_sobol_engine_draw", "ops.aten.detach.default._op_dk",
+    "autograd._unsafe_preserve_version_counter", "nn.Module._apply", "nn.Module._call_impl",
+    "nn.MultiheadAttention._reset_parameters", "nn.Transformer._reset_parameters",
+    "nn.init._calculate_correct_fan", "nn.init._calculate_fan_in_and_fan_out",
+    "nn.init._no_grad_trunc_normal_", "overrides._get_current_function_mode_stack",
+    "overrides._pop_mode", "overrides._push_mode",
+    "utils._python_dispatch._get_current_dispatch_mode_stack",
+    "utils._device._device_constructors",
+    "utils._python_dispatch._disable_current_modes", "utils._python_dispatch._pop_mode",
+    "utils._python_dispatch._push_mode",
+)  # fmt: skip
+
+
+class UnsupportedPyTorchError(ImportError):
+    def __init__(self, change: str) -> None:
+        super().__init__(
+            f"shardinit.torch does not support PyTorch {torch.__version__}, in which {change}: "
+            "upgrade shardinit, or use an earlier PyTorch"
+        )
+
+
+def check_private_names() -> None:
+    for name in PRIVATE_NAMES:
+        try:
+            operator.attrgetter(name)(torch)
+        except AttributeError:
+            raise UnsupportedPyTorchError(f"torch.{name} has moved") from None
+
+
+check_private_names()
+
 aten = torch.ops.aten
 
 TO_COPY = aten._to_copy
 UNSAFE_VIEW = aten._unsafe_view
+CAN_TAKE_DATA = torch._has_compatible_shallow_copy_type
+CAN_TAKE_DATA_OPERATOR = aten._has_compatible_shallow_copy_type.default
 
 without_subclass_functions: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 without_function_hooks: Callable[[], Any] = torch._C.DisableTorchFunction
+without_dispatch_hooks: Callable[[], Any] = torch._C._DisableTorchDispatch
+make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
 tree_leaves = _pytree.tree_leaves
 tree_map_only: Callable[..., Any] = _pytree.tree_map_only
 
-# Activation checkpointing, torch.compile and FSDP1 hold the module that they wrap under these.
-WRAPPER_ATTRIBUTES = frozenset({"_checkpoint_wrapped_module", "_orig_mod", "_fsdp_wrapped_module"})
+# The classes of activation checkpointing, torch.compile and FSDP1, and where each holds the module
+# that it wraps.
+_WRAPPERS = {
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "OptimizedModule": "_orig_mod",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+}
+WRAPPER_ATTRIBUTES = frozenset(_WRAPPERS.values())
+
+SOBOL_FUNCTIONS = [each for name, each in vars(torch).items() if name.startswith("_sobol_engine")]
+"""They read and write their operands' memory where no mode sees it."""
+
+FOREACH_WRITES = {
+    f"_foreach_{name}_": f"{name}_" for name in ("add", "sub", "mul", "div", "lerp", "copy", "zero")
+}
+"""Operators on lists of tensors, and the method that does the same to one."""
+
+RESET_METHODS = ("reset_parameters", "_reset_parameters")
+"""Attention and transformer modules keep theirs private."""
+
+PARAMETER_FLAG = "_is_param"
+"""For a subclass of Tensor, this attribute decides `isinstance(tensor, nn.Parameter)`."""
 
 MODULE_STORES = ("_parameters", "_buffers", "_modules")
 MODULE_FIELDS = frozenset(vars(Module()))
 """What every module has in its `__dict__`."""
+
+
+@functools.cache
+def _wrapped_attribute(kind: type) -> str | None:
+    bases = (each for each in kind.__mro__ if each.__module__.startswith("torch."))
+    return next((_WRAPPERS[each.__name__] for each in bases if each.__name__ in _WRAPPERS), None)
+
+
+def check_wrapper(module: Module) -> None:
+    """A wrapper whose attribute we did not know would become a part of names, and so of keys."""
+    attribute = _wrapped_attribute(type(module))  # type: ignore[arg-type]
+    if attribute is not None and attribute not in module._modules:
+        raise UnsupportedPyTorchError(f"{type(module).__name__} has no {attribute}")
+
+
+class _Thread(threading.local):
+    follows = True
+    """Whether recorded tensors put what is done to them on the tape by themselves. They do not
+    while a mode does it for them, or while this package works on them."""
+
+    session: Any = None
+    """The `Session` that is recording."""
+
+    fans: Any = None
+    """The `Fans` that were just computed, and so the scale of the next draw."""
+
+    replaced: torch.Tensor | None = None
+    """What a tensor was before its last `.data` assignment, which PyTorch may still be using."""
+
+
+thread = _Thread()
+
+
+class NotFollowing:
+    def __enter__(self) -> None:
+        self._before, thread.follows = thread.follows, False
+
+    def __exit__(self, *error: object) -> None:
+        thread.follows = self._before
+
+
+class ThreadState:
+    """What our context managers change. Ctrl-C can come inside one of them, and skip its exit."""
+
+    def __init__(self) -> None:
+        self._ours = thread.follows, thread.session
+        self._has_grad = torch.is_grad_enabled()
+        self._function_state = torch._C._get_torch_function_state()
+        self._function_modes = torch.overrides._get_current_function_mode_stack()
+        self._dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack()
+
+    def restore(self) -> None:
+        thread.follows, thread.session = self._ours
+        torch.set_grad_enabled(self._has_grad)
+        torch._C._set_torch_function_state(self._function_state)
+        if torch.overrides._get_current_function_mode_stack() != self._function_modes:
+            while torch._C._len_torch_function_stack():
+                torch.overrides._pop_mode()
+            for function_mode in self._function_modes:
+                torch.overrides._push_mode(function_mode)
+        if _python_dispatch._get_current_dispatch_mode_stack() != self._dispatch_modes:
+            while torch._C._len_torch_dispatch_stack():
+                _python_dispatch._pop_mode()
+            for dispatch_mode in self._dispatch_modes:
+                _python_dispatch._push_mode(dispatch_mode)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -48,10 +184,11 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    """PyTorch with no mode, default device, autocast, autograd or compiler."""
+    """PyTorch with no recording, mode, default device, autocast, autograd or compiler."""
     compiler = torch._C._dynamo.eval_frame.set_eval_frame(None)
     try:
         with (
+            NotFollowing(),
             without_function_hooks(),
             _python_dispatch._disable_current_modes(),
             torch._C._DisableAutocast(),
@@ -122,15 +259,23 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def has_other_holders(tensor: torch.Tensor) -> bool:
     """Whether its storage belongs to a tensor other than itself and its base."""
-    storage = tensor.untyped_storage()
-    known = 2 if base_of(tensor) is None else 3  # The storage's Python object counts too.
-    return bool(torch._C._storage_Use_Count(storage._cdata) > known)
+    return holder_count(tensor.untyped_storage()) > (1 if base_of(tensor) is None else 2)
 
 
-def keeping_versions(tensors: Sequence[torch.Tensor]) -> Any:
+def holder_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors it has. The storage's Python object counts as a use too."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+class Versions:
     """A write that is only recorded must not count as one."""
-    counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
-    return torch.autograd._unsafe_preserve_version_counter(counted)
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
+        self._saved = torch.autograd._unsafe_preserve_version_counter(counted)
+
+    def restore(self) -> None:
+        self._saved.__exit__()
 
 
 def factories() -> frozenset[Any]:
@@ -149,6 +294,39 @@ def default_device() -> torch.device | None:
 def is_saving_a_tensor() -> bool:
     """A plain tensor is pickled without a word to the modes."""
     return _callers.is_inside("_reduce_ex_internal", within=9)
+
+
+def is_in_a_forward_pass() -> bool:
+    return _callers.is_inside("_call_impl")
+
+
+FSDP, DTENSOR = "torch.distributed.fsdp", "torch.distributed.tensor"
+
+
+def sharder_of(frame: FrameType | None) -> str | None:
+    """`FSDP` or `DTENSOR`, if the call that has reached this frame comes from that package."""
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module not in ("torch.overrides", "torch._tensor", "torch.nn.functional"):
+            return next((each for each in (FSDP, DTENSOR) if module.startswith(each)), None)
+        frame = frame.f_back
+    return None
+
+
+def is_an_init_function(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch.nn.init"
+
+
+def skipped_scatter(frame: FrameType) -> torch.Tensor | None:
+    """If this is DTensor's scatter, which does nothing on meta: what this rank would receive.
+
+    Should that function change, its output stays unwritten, and `materialize` refuses it by name.
+    """
+    if frame.f_code.co_name != "mesh_scatter":
+        return None
+    given = frame.f_locals
+    part: torch.Tensor = given["scatter_list"][given["mesh"].get_local_rank(given["mesh_dim"])]
+    return part
 
 
 def wait_for(result: Any) -> None:
@@ -173,8 +351,16 @@ def children(module: Module) -> dict[str, Any]:
 
 
 def default_initializer(module: Module) -> Callable[[], object] | None:
-    """Attention and transformer modules keep theirs private."""
-    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    return next(filter(None, (getattr(module, name, None) for name in RESET_METHODS)), None)
+
+
+def recomputes_before_forward(module: Module, attribute: str) -> bool:
+    """As the hooks of weight_norm, spectral_norm and pruning do, which each hold its name."""
+    for hook in module._forward_pre_hooks.values():
+        fields = getattr(hook, "__dict__", {}).values()
+        if any(isinstance(each, str) and each == attribute for each in fields):
+            return True
+    return False
 
 
 def watches_conversions(kind: type[Module]) -> bool:
@@ -192,7 +378,7 @@ def is_dtensor(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def local_of(tensor: Any) -> torch.Tensor:
+def unwrap_dtensor(tensor: Any) -> torch.Tensor:
     local: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
     return local
 
@@ -203,33 +389,46 @@ def with_local(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
     return made
 
 
+def split_factor(placement: Any) -> int | None:
+    """That of a `_StridedShard`, and None for any other placement."""
+    factor = getattr(placement, "split_factor", None)
+    if factor is None and type(placement).__name__ == "_StridedShard":
+        raise UnsupportedPyTorchError("_StridedShard has no split_factor")
+    return None if factor is None else int(factor)
+
+
 def is_flattened_by_fsdp1(tensor: torch.Tensor) -> bool:
-    attributes = vars(tensor)
-    return "_fsdp_flattened" in attributes or "_is_flat_param" in attributes
+    if (fsdp := sys.modules.get("torch.distributed.fsdp._flat_param")) is None:
+        return False
+    try:
+        flag = sys.modules["torch.distributed.fsdp._common_utils"].FSDP_FLATTENED
+        return flag in vars(tensor) or isinstance(tensor, fsdp.FlatParameter)
+    except (AttributeError, KeyError):
+        raise UnsupportedPyTorchError("FSDP1 marks its flattened parameters otherwise") from None
 
 
 def become(tensor: Any, other: Any) -> None:
     """Gives a tensor another's memory, and leaves the other with the old.
 
-    The object stays, and with it every tie and attribute. `torch.utils.swap_tensors` refuses a
-    tensor that has a view or a weak reference, as each weight of an RNN has.
+    The object stays, and with it every tie, attribute and hook; its gradient is the caller's to
+    move. `torch.utils.swap_tensors` refuses a tensor that has a view or a weak reference, as each
+    weight of an RNN has.
     """
     other.requires_grad_(tensor.requires_grad)
-    torch._C._swap_tensor_impl(tensor, other)
+    if tensor.is_leaf and getattr(tensor, "_has_grad_dtype_override", False):
+        other.grad_dtype = tensor.grad_dtype
     if is_dtensor(tensor):
-        tensor._local_tensor, other._local_tensor = other._local_tensor, tensor._local_tensor
+        tensor._local_tensor = other._local_tensor
+    torch._C._swap_tensor_impl(tensor, other)
+    attach_hooks(tensor)
 
 
-def flag_as_parameter(tensor: torch.Tensor, is_parameter: bool) -> None:
-    """For a subclass of Tensor, this decides `isinstance(tensor, nn.Parameter)`."""
-    if is_parameter:
-        vars(tensor)["_is_param"] = True
-    else:
-        vars(tensor).pop("_is_param", None)
-
-
-def is_flagged_as_parameter(tensor: torch.Tensor) -> bool:
-    return "_is_param" in vars(tensor)
+def attach_hooks(tensor: Any) -> None:
+    """A tensor's hooks are kept on its Python object, and setting them tells autograd again."""
+    if tensor._backward_hooks is not None:
+        tensor._backward_hooks = tensor._backward_hooks
+    if tensor._post_accumulate_grad_hooks is not None:
+        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
 
 
 class InitHook:
@@ -241,11 +440,13 @@ class InitHook:
     TRUNC_NORMAL = "_no_grad_trunc_normal_"
     BOTH_FANS = "_calculate_fan_in_and_fan_out"
     ONE_FAN = "_calculate_correct_fan"
+    SKIPPING_META = ("orthogonal_", "dirac_", "sparse_")
 
     def __init__(self, name: str, hook: Callable[..., Any]) -> None:
         self._name, self._hook = name, hook
-        self._lock, self._users = threading.Lock(), 0
+        self._lock, self._users = threading.RLock(), 0
         self.original: Callable[..., Any] = getattr(torch.nn.init, name)
+        functools.update_wrapper(hook, self.original)
 
     def __enter__(self) -> None:
         with self._lock:

@@ -81,12 +81,13 @@ def test_redrawing_one_of_two_copies_makes_them_independent():
         weight = torch.randn(99)
         return Holder(a=weight, b=weight.clone())
 
-    model = made(build, init_fn=lambda module: module.a.normal_())
+    with pytest.warns(si.PartedCopyWarning, match="'b' was a copy of 'a'"):
+        model = made(build, init_fn=lambda module: module.a.normal_())
     assert_same_bits(model.b, drawn("a", si.Normal(), 99))
     assert_same_bits(model.a, drawn("a", si.Normal(), 99, 1))
 
 
-def test_a_deep_copy_has_the_recording_and_a_fate_of_its_own():
+def test_a_deep_copy_has_the_recording_and_edits_of_its_own():
     model = st.deferred(Eccentric)
     twin, spoilt = copy.deepcopy(model), copy.deepcopy(model)
     nn.init.zeros_(spoilt.head.weight)
@@ -139,58 +140,6 @@ def test_a_second_recording_can_read_and_write_the_first():
     assert_same_bits(model.twin, plain.bias)
 
 
-def replace_data(layer):
-    layer.weight.data = torch.zeros(8, 8, device="meta")
-
-
-CHANGES = {
-    "written by zero_": lambda layer: layer.weight.data.zero_(),
-    "written by normal_": lambda layer: nn.init.normal_(layer.weight),
-    "written by __setitem__": lambda layer: layer.weight.detach()[0].__setitem__(1, 0),
-    "written by (no_grad_trunc_normal|clamp)_": lambda layer: nn.init.trunc_normal_(
-        layer.weight.data[:2]
-    ),
-    "written by (orthogonal|mul)_": lambda layer: nn.init.orthogonal_(layer.weight),
-    "written by copy_": lambda layer: layer.weight.data.copy_(torch.eye(8)),
-    "given other data": replace_data,
-    "replaced": lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight * 2)),
-}
-
-
-@pytest.mark.parametrize("words", CHANGES)
-@pytest.mark.parametrize("is_sharded", [False, True])
-def test_a_write_afterwards_is_an_error_whose_cures_work(words, is_sharded):
-    if words == "replaced" and is_sharded:
-        change = lambda layer: setattr(layer, "weight", on_meta(nn.Linear, 8, 8).weight)  # noqa: E731
-    else:
-        change = CHANGES[words]
-    with fake_mesh(0, 2) as mesh:
-        for cure in (
-            {"rules": {"weight": si.Constant(3)}},
-            {"init_fn": lambda m: m.weight.fill_(3)},
-        ):
-            layer = st.deferred(nn.Linear, 8, 8)
-            change(layer)
-            if is_sharded:
-                fully_shard(layer, mesh=mesh)
-            with pytest.raises(ValueError, match=f"'weight' was {words} after deferred returned"):
-                st.materialize(layer, 0)
-            weight = st.materialize(layer, 0, **cure).weight
-            assert (weight.to_local() if is_sharded else weight).eq(3).all()
-
-
-def test_a_write_to_a_dtensor_and_a_reshape_are_errors():
-    with fake_mesh(0, 2) as mesh:
-        layer = fully_shard(st.deferred(nn.Linear, 8, 8), mesh=mesh)
-        nn.init.zeros_(layer.bias)
-        with pytest.raises(ValueError, match="'bias' was written after"):
-            st.materialize(layer, 0)
-    model = st.deferred(small_llama)
-    model.resize_token_embeddings(136, mean_resizing=False)
-    with pytest.raises(ValueError, match=r"embed_tokens.weight' was reshaped from \(128, 64\)"):
-        st.materialize(model, 0)
-
-
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_a_tie_made_afterwards_has_the_values_of_its_source(is_sharded):
     model = st.deferred(Transformer)
@@ -214,8 +163,9 @@ def test_routes_that_lose_the_recording_say_so():
 
     with pytest.warns(UserWarning, match="not on meta any more"):
         assert_same_model(st.materialize(emptied, 1), made(Transformer))
+    loaded = pickle.loads(pickle.dumps(emptied))
     with pytest.warns(UserWarning, match="code that materialize cannot see"):
-        st.materialize(emptied, 1, only_missing=False)
+        st.materialize(loaded, 1, only_missing=False)
 
 
 def test_real_tensors_that_were_passed_in_or_loaded_since_are_kept():

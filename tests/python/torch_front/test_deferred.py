@@ -5,6 +5,7 @@ import functools
 import io
 import random
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ import shardinit.torch as st
 import torch_oracle
 from bitwise import assert_same_bits
 from dtypes import FLOATS
+from processes import peak_growth
 from shardinit.torch._fill import _kernels
 from torch_models import GPT, Eccentric, Holder, assert_same_model, drawn
 from transformer import Transformer, on_meta
@@ -151,6 +153,12 @@ def through_a_file():
     return torch.load(io.BytesIO(saved.getvalue()))[1:]
 
 
+def quantized_and_back():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*deprecated")
+        return torch.quantize_per_tensor(torch.arange(4.0), 0.3, 0, torch.qint8).dequantize()
+
+
 def with_default_dtype():
     torch.set_default_dtype(torch.float64)
     try:
@@ -195,6 +203,18 @@ def batch_statistics():
         in_place(lambda t: torch.mul(t.flip(0), 2, out=t)),
         in_place(lambda t: torch._foreach_mul_([t[0], t[2]], 3)),
         in_place(lambda t: t.as_strided((2, 3), (3, 2)).fill_(1)),
+        in_place(lambda t: torch._foreach_mul_([t], 2)),
+        in_place(lambda t: torch._foreach_zero_([t[1]])),
+        in_place(lambda t: t.map2_(t + 1, t + 2, lambda x, y, z: x * y + z)),
+        in_place(lambda t: torch.batch_norm_update_stats(t + 1, t[0], t[1], 0.1)),
+        lambda: torch.quasirandom.SobolEngine(3).draw(8),
+        lambda: torch.quasirandom.SobolEngine(3, scramble=True, seed=1).fast_forward(2).draw(8),
+        lambda: torch.tensor_split(torch.arange(6.0), torch.tensor([1, 3]))[1],
+        lambda: torch.sparse_coo_tensor(
+            [[0, 1]], [1.0, 2.0], (3,), check_invariants=True
+        ).to_dense(),
+        lambda: nn.functional.pad(torch.arange(6.0).view(2, 3), (1, 2, 0, 1), value=7),
+        quantized_and_back,
         through_a_file,
         with_default_dtype,
         batch_statistics,
@@ -293,6 +313,57 @@ def test_memory_that_the_constructor_never_writes_is_named():
         assert not made(
             lambda: Holder(cache=nn.Buffer(torch.empty(3, dtype=torch.int32)))
         ).cache.any()
+
+
+def test_a_constructor_that_seeds_pytorch_is_told_that_it_has_no_effect():
+    def experts(rank):
+        torch.manual_seed(torch.initial_seed() % 1000 + 1 + rank)
+        return nn.Linear(8, 8)
+
+    with pytest.warns(si.RandomSourceWarning, match="manual_seed before it drew 'weight', 'bias'"):
+        st.deferred(experts, rank=1)
+
+
+def test_statistics_of_draws_into_one_scratch_tensor_are_independent():
+    def norms():
+        scratch = torch.empty(64)
+        return torch.stack([scratch.normal_().norm() for _ in range(5)])
+
+    expected = [drawn("w", NORMAL, 64, *repeats).norm() for repeats in ((), (1,), (2,), (3,), (4,))]
+    torch.testing.assert_close(weight_of(norms), torch.stack(expected))
+
+
+def test_a_mask_times_a_number_keeps_its_dtype_when_the_default_changes():
+    model = st.deferred(lambda: Holder(w=(torch.arange(4) > 1) * 0.1))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        st.materialize(model, 0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same_bits(model.w, (torch.arange(4) > 1) * 0.1)
+
+
+def test_shared_memory_stays_shared():
+    model = made(lambda: nn.Linear(2, 2).share_memory())
+    assert model.weight.is_shared() and not made(lambda: nn.Linear(2, 2)).weight.is_shared()
+
+
+def test_many_copies_of_one_real_tensor_keep_one_snapshot_of_it():
+    real = torch.randn(2048, 2048)
+
+    def build():
+        return nn.ParameterList([real.clone() for _ in range(32)])
+
+    st.deferred(build)
+    assert peak_growth(lambda: st.deferred(build)) < 3 * real.nbytes
+
+    def changes_it_between_reads():
+        first = real.clone()
+        real.numpy()[0, 0] = 7
+        return Holder(first=first, second=real.clone())
+
+    model = made(changes_it_between_reads)
+    assert model.first[0, 0] != 7 and model.second[0, 0] == 7
 
 
 def test_an_error_inside_build_leaves_pytorch_as_it_was():

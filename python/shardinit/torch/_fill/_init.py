@@ -15,12 +15,24 @@ Tensor = TypeVar("Tensor", bound=torch.Tensor)
 FanMode = Literal["fan_in", "fan_out"]
 
 
-def fill_now(tensor: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorithm) -> None:
-    """`fill_`, once no mode has taken it over."""
-    if (shard := _shards.shard_of(tensor)) is None:
-        _lost_splits.warn_if_lost(tensor, dist)
+def checked_shard(
+    tensor: torch.Tensor, dist: Distribution, algorithm: Algorithm, is_whole: bool = False
+) -> _shards.Shard:
+    """The part that a fill writes, after all its errors and warnings. `is_whole` says that a tensor
+    with no known split has none."""
+    if (shard := _shards.shard_of(tensor)) is not None:
+        _lost_splits.warn_if_gathered(tensor)
+    else:
+        if not is_whole:
+            _lost_splits.warn_if_lost(tensor, dist)
         shard = _shards.Shard.whole(tuple(tensor.shape))
     _kernels.check(dist, shard.global_shape, tensor.dtype, algorithm)
+    return shard
+
+
+def fill_now(tensor: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorithm) -> None:
+    """`fill_`, once no mode has taken it over."""
+    shard = checked_shard(tensor, dist, algorithm)
     if tensor.layout != torch.strided:
         raise TypeError("the tensor is sparse: fill a plain dense tensor")
     for piece, index in _shards.outputs(tensor, shard):

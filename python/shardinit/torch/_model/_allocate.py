@@ -1,16 +1,15 @@
 """Memory for a model's meta tensors, and its way into the model."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch.nn import Module
 
 from shardinit.torch import _compat
-from shardinit.torch._model import _slots
-from shardinit.torch._model._inventory import TensorEntry
-from shardinit.torch._record import _watch
-from shardinit.torch._sharding._shards import layout_of
+from shardinit.torch._model._entry import TensorEntry
+from shardinit.torch._record import _recorded, _storages
+from shardinit.torch._sharding._shards import at, layout_of
 
 _ALIGNMENT = 16  # of the widest element
 
@@ -30,6 +29,11 @@ class Allocator:
                 self._allocate_together(cluster)
 
     def allocate(self, entry: TensorEntry) -> torch.Tensor:
+        tensor = self._allocate(entry)
+        is_shared = entry.recorded is not None and entry.recorded.view.memory.is_shared
+        return tensor.share_memory_() if is_shared else tensor
+
+    def _allocate(self, entry: TensorEntry) -> torch.Tensor:
         if entry in self._shared:
             return self._shared[entry]
         like = entry.local
@@ -38,7 +42,7 @@ class Allocator:
                 like.shape, like.stride(), dtype=like.dtype, device=self._device
             )
         distinct = layout_of(like).without_repeats().shape
-        if distinct != like.shape and entry.binding is not None and entry.rule is None:
+        if distinct != like.shape and entry.recorded is not None and entry.rule is None:
             return torch.empty(distinct, dtype=like.dtype, device=self._device).expand(like.shape)
         return torch.empty_like(like, device=self._device)
 
@@ -71,26 +75,58 @@ def _overlapping(group: list[TensorEntry]) -> list[list[TensorEntry]]:
     return [cluster for cluster in clusters if len(cluster) > 1]
 
 
-def install(named: Sequence[tuple[str, Module]], made: dict[TensorEntry, torch.Tensor]) -> None:
-    """Gives each tensor its new memory. The objects stay, and so do their ties and attributes."""
-    for entry, local in made.items():
-        tensor = entry.tensor
-        _watch.unwatch(tensor)
-        _compat.become(
-            tensor, _compat.with_local(tensor, local) if _compat.is_dtensor(tensor) else local
-        )
-    for _, module in named:
-        if _slots.RECORD in vars(module):
-            vars(module)[_slots.RECORD] = None
+class Installation:
+    """Gives each tensor its new memory. The objects stay, with their ties, attributes and hooks.
 
+    After Ctrl-C, calling `finish` again completes it.
+    """
 
-def refresh_fsdp_references(
-    named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]
-) -> None:
-    """Has FSDP2 and its like point their own records at the new memory."""
-    if any(map(_compat.watches_conversions, {type(module) for _, module in named})):
-        # PyTorch swaps a DTensor's attributes away when it converts one.
-        attributes = [(each.tensor, dict(vars(each.tensor))) for each in entries]
-        _compat.announce_conversion(named[0][1])
-        for tensor, kept in attributes:
-            vars(tensor).update(kept | vars(tensor))
+    def __init__(self, made: dict[TensorEntry, torch.Tensor]) -> None:
+        self._data = {id(entry.tensor): (entry.tensor, local) for entry, local in made.items()}
+        self._storages = {
+            id(entry.tensor): local.untyped_storage() for entry, local in made.items()
+        }
+        # Another part of the model may still need a storage that these tensors do not fill.
+        sizes: Counter[torch.UntypedStorage] = Counter()
+        for entry in made:
+            storage = entry.local.untyped_storage()
+            sizes[storage] += entry.local.nbytes if entry.shard is None else storage.nbytes()
+        self._replaced = [each for each, size in sizes.items() if size >= each.nbytes()]
+        self._gradients = []
+        self._views = []
+        for tensor, _ in self._data.values():
+            if tensor.is_leaf and (grad := tensor.grad) is not None and id(grad) in self._data:
+                self._gradients.append((tensor, grad))
+            base = _recorded.differentiable_base(tensor)
+            if base is not None and id(base) in self._data and not _compat.is_dtensor(tensor):
+                self._views.append((tensor, base))
+
+    def finish(self) -> None:
+        for tensor, local in self._data.values():
+            storage = _compat.unwrap_dtensor(tensor).untyped_storage()
+            if tensor.is_meta or storage is not self._storages[id(tensor)]:
+                is_sharded = _compat.is_dtensor(tensor)
+                _compat.become(tensor, _compat.with_local(tensor, local) if is_sharded else local)
+            _compat.attach_hooks(tensor)
+            _recorded.restore_class(tensor)
+        for storage in self._replaced:
+            _storages.published.pop(storage, None)
+        for tensor, grad in self._gradients:
+            tensor.grad = grad
+        for tensor, base in self._views:
+            if tensor.is_leaf and tensor.untyped_storage() is base.untyped_storage():
+                with torch.enable_grad():
+                    _compat.become(tensor, at(base, layout_of(tensor)))
+
+    def refresh_fsdp_references(
+        self, named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]
+    ) -> None:
+        """FSDP2 and the RNNs keep their own references to the memory, which a conversion renews."""
+        kinds = {type(module) for _, module in named}
+        if self._data and any(map(_compat.watches_conversions, kinds)):
+            # PyTorch swaps a DTensor's attributes and hooks away when it converts one.
+            attributes = [(each.tensor, dict(vars(each.tensor))) for each in entries]
+            _compat.announce_conversion(named[0][1])
+            for tensor, kept in attributes:
+                vars(tensor).update(kept | vars(tensor))
+                _compat.attach_hooks(tensor)

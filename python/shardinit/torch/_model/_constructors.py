@@ -8,8 +8,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from shardinit.torch import _compat
+
 # We run these ourselves.
-_RESETS = frozenset({"reset_parameters", "_reset_parameters"})
+_RESETS = frozenset(_compat.RESET_METHODS)
 _RUN_BY_US = _RESETS | {"post_init"}
 
 _WRITES = frozenset({"apply", "data", "no_grad", "load_state_dict", "deepcopy"})

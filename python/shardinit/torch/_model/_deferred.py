@@ -1,26 +1,50 @@
 """Builds a model on meta, with all that its constructor does recorded."""
 
-from collections.abc import Callable, Container
+import contextlib
+import gc
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 import torch
 from torch.nn import Module
 
 import shardinit
-from shardinit import Key, _callers, _rules
+from shardinit import _callers, _rules
+from shardinit._warnings import (
+    GuessedInitializationWarning,
+    Note,
+    RandomSourceWarning,
+    UninitializedWarning,
+    warn,
+)
 from shardinit.torch import _compat
-from shardinit.torch._model import _slots
-from shardinit.torch._model._slots import Kind, ModuleRecord, Slot
-from shardinit.torch._record import _function_mode, _initial_values, _watch
-from shardinit.torch._record._function_mode import FunctionMode
-from shardinit.torch._record._operator_mode import OperatorMode
-from shardinit.torch._record._storages import CPU, META, Storages, is_small_constant, unseen_writes
-from shardinit.torch._record._watch import Binding, Recording, Watched
-from shardinit.torch._tape import _labels, _steps
+from shardinit.torch._model import _hugging_face, _slots
+from shardinit.torch._model._slots import Held, Kind, ModuleRecord, Remembered, Slot
+from shardinit.torch._record import (
+    _holders,
+    _init_hooks,
+    _left_outside,
+    _plain_code,
+    _recorded,
+    _session,
+)
+from shardinit.torch._record._recorded import Identity, Recorded, Recording
+from shardinit.torch._record._session import NamedRecipes, Session
+from shardinit.torch._record._storages import (
+    CPU,
+    META,
+    NotMaterializedError,
+    published,
+    recorded_view,
+)
+from shardinit.torch._sharding import _shards
+from shardinit.torch._tape import _labels, _steps, _unshard
 from shardinit.torch._tape._labels import Labeller
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._replay import Keys
-from shardinit.torch._tape._steps import Draw, Label, Memory, Random, Step, View
+from shardinit.torch._tape._replay import OWN_KEYS, Keys
+from shardinit.torch._tape._steps import Draw, Label, Memory, Moment, Random
 
 Parameters = ParamSpec("Parameters")
 Model = TypeVar("Model", bound=Module)
@@ -34,12 +58,12 @@ def deferred(
 ) -> Model:
     """`build(*args, **kwargs)`, on the meta device, with its initialization recorded.
 
-    Shard the model, cast it, wrap its layers or drop some, and then call `materialize`: each rank
-    gets its shards of what `build` would have made. Nothing large is allocated before that.
+    Edit the model, shard it, cast it, wrap its layers or drop some, and then call `materialize`:
+    each rank gets its shards of what that code would have made. Nothing large is allocated before.
 
     Args:
-        build: A model's class, or any function that returns a module. Whatever else initializes
-            the model belongs inside it. It need not, and should not, ask for the meta device.
+        build: A model's class, or any function that returns a module. It need not, and should not,
+            ask for the meta device.
         *args: The arguments of `build`.
         **kwargs: Its keyword arguments.
 
@@ -60,28 +84,32 @@ def deferred(
     >>> materialize(deferred(build), 42).bias.tolist()
     [0.0, 0.0]
     """
-    if _function_mode.active() is not None:
+    if _session.is_recording():
         return build(*args, **kwargs)
-    return Construction().run(lambda: build(*args, **kwargs))
+    construction = Construction()
+    return _session.then_always(
+        lambda: construction.run(lambda: build(*args, **kwargs)), construction.close
+    )
 
 
 class Construction:
-    """One recording, from the call of `build` to the binding of its tensors."""
+    """One recording, from the call of `build` to the naming of its tensors."""
 
     def __init__(self) -> None:
-        self._storages = Storages(self._look)
+        self.session = Session(self._look)
+        self._storages = self.session.storages
         self._storages.on_outside_write = self._note_outside_write
-        self.recorder = OperatorMode(self._storages)
+        self.session.functions.carries_over = True
+        self.session.functions.is_loading = _hugging_face.is_loading
         self._recording = Recording()
+        self._had_collector = gc.isenabled()
         self._looks: dict[Random, str] = {}  # where the code looked at each
-        self._adopted: dict[Memory, Binding] = {}
         self._drawn_outside: list[torch.Tensor] = []
 
     def run(self, build: Callable[[], Model]) -> Model:
         default = torch.get_default_device()
-        disguise = FunctionMode(self.recorder, self._adopt)
         try:
-            with _function_mode.recording(disguise, CPU if default == META else default) as notes:
+            with self.session.recording(CPU if default == META else default):
                 model = build()
             if not isinstance(model, Module):
                 raise TypeError(
@@ -91,165 +119,230 @@ class Construction:
         except Exception:
             with _compat.without_modes():
                 # The traceback holds all of a half-built model, which is not worth computing.
-                self._storages.release_strays((), is_small_constant)
+                _left_outside.make_real(self._storages, (), _left_outside.is_small_constant)
             raise
-        finally:
-            for memory, binding in self._adopted.items():
-                if len(memory.writes) > 1:
-                    binding.change = "written by a later call of deferred"
+        _init_hooks.keep_installed()
+        _plain_code.allow_data_assignments()
+        gc.disable()  # We make a few lasting objects for each tensor, and none is garbage.
         with _compat.without_modes():
-            notes += self._bind(model)
+            notes = self._finish(model)
         for note in notes:
-            _rules.warn(note)
+            warn(*note)
         return model
 
+    def close(self) -> None:
+        if self._had_collector:
+            gc.enable()
+
     def _look(self, recipe: Recipe) -> Keys:
-        for step in recipe.random:
-            if step.key is None and step.label is None:
-                step.key, step.is_settled = _FIXED_KEY.fold_in(len(self._looks)), True
-                if isinstance(step, Draw):
-                    step.numbering, step.algorithm = _labels.own_numbering(step), "philox"
-                self._looks[step] = _calling_line()
-        return Keys(_refuse_label, "philox")
+        unkeyed = [step for step in recipe.random if step.key is None]
+        if any(step.time < self.session.start for step in unkeyed):
+            raise NotMaterializedError(recipe)
+        for step in unkeyed:
+            step.key, step.is_settled = _FIXED_KEY.fold_in(len(self._looks)), True
+            if isinstance(step, Draw):
+                step.numbering, step.algorithm = _labels.own_numbering(step), "philox"
+            self._looks[step] = _calling_line()
+        return OWN_KEYS
 
     def _note_outside_write(self, tensor: torch.Tensor, recipe: Recipe) -> None:
         if any(step in self._looks for step in recipe.random):
             self._drawn_outside.append(tensor)
 
-    def _adopt(self, tensor: Watched) -> None:
-        """Continues an earlier recording, as when an adapter is added to a deferred model."""
-        if self._storages.find(tensor) is None and (binding := _watch.binding_of(tensor)):
-            with _compat.without_modes():
-                view = self._storages.add(tensor, CPU)
-            _initial_values.continue_recording(
-                view, binding, _initial_values.fault_of(binding, tensor)
-            )
-            self._storages.given.add(view.memory)
-            view.memory.expected_version = _compat.version(tensor)
-            self._adopted[view.memory] = binding
-
-    def _view_of(self, tensor: torch.Tensor) -> View | None:
-        """That of a tensor that this recording has made or written."""
-        local = _compat.local_of(tensor)
-        if torch.nn.parameter.is_lazy(tensor) or local.layout != torch.strided:
-            return None
-        if not local.is_meta:
-            if local.untyped_storage() not in self._storages.borrowed:
-                return None
-            _compat.become(local, self._storages.constant(local.detach().clone()))
-        memory = self._storages.find(local)
-        if memory is None or (memory in self._storages.given and len(memory.writes) <= 1):
-            return None
-        return self._storages.view(local)
-
-    def _bind(self, model: Module) -> list[str]:
-        """Names each tensor, ties it to the tape, and returns what there is to warn of."""
+    def _finish(self, model: Module) -> list[Note]:
+        """Ties the tensors to the tape, names them, and returns what there is to warn of."""
         named = _slots.modules(model)
-        found = _slots.tensors(named, search_all=True).values()
-        views = [self._view_of(tensor) for tensor, _ in found]
+        if (earlier := _slots.record_of(model)) is not None and not earlier.path:
+            self._recording.namespace = earlier.recording.namespace
         for path, module in named:
             if _slots.record_of(module) is None:
                 vars(module)[_slots.RECORD] = ModuleRecord(self._recording, path)
+            vars(module)[_slots.RECORD].children = tuple(_compat.children(module))
+        ours: list[Held] = []
+        others: list[Held] = []
+        for held in _slots.tensors(named, search_all=True).values():
+            (ours if self._is_ours(held.tensor) else others).append(held)
+        _note_unrecorded(named, others)
 
-        _note_unrecorded(named, [each for each, view in zip(found, views, strict=True) if not view])
+        locals_ = [(slots[0].path, _compat.unwrap_dtensor(tensor)) for tensor, slots in ours]
+        notes = self.session.unseen_writes(locals_)
+        owned = set(self._follow([local for _, local in locals_]))
+        ours += self._follow_aliases(ours)
+        recipes = self._name(ours, others)
 
-        labeller, time = Labeller(self._recording), _steps.now()
-        recipes: list[tuple[str, Recipe]] = []
-        unseen = []
-        for (tensor, slots), view in zip(found, views, strict=True):
-            if view is None:
-                continue
-            name, recipe = slots[0].path, Recipe(view, time)
-            recipes.append((name, recipe))
-            labeller.own(name, view)
-            if _compat.version(tensor) > view.memory.expected_version:
-                unseen.append(name)
-            if (earlier := _watch.binding_of(tensor)) is not None:
-                labeller.inherit(name, earlier.recording.draws.get(earlier.name, ()))
-            _attach(tensor, slots, Binding(self._recording, name, recipe))
-        labeller.label(recipes)
-        self._recording.draws = labeller.draws
-
-        owned = {recipe.view.memory for _, recipe in recipes}
-        strays = self._storages.release_strays(owned, lambda recipe: not recipe.random)
-        outside = {id(each.untyped_storage()) for each in self._drawn_outside}
+        outside = _left_outside.make_real(self._storages, owned, lambda recipe: not recipe.random)
+        drawn = {id(each.untyped_storage()) for each in self._drawn_outside}
         drawn_outside = [
             slots[0].path
-            for tensor, slots in (found if outside else ())
-            if id(_compat.local_of(tensor).untyped_storage()) in outside
+            for tensor, slots in (others if drawn else ())
+            if id(_compat.unwrap_dtensor(tensor).untyped_storage()) in drawn
         ]
-        return unseen_writes(unseen) + self._warnings(recipes, drawn_outside, strays)
+        self._storages.keep()
+        notes += self.session.notes_on_randomness(recipes)
+        return [*notes, *self._notes(recipes, drawn_outside, outside)]
 
-    def _warnings(
-        self, recipes: list[tuple[str, Recipe]], fixed: list[str], strays: list[torch.Tensor]
-    ) -> list[str]:
-        def reaching(steps: Container[Step]) -> list[str]:
-            return [name for name, each in recipes if any(s in steps for s in each.steps)]
+    def _is_ours(self, tensor: torch.Tensor) -> bool:
+        """Whether this recording has made or written it, or is the first to give it a name."""
+        local = _compat.unwrap_dtensor(tensor)
+        if torch.nn.parameter.is_lazy(tensor) or local.layout != torch.strided:
+            return False
+        if not _recorded.has_own_memory(type(local)):
+            return False
+        if not local.is_meta:
+            if local.untyped_storage() not in self._storages.borrowed:
+                return False
+            _compat.become(local, self._storages.constant(local.detach().clone()))
+        memory = self._storages.find(local)
+        if memory is None or memory in self._storages.written:
+            return memory is not None
+        if memory in self._storages.inherited:
+            identity = _recorded.identity_of(local)
+            return identity is None or identity.shape != tensor.shape
+        return memory not in self._storages.given
 
-        notes = []
+    def _follow(self, tensors: list[torch.Tensor]) -> list[Memory]:
+        memories = list(map(self._storages.publish, tensors))
+        _recorded.follow_all([each for each in tensors if not isinstance(each, Recorded)])
+        return memories
+
+    def _follow_aliases(self, ours: list[Held]) -> list[Held]:
+        """Views of the model's tensors that the code keeps elsewhere, as in a closure, become
+        attributes of a kind, so that they get their memory too."""
+        owners: dict[torch.UntypedStorage, list[Held]] = defaultdict(list)
+        for held in ours:
+            if not _compat.is_dtensor(held.tensor):
+                owners[held.tensor.untyped_storage()].append(held)
+
+        def shared() -> list[torch.UntypedStorage]:
+            return [each for each in owners if _compat.holder_count(each) > len(owners[each])]
+
+        if not shared():
+            return []
+        gc.collect()
+        found = [
+            each
+            for tensors in _holders.tensors_on(shared()).values()
+            for each in tensors
+            if not isinstance(each, Recorded)
+        ]
+        self._follow(found)
+        # The base of a view was alive only for the view's sake, and goes now.
+        references = list(map(weakref.ref, found))
+        found.clear()
+        aliases = []
+        for reference in references:
+            if (alias := reference()) is not None:
+                path, module, attribute, _ = owners[alias.untyped_storage()][0].slots[0]
+                record = vars(module)[_slots.RECORD]
+                suffix = f".<alias {len(record.aliases)}>"
+                record.aliases[attribute + suffix] = reference
+                slot = Slot(path + suffix, module, attribute + suffix, Kind.ATTRIBUTE)
+                aliases.append(Held(alias, [slot]))
+        return aliases
+
+    def _name(self, ours: list[Held], others: list[Held]) -> NamedRecipes:
+        earlier = [_recorded.identity_of(_compat.unwrap_dtensor(each.tensor)) for each in others]
+        still_named = {
+            (each.recording, each.name)
+            for each in earlier
+            if each is not None and each.recording.namespace is not self._recording.namespace
+        }
+
+        def name_of(label: Label) -> str | None:
+            """If a tensor of another model still has the name, `materialize` will rename one."""
+            return None if (label.recording, label.name) in still_named else label.name
+
+        labeller, time = Labeller(self._recording, name_of), _steps.now()
+        recipes, identities = [], []
+        for tensor, slots in ours:
+            name, local = slots[0].path, _compat.unwrap_dtensor(tensor)
+            recipe = self._recipe_of(tensor, time)
+            assert recipe is not None
+            recipes.append((name, recipe))
+            for view in (recipe.view, *_unshard.before_sharding(recipe.view)):
+                labeller.own(name, view)
+            if (identity := _recorded.identity_of(local)) is not None:
+                labeller.inherit(name, identity.draws)
+            identity = Identity(self._recording, name, tuple(tensor.shape))
+            _recorded.set_identity(local, identity)
+            identities.append((identity, published[local.untyped_storage()]))
+            is_marked = _shards.is_marked(tensor, slots[0].module)
+            for slot in slots:
+                record = vars(slot.module)[_slots.RECORD]
+                record.tensors[slot.attribute] = Remembered(identity, recipe.view, None, is_marked)
+        untouched = list(filter(None, (self._recipe_of(each.tensor, time) for each in others)))
+        labeller.label(recipes, untouched)
+        self._recording.draws, self._recording.builds_on = (
+            labeller.draws,
+            labeller.earlier_recordings,
+        )
+
+        # What plain code must know, to give its draws keys. A later recording may read anything.
+        is_later = bool(self._storages.inherited)
+        before = [*(memory.named_after for memory in self._storages.inherited), *earlier]
+        if (first := next(filter(None, before), None)) is not None:
+            self._recording.edits = first.recording.edits
+        for identity, memory in identities:
+            is_shared = memory.named_after is not None or any(s.is_shared for s in identity.draws)
+            identity.was_read = is_later or is_shared or memory.last_read >= 0
+            memory.named_after, memory.is_its_own = identity, True
+        for each in filter(None, earlier):
+            each.was_read = True
+        return recipes
+
+    def _recipe_of(self, tensor: torch.Tensor, time: int) -> Recipe | None:
+        local = _compat.unwrap_dtensor(tensor)
+        if not isinstance(local, Recorded) or (view := recorded_view(local)) is None:
+            return None
+        shard = None
+        if _compat.is_dtensor(tensor):
+            with contextlib.suppress(ValueError):  # `materialize` refuses such placements by name.
+                shard = _shards.shard_of(tensor)
+        return _unshard.recipe_of(Moment(view, time), shard, since=self.session.start)
+
+    def _notes(
+        self, recipes: NamedRecipes, drawn_outside: list[str], left: list[torch.Tensor]
+    ) -> Iterator[Note]:
         if self._looks:
-            fixed = fixed + reaching(self._looks)
+            fixed = drawn_outside + _session.reaching(recipes, self._looks)
             what = _rules.listed(fixed) if fixed else "whatever it computed from them"
-            notes.append(
+            yield Note(
+                RandomSourceWarning,
                 f"build needed random values before the key was known, at "
                 f"{_rules.listed(dict.fromkeys(self._looks.values()), 3)}, so {what} will be the "
-                "same for every key: do that step in materialize's init_fn, or give a rule"
+                "same for every key: do that step in materialize's init_fn, or give a rule",
             )
-        if self.recorder.ignored_generators and (
-            names := reaching(self.recorder.ignored_generators)
-        ):
-            notes.append(
-                f"the GPU generator that build drew {_rules.listed(names)} with is ignored, and "
-                "the key decides the values: pass a CPU generator if its very numbers matter"
-            )
-        if names := [name for name, recipe in recipes if _was_asked_for_on_meta(recipe)]:
-            notes.append(
+        if names := [name for name, recipe in recipes if self._asked_for_meta(recipe)]:
+            yield Note(
+                GuessedInitializationWarning,
                 f"build itself asks for the meta device for {_rules.listed(names, 5)}, and a "
-                "constructor that sees this may skip its initialization: leave that to deferred"
+                "constructor that sees this may skip its initialization: leave that to deferred",
             )
-        if strays:
-            shapes = ", ".join(str(tuple(each.shape)) for each in strays[:5])
-            notes.append(
+        if left:
+            shapes = ", ".join(str(tuple(each.shape)) for each in left[:5])
+            yield Note(
+                UninitializedWarning,
                 f"random tensors that build left outside the model stay on meta (shapes {shapes}): "
-                "if the model needs them, make them its buffers or attributes"
+                "if the model needs them, make them its buffers or attributes",
             )
-        return notes
+
+    def _asked_for_meta(self, recipe: Recipe) -> bool:
+        asked = self.session.functions.asked_for_meta
+        written = (view.memory for step in recipe.steps for view in step.writes)
+        return bool(asked) and (recipe.view.memory in asked or not asked.isdisjoint(written))
 
 
-def _note_unrecorded(
-    named: list[tuple[str, Module]], untouched: list[tuple[torch.Tensor, list[Slot]]]
-) -> None:
+def _note_unrecorded(named: list[tuple[str, Module]], others: list[Held]) -> None:
     """A model that was passed in was made by constructors that we have not seen."""
     holders = {
         slot.module
-        for tensor, slots in untouched
-        if _watch.binding_of(tensor) is None
+        for tensor, slots in others
+        if not isinstance(_compat.unwrap_dtensor(tensor), Recorded)
         for slot in slots
         if slot.kind is Kind.PARAMETER
     }
     for module in _slots.with_ancestors(named, holders):
         vars(module)[_slots.RECORD].was_seen = False
-
-
-def _attach(tensor: torch.Tensor, slots: list[Slot], binding: Binding) -> None:
-    _watch.watch(tensor, binding)
-    for slot in slots:
-        record = _slots.record_of(slot.module)
-        assert record is not None
-        record.bindings[slot.attribute] = binding
-        record.has_nested |= "." in slot.attribute
-
-
-def _was_asked_for_on_meta(recipe: Recipe) -> bool:
-    written = (view.memory for step in recipe.steps for view in step.writes)
-    return recipe.view.memory.asked_for_meta or any(each.asked_for_meta for each in written)
-
-
-def _refuse_label(label: Label) -> Key:
-    raise ValueError(
-        f"build needs the values of {label.name!r}, which an earlier call of deferred has drawn: "
-        "build all of the model in one call, or materialize that part first"
-    )
 
 
 def _calling_line() -> str:

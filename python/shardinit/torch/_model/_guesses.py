@@ -3,16 +3,17 @@
 The evidence is the constructor's code, and autograd's count of the writes to each meta tensor.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.nn import Module
 
 from shardinit import _rules
-from shardinit.torch import _compat, _hugging_face
-from shardinit.torch._model import _slots
+from shardinit._warnings import GuessedInitializationWarning, Note
+from shardinit.torch import _compat
+from shardinit.torch._model import _hugging_face, _slots
 from shardinit.torch._model._constructors import may_initialize, package_of
-from shardinit.torch._model._inventory import TensorEntry
+from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._slots import Kind
 
 
@@ -33,9 +34,28 @@ def _is_doubtful(module: Module, model: Module | None) -> bool:
     return package_of(kind) != package_of(type(model)) or may_initialize(kind, has_scheme=True)
 
 
-def warning(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]) -> str | None:
+def _replacements(named: Sequence[tuple[str, Module]], holders: set[Module]) -> Iterator[str]:
+    """The paths of modules that were not recorded, in the place of ones that were. Code that swaps
+    a module often hands its weights on only if they are not on meta."""
+    for path, module in named:
+        if module in holders and (record := _slots.record_of(module)) is not None:
+            for name, child in _compat.children(module).items():
+                if child in holders and name in record.children and not _slots.record_of(child):
+                    yield _slots.child_path(path, name)
+
+
+def notes(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]) -> Iterator[Note]:
     guessed = [each for each in entries if each.is_guessed and each.kind is Kind.PARAMETER]
+    if not guessed:
+        return
     holders = _slots.with_ancestors(named, {slot.module for each in guessed for slot in each.slots})
+    if replaced := list(_replacements(named, holders)):
+        yield Note(
+            GuessedInitializationWarning,
+            f"{_rules.listed(replaced, 8)} took the place of recorded modules, with weights that "
+            "were not recorded and get reset_parameters' values: if they should come from the old "
+            "module, or another scheme, make the swap inside deferred(swap, model)",
+        )
     rewritten = {each.slots[0].module for each in guessed if _was_written_more(each)}
     schemes: dict[Module, Module] = {}  # the Hugging Face model round each module
     suspects: dict[Module, str] = {}
@@ -56,10 +76,11 @@ def warning(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry])
         ):
             suspects.setdefault(module, f"{path or 'the model'} ({type(module).__name__})")
     if not suspects:
-        return None
-    return (
+        return
+    yield Note(
+        GuessedInitializationWarning,
         "code that materialize cannot see may have initialized "
         f"{_rules.listed(suspects.values(), 8)} otherwise than reset_parameters does, and the "
         "weights would then be wrong: build the model with shardinit.torch.deferred(build), or "
-        "pass init_fn or rules"
+        "pass init_fn or rules",
     )

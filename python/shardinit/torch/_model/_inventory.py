@@ -1,68 +1,34 @@
 """A model's tensors, each with its name, its shard and what decides its values."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch.nn import Module
 
-from shardinit import Constant, Distribution, _rules
+from shardinit import Constant, _rules
 from shardinit.torch import _compat
-from shardinit.torch._model import _slots
+from shardinit.torch._model import _copies, _recordings, _slots
+from shardinit.torch._model._entry import TensorEntry, is_dense
 from shardinit.torch._model._names import Names
-from shardinit.torch._model._slots import Kind, Slot
-from shardinit.torch._record import _initial_values, _watch
-from shardinit.torch._record._watch import Binding
+from shardinit.torch._model._slots import Held, Kind
+from shardinit.torch._record._recorded import Recorded
 from shardinit.torch._sharding import _shards
 from shardinit.torch._sharding._shards import Shard
-from shardinit.torch._tape._recipe import Recipe
+from shardinit.torch._tape import _steps
 
 
-@dataclass(eq=False, slots=True)
-class TensorEntry:
-    """One tensor, however many modules share it."""
-
-    name: str
-    tensor: torch.Tensor
-    slots: list[Slot]
-    local: torch.Tensor
-    """What this rank holds; or, if the model's code gave the tensor other data, those."""
-    shard: Shard | None = None
-    binding: Binding | None = None
-    fault: str | None = None  # why the binding's recipe does not hold
-    is_kept: bool = False
-    rule: Distribution | None = None
-    last_resort: Distribution | None = None  # a catch-all rule, unless its own code writes it
-    recipe: Recipe | None = None
-    is_guessed: bool = False
-
-    @property
-    def kind(self) -> Kind:
-        return self.slots[0].kind
-
-    @property
-    def is_real(self) -> bool:
-        return not self.local.is_meta
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.local.shape) if self.shard is None else self.shard.global_shape
-
-    @property
-    def is_decided(self) -> bool:
-        """Whether it is beyond the reach of the model's code."""
-        return self.is_kept or self.rule is not None
-
-    @property
-    def was_recorded_as_shard(self) -> bool:
-        return self.recipe is not None and self.recipe.view.layout.shape != self.shape
+def is_recorded(named: Sequence[tuple[str, Module]], held: Sequence[Held]) -> bool:
+    """Whether any part of the model comes from `deferred`."""
+    return any(_slots.RECORD in vars(module) for _, module in named) or any(
+        isinstance(_compat.unwrap_dtensor(each.tensor), Recorded) for each in held
+    )
 
 
-def entries_of(named: Sequence[tuple[str, Module]], names: Names, keeps: bool) -> list[TensorEntry]:
-    """Parameters, buffers and then attributes, in the model's order. With `keeps`, those that have
-    values are to stay as they are."""
-    entries = []
-    for tensor, slots in _slots.tensors(named).values():
+def entries_of(held: Sequence[Held], names: Names, keeps: bool) -> list[TensorEntry]:
+    """With `keeps`, the tensors that have values are to stay as they are."""
+    entries, time = [], _steps.now()
+    for tensor, slots in held:
         entry = TensorEntry(slots[0].path, tensor, slots, _shards.local_of(tensor))
         if torch.nn.parameter.is_lazy(tensor):
             raise ValueError(f"{entry.name!r} is lazy: run the model on meta inputs first")
@@ -75,15 +41,11 @@ def entries_of(named: Sequence[tuple[str, Module]], names: Names, keeps: bool) -
         with _rules.naming(entry.name):
             entry.shard = _shard_of(entry)
         if not entry.is_kept:
-            _bind(entry)
+            _recordings.find(entry, time)
+            entry.recipe = entry.recorded
         entries.append(entry)
     _name(entries, names)
     return entries
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    has_own_memory = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return has_own_memory and tensor.layout == torch.strided and not tensor.is_quantized
 
 
 def _shard_of(entry: TensorEntry) -> Shard | None:
@@ -108,36 +70,12 @@ def _check_writable(entry: TensorEntry) -> None:
         )
 
 
-def _bind(entry: TensorEntry) -> None:
-    """Finds a tensor's recording: on the tensor itself, or else in the modules that hold it."""
-    tensor, binding = entry.tensor, _watch.binding_of(entry.tensor)
-    is_replaced = False
-    if binding is None:
-        records = [(_slots.record_of(slot.module), slot.attribute) for slot in entry.slots]
-        held = [record.bindings.get(name) for record, name in records if record is not None]
-        if not (candidates := list(dict.fromkeys(filter(None, held)))):
-            return
-        if _compat.is_dtensor(tensor):
-            sources = [each for each in candidates if each.was_read or not each.is_watched]
-        else:
-            is_explained = entry.is_real or entry.shard is not None
-            sources = [each for each in candidates if is_explained or not each.is_watched]
-        binding, is_replaced = (sources or candidates)[0], len(sources) != 1
-
-    entry.binding = binding
-    entry.fault = _initial_values.fault_of(binding, tensor, entry.shape, tuple(entry.local.shape))
-    if entry.fault is None and is_replaced:
-        entry.fault = _initial_values.changed_since("replaced")
-    if entry.fault is None:
-        entry.recipe = binding.recipe
-
-
 def _name(entries: list[TensorEntry], names: Names) -> None:
     def own_names() -> list[str]:
         return [
             each.slots[0].path
-            if each.binding is None
-            else names.unaliased(each.binding.recording, each.binding.name)
+            if each.identity is None
+            else names.unaliased(each.identity.recording, each.identity.name)
             for each in entries
         ]
 
@@ -146,8 +84,12 @@ def _name(entries: list[TensorEntry], names: Names) -> None:
         sources: dict[str, object] = {}
         repeated = []
         for name, entry in zip(chosen, entries, strict=True):
-            source = None if entry.binding is None else entry.binding.recording
-            if not entry.is_kept and sources.setdefault(name, source) is not source:
+            source = None if entry.identity is None else entry.identity.recording.namespace
+            takes_any_name = entry.is_on_tape and entry.identity is None
+            if (
+                not (entry.is_kept or takes_any_name)
+                and sources.setdefault(name, source) is not source
+            ):
                 repeated.append(name)
         return repeated
 
@@ -161,15 +103,38 @@ def _name(entries: list[TensorEntry], names: Names) -> None:
                 "equal: put the model together inside one deferred call"
             )
 
-    first_with: dict[str, Binding | None] = {}
+    namesakes: dict[str, list[TensorEntry]] = defaultdict(list)
+    for entry, name in zip(entries, chosen, strict=True):
+        if not entry.is_kept:
+            namesakes[name].append(entry)
+    renamed = {each for group in namesakes.values() if group[1:] for each in _not_owners(group)}
+
     known: dict[str, str] = {}
     for entry, name in zip(entries, chosen, strict=True):
-        # A layer that was copied since has its original's recording, but a name of its own.
-        if first_with.setdefault(name, entry.binding) is not entry.binding:
+        if entry in renamed:
             name = entry.slots[0].path
+            # A number tells it from the tensor that was recorded under this path and has moved.
+            if any(each not in renamed for each in namesakes.get(name, ())):
+                name += ".1"
         entry.name = names.alias(name)
         known |= {slot.path: entry.name for slot in entry.slots} | {name: entry.name}
     names.check_aliases(known)
+
+
+def _not_owners(group: list[TensorEntry]) -> list[TensorEntry]:
+    """Of tensors that would share a name, those that must have their own, as a copied layer must.
+
+    The parts of a tie that a cast or sharding has undone go on sharing it.
+    """
+
+    def is_in_its_place(entry: TensorEntry) -> bool:
+        return entry.identity is not None and entry.slots[0].path.endswith(entry.identity.name)
+
+    def source(entry: TensorEntry) -> object:
+        return entry.identity, entry.recorded and _copies.origin_of(entry.recorded)
+
+    owner = next(filter(is_in_its_place, group), group[0])
+    return [each for each in group if source(each) != source(owner)]
 
 
 def apply_rules(
@@ -197,5 +162,5 @@ def apply_rules(
         was_left_empty = entry.recipe is not None and not entry.recipe.steps
         if entry.kind is Kind.PARAMETER or not is_noise or was_left_empty:
             entry.rule = rule.dist
-        elif entry.binding is None and not entry.is_real:
+        elif entry.recorded is None and not entry.is_real:
             entry.last_resort = rule.dist

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from torch.nn import Module
 
 from shardinit import _rules
+from shardinit._warnings import UnusedRuleWarning, warn
 from shardinit.torch._model import _slots
 from shardinit.torch._model._slots import join
-from shardinit.torch._record._watch import Recording
+from shardinit.torch._record._recorded import Recording
 from shardinit.torch._tape._steps import Label
 
 
@@ -59,6 +60,8 @@ class Names:
     def check_aliases(self, known: Mapping[str, str]) -> None:
         """`known` has each name that a tensor goes by, and the one that keys it."""
         if idle := [name for name, alias in self._aliases.items() if known.get(name) != alias]:
-            _rules.warn(
-                f"unused aliases, which are the first name of no tensor here: {_rules.listed(idle)}"
+            warn(
+                UnusedRuleWarning,
+                f"unused aliases, which are the first name of no tensor here: "
+                f"{_rules.listed(idle)}",
             )

@@ -8,30 +8,29 @@ import torch
 from torch.nn import Module
 
 from shardinit import _rules
-from shardinit.torch import _compat, _hugging_face
-from shardinit.torch._model import _slots
-from shardinit.torch._model._inventory import TensorEntry, is_dense
+from shardinit._warnings import (
+    GuessedInitializationWarning,
+    LostWriteWarning,
+    Note,
+    ShardingWarning,
+)
+from shardinit.torch import _compat
+from shardinit.torch._model import _hugging_face, _slots
+from shardinit.torch._model._entry import TensorEntry, is_dense
 from shardinit.torch._model._names import Names
 from shardinit.torch._model._slots import Kind, Slot, Snapshot
 from shardinit.torch._model._stand_ins import StandIn
-from shardinit.torch._record import _function_mode, _initial_values
-from shardinit.torch._record._function_mode import FunctionMode
-from shardinit.torch._record._operator_mode import OperatorMode
-from shardinit.torch._record._storages import Storages, is_small_constant, on_meta, unseen_writes
+from shardinit.torch._record import _initial_values, _left_outside
+from shardinit.torch._record._session import Session
+from shardinit.torch._record._storages import on_meta
 from shardinit.torch._sharding import _shards
-from shardinit.torch._sharding._shards import Shard
-from shardinit.torch._tape import _steps
+from shardinit.torch._tape import _steps, _unshard
 from shardinit.torch._tape._labels import Labeller
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._replay import Keys
-from shardinit.torch._tape._steps import Label, Memory, Unknown, Values, View
+from shardinit.torch._tape._steps import Fault, Label, Memory, Unknown, Values, View
 
 InitFn = Callable[[Module], object]
-
-_RECORDED_AS_SHARD = (
-    "was recorded as a shard alone, so init_fn must overwrite all of it or leave it: move that "
-    "step inside the function that deferred calls"
-)
 
 
 def is_needed(entries: Sequence[TensorEntry], init_fn: InitFn | None) -> bool:
@@ -39,9 +38,15 @@ def is_needed(entries: Sequence[TensorEntry], init_fn: InitFn | None) -> bool:
 
 
 def _awaits_defaults(entry: TensorEntry) -> bool:
-    if entry.is_decided or entry.binding is not None:
+    if entry.is_decided or entry.recorded is not None:
         return False
     return entry.kind is Kind.PARAMETER or not entry.is_real
+
+
+def _takes_no_arguments(reset: Callable[..., object]) -> bool:
+    """An adapter's `reset_parameters` may need its name, and then we cannot call it."""
+    code = getattr(reset, "__code__", None)
+    return code is None or code.co_argcount - len(getattr(reset, "__defaults__", None) or ()) <= 1
 
 
 def _children_first(
@@ -70,99 +75,144 @@ class Reinit:
         self._device, self._is_dry = device, is_dry
         self._given = entries
         self._entries = [each for each in entries if is_dense(each.local)]
-        self._labeller = Labeller()
-        self._storages = Storages(self._look, is_dry)
-        self._recorder = OperatorMode(self._storages)
-        self._disguise = FunctionMode(self._recorder, adopt=lambda tensor: None)
+        self._labeller = Labeller(None, names.of_label)
+        self._session = Session(self._look, is_dry)
+        self._storages, self._functions = self._session.storages, self._session.functions
+        self._functions.is_loading = _hugging_face.is_loading
         self._views: dict[TensorEntry, View] = {}
         self._stand_ins: dict[TensorEntry, StandIn] = {}
         self._held: dict[Values, TensorEntry] = {}
+        self._versions: _compat.Versions | None = None
         self._path = ""  # of the module whose code is running
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
 
-    def run(self, init_fn: InitFn | None, snapshot: Snapshot) -> list[TensorEntry]:
+    def run(
+        self, init_fn: InitFn | None, snapshot: Snapshot, asked_to_keep: bool
+    ) -> list[TensorEntry]:
         """Gives the entries their recipes, and returns them with those that the code has added."""
         with _compat.without_modes():
             for entry in self._entries:
-                self._seed(entry)
+                self._put_on_tape(entry)
             tensors = [each.tensor for each in self._entries]
-            versions = _compat.keeping_versions([*tensors, *[t.local for t in self._entries]])
+            self._versions = _compat.Versions([*tensors, *[each.local for each in self._entries]])
         start = _steps.now()
         root, model = self._named[0]
         modules = list(_children_first(model, root, None))
         unloaded = [each.tensor for each in self._entries if not each.is_kept]
         with (
-            versions,
             _hugging_face.as_in_the_constructor([each for _, each in self._named], unloaded),
             torch.no_grad(),
-            _function_mode.recording(self._disguise, self._device) as self.notes,
+            self._session.recording(self._device),
         ):
             self._run_defaults(modules, with_schemes=init_fn is None)
             if init_fn is not None:
-                self._close(lambda entry: entry.is_decided)
-                self._recorder.fuses_inverse_cdf = any(each.binding for each in self._entries)
-                for path, module, _ in modules:
-                    self._call(path, module, init_fn, module)
-            with _compat.without_modes():
-                self.notes += unseen_writes(self._written_unseen())
+                self._run_init_fn(modules, init_fn, asked_to_keep)
         if self._is_dry:
-            for generator, state in self._recorder.generators.items():
+            for generator, state in self._session.operators.generators.items():
                 generator.set_state(state)
         with _compat.without_modes():
+            whole = [(each.name, each.local) for each in self._entries if each.shard is None]
+            self.notes += self._session.unseen_writes(whole)
+            self._versions.restore()
             return self._finish(start, snapshot, is_guess=init_fn is None)
 
     def close(self) -> None:
-        """The tape and this object are full of cycles, which must not keep weights alive."""
+        """Takes this call's steps off the tape, whose cycles must not keep weights alive."""
+        if self._versions is not None:
+            self._versions.restore()
+        self._storages.roll_back()
         for view in self._views.values():
-            view.memory.writes.clear()
-        self._storages.before_use.clear()
-        vars(self).clear()
-
-    def _written_unseen(self) -> list[str]:
-        return [
-            entry.name
-            for entry, view in self._views.items()
-            if entry.shard is None and _compat.version(entry.local) > view.memory.expected_version
-        ]
+            if view.memory not in self._storages.inherited:
+                view.memory.keep_first(0)
+        self._held.clear()
+        self._versions = None
 
     def _look(self, recipe: Recipe) -> Keys:
         self._labeller.label_look(_slots.join(self._path, "<temporary>"), recipe)
         return self._keys
 
-    def _seed(self, entry: TensorEntry) -> None:
-        """Puts on the tape what a tensor holds before any code runs."""
+    def _put_on_tape(self, entry: TensorEntry) -> None:
+        """With what the tensor holds before any code runs."""
         device = entry.local.device if entry.is_real else self._device
         if entry.shard is None:
             view = self._storages.add(entry.local, device)
             self._storages.given.add(view.memory)
             view.memory.expected_version += _compat.version(entry.local)
         else:
-            self._stand_ins[entry] = StandIn(entry, self._disguise, device)
+            self._stand_ins[entry] = StandIn(entry, self._functions, device)
             view = self._stand_ins[entry].whole
         self._views[entry] = view
-        self._disguise.protected.add(id(entry.tensor))
+        self._functions.protected.add(id(entry.tensor))
         view.memory.name = view.memory.name or entry.name
         self._labeller.own(entry.name, view)
 
         if (dist := entry.rule or entry.last_resort) is not None:
-            _initial_values.rule(view, self._keys.of_label(Label(None, entry.name, 0)), dist)
-        elif entry.was_recorded_as_shard:
-            _steps.append(Unknown(view, _RECORDED_AS_SHARD))
-        elif (binding := entry.binding) is not None:
-            _initial_values.continue_recording(view, binding, entry.fault)
-            self._labeller.inherit(entry.name, binding.recording.draws.get(binding.name, ()))
+            _initial_values.from_rule(view, self._keys.of_label(Label(None, entry.name, 0)), dist)
+        elif (recipe := entry.recorded) is not None:
+            self._continue_recording(entry, view, recipe)
         elif entry.is_real and (entry.is_kept or entry.kind is not Kind.PARAMETER):
-            held = Values(
-                view, _shards.pieces(entry.local, entry.shard or Shard.whole(entry.shape))
-            )
+            local = view
+            if entry.shard is not None:
+                local = _initial_values.new_view(tuple(entry.local.shape), view.dtype)
+            held = Values(local, entry.local.detach())
             self._held[held] = entry
             _steps.append(held)
+            if entry.shard is not None:
+                _initial_values.from_shard(view, local, entry.shard)
 
-    def _close(self, is_closed: Callable[[TensorEntry], bool]) -> None:
-        """A memory that several tensors share stays open if one of them is."""
-        open_ones = {view.memory for each, view in self._views.items() if not is_closed(each)}
+    def _continue_recording(self, entry: TensorEntry, view: View, recipe: Recipe) -> None:
+        if entry.identity is not None:
+            self._labeller.inherit(entry.name, entry.identity.draws)
+        if entry.shard is not None and entry.was_recorded_as_shard:
+            if {*recipe.random} <= _unshard.global_draws(recipe, entry.shape):
+                local = _initial_values.new_view(tuple(entry.local.shape), view.dtype)
+                _initial_values.from_recording(local, recipe)
+                _initial_values.from_shard(view, local, entry.shard)
+            else:
+                _steps.append(Unknown(view, Fault.SHARD_ALONE))
+        elif entry.is_on_tape and entry.shard is None:
+            self._storages.carry_over(entry.local)
+        else:
+            _initial_values.from_recording(view, recipe)
+
+    def _ignore_writes(self, is_ignored: Callable[[TensorEntry], bool]) -> None:
+        """A memory that several tensors share takes writes if one of them does."""
+        writable = {view.memory for each, view in self._views.items() if not is_ignored(each)}
         for view in self._views.values():
-            view.memory.is_closed = view.memory not in open_ones
+            view.memory.ignored_writes = None if view.memory in writable else []
+
+    def _run_init_fn(
+        self, modules: Sequence[tuple[str, Module, object]], init_fn: InitFn, asked_to_keep: bool
+    ) -> None:
+        self._ignore_writes(lambda entry: entry.is_decided)
+        self._session.operators.fuses_inverse_cdf = any(each.recorded for each in self._entries)
+        kept = {
+            each: self._functions.in_place_of(each.tensor) for each in self._entries if each.is_kept
+        }
+        for path, module, _ in modules:
+            self._call(path, module, init_fn, module)
+
+        def was_dropped(entry: TensorEntry) -> bool:
+            """Asking to keep a tensor answers code that would replace it, but not code that would
+            change a part of it or build on it."""
+            view, slot = self._views[entry], entry.slots[0]
+            writes = view.memory.ignored_writes or []
+            is_replaced = (
+                self._functions.in_place_of(entry.tensor) is not kept[entry]
+                or slot.store.get(slot.attribute, entry.tensor) is not entry.tensor
+                or any(not s.updates and at.layout.count == view.layout.count for s, at in writes)
+            )
+            return not asked_to_keep if is_replaced else bool(writes)
+
+        if dropped := [each.name for each in kept if was_dropped(each)]:
+            self.notes.append(
+                Note(
+                    LostWriteWarning,
+                    f"init_fn writes {_rules.listed(dropped, 5)}, which already have values and "
+                    "are kept as they are: change them after materialize, or pass "
+                    "only_missing=True if init_fn is not meant to replace them",
+                )
+            )
 
     def _call(self, path: str, module: Module, code: Callable[..., object], *args: Module) -> None:
         self._path = path
@@ -176,10 +226,12 @@ class Reinit:
         self, modules: Sequence[tuple[str, Module, InitFn | None]], with_schemes: bool
     ) -> None:
         def is_closed(entry: TensorEntry) -> bool:
-            return entry.is_decided or entry.binding is not None
+            return entry.is_decided or entry.recorded is not None
 
-        self._close(is_closed)
-        self._recorder.fuses_inverse_cdf = False  # Unrecorded, that chain's own values are frozen.
+        self._ignore_writes(is_closed)
+        self._session.operators.fuses_inverse_cdf = (
+            False  # Unrecorded, that chain's own values are frozen.
+        )
         slots = [slot for each in self._entries if not is_closed(each) for slot in each.slots]
         wanted = _slots.with_ancestors(self._named, {slot.module for slot in slots})
         modules = [each for each in modules if each[1] in wanted]
@@ -187,7 +239,7 @@ class Reinit:
         visits: dict[str, _hugging_face.Visit] = {}
         with self._untied() as borrowers:
             for path, module, _ in modules:
-                if (reset := _compat.default_initializer(module)) is not None:
+                if (reset := _compat.default_initializer(module)) and _takes_no_arguments(reset):
                     with self._sparing(borrowers.get(module, ())):
                         self._call(path, module, reset)
             for path, module, scheme in modules if with_schemes else ():
@@ -196,10 +248,11 @@ class Reinit:
                     self._call(path, module, scheme, module)
                     visits[path] = _hugging_face.Visit(module)
         if asked := [path for path, visit in visits.items() if visit.was_asked_about]:
-            self.notes.append(
+            text = (
                 f"the model's scheme asks whether {_rules.listed(asked)} is initialized, and may "
                 "do otherwise in its constructor: build the model with shardinit.torch.deferred"
             )
+            self.notes.append(Note(GuessedInitializationWarning, text))
         for entry in filter(is_closed, self._entries):
             self._put_back(entry)
 
@@ -228,8 +281,8 @@ class Reinit:
 
     @contextlib.contextmanager
     def _sparing(self, borrowed: Sequence[TensorEntry]) -> Iterator[None]:
-        """A module's defaults went to a tensor of its own, before it was tied to another's."""
-        stand_ins = self._disguise.stand_ins
+        """Stops a tied module's reset from overwriting the owner's weight."""
+        stand_ins = self._functions.stand_ins
         spared = [each.tensor for each in borrowed if self._views[each].memory.writes]
         before = {id(each): stand_ins[id(each)] for each in spared if id(each) in stand_ins}
         for tensor in spared:
@@ -244,7 +297,7 @@ class Reinit:
             if "." not in slot.attribute:
                 slot.store[slot.attribute] = entry.tensor
         if entry.shard is None:
-            self._disguise.stand_ins.pop(id(entry.tensor), None)
+            self._functions.stand_ins.pop(id(entry.tensor), None)
 
     def _finish(self, start: int, snapshot: Snapshot, is_guess: bool) -> list[TensorEntry]:
         entries = self._follow_assignments() if snapshot.has_changed() else self._given
@@ -253,6 +306,7 @@ class Reinit:
                 self._settle(entry, start, is_guess)
         recipes = [(each.name, each.recipe) for each in entries if each.recipe is not None]
         self._labeller.label(recipes)
+        self.notes += self._session.notes_on_randomness(recipes)
 
         # Old values that something still needs must outlast the writes.
         for _, recipe in recipes:
@@ -260,12 +314,14 @@ class Reinit:
                 if not isinstance(step, Values) or (owner := self._held.pop(step, None)) is None:
                     continue
                 if owner.recipe is not None and not self._is_dry:
-                    step.pieces = [(piece.clone(), index) for piece, index in step.pieces]
+                    step.values = step.values.clone()
 
-        self._disguise.stand_ins.clear()
+        self._functions.stand_ins.clear()
         owned: set[Memory] = {recipe.view.memory for _, recipe in recipes}
-        self._storages.release_strays(
-            owned, lambda recipe: not self._is_dry or is_small_constant(recipe)
+        _left_outside.make_real(
+            self._storages,
+            owned,
+            lambda recipe: not self._is_dry or _left_outside.is_small_constant(recipe),
         )
         return entries
 
@@ -276,7 +332,7 @@ class Reinit:
         if stand_in is not None and stand_in.is_local:
             final = stand_in.local
         else:
-            current = self._disguise.in_place_of(entry.tensor)
+            current = self._functions.in_place_of(entry.tensor)
             final = self._storages.view(current)
             if final != view and stand_in is None:
                 entry.local = on_meta(current)
@@ -289,40 +345,52 @@ class Reinit:
             self._labeller.own(entry.name, final)
         elif not _steps.was_written(view, start) and entry.last_resort is None:
             return
-        entry.recipe, entry.fault = Recipe(final, _steps.now()), None
+        entry.recipe = Recipe(final, _steps.now())
         entry.is_guessed = is_guess
 
     def _follow_assignments(self) -> list[TensorEntry]:
         """The entries, after code has put other tensors in the modules."""
         known = {id(each.tensor): each for each in self._given}
-        names = {}
+        earlier = {}
         for entry in self._entries:
             slot = entry.slots[0]
             current = slot.store.get(slot.attribute, entry.tensor)
-            names[slot.module, slot.attribute] = entry.name
+            earlier[slot.module, slot.attribute] = entry
+            held = {id(each.store.get(each.attribute, entry.tensor)) for each in entry.slots}
+            if len(held) > 1 and entry.shard is not None and not entry.is_decided:
+                text = (
+                    f"the model's code undoes the tie of the sharded {entry.name!r}, which it does "
+                    "not do as it would without sharding: untie it before sharding"
+                )
+                self.notes.append(Note(ShardingWarning, text))
             if current is entry.tensor:
                 continue
             is_new = isinstance(current, torch.Tensor) and id(current) not in known
             if entry.is_decided:
                 self._put_back(entry)
             elif is_new and entry.shard is not None and not _compat.is_dtensor(current):
-                self._disguise.stand_ins[id(entry.tensor)] = entry.tensor, current
+                self._functions.stand_ins[id(entry.tensor)] = entry.tensor, current
                 self._put_back(entry)
 
         root, model = self._named[0]
         entries = []
         for tensor, slots in _slots.tensors(_slots.modules(model, root)).values():
-            first = slots[0]
-            name = names.get((first.module, first.attribute)) or self._names.alias(first.path)
-            entries.append(known.get(id(tensor)) or self._new_entry(name, tensor, slots))
+            replaced = earlier.get((slots[0].module, slots[0].attribute))
+            entries.append(known.get(id(tensor)) or self._new_entry(tensor, slots, replaced))
         return entries
 
-    def _new_entry(self, name: str, tensor: torch.Tensor, slots: list[Slot]) -> TensorEntry:
+    def _new_entry(
+        self, tensor: torch.Tensor, slots: list[Slot], replaced: TensorEntry | None
+    ) -> TensorEntry:
+        name = self._names.alias(slots[0].path) if replaced is None else replaced.name
         local = _shards.local_of(tensor)
         entry = TensorEntry(name, tensor, slots, local, _shards.shard_of(tensor, slots[0].module))
         entry.is_kept = not is_dense(local) or local.device.type == self._device.type
         if not entry.is_kept:
-            view = self._storages.view(local)
+            stand_in = self._functions.in_place_of(tensor)
+            view = self._storages.view(local if stand_in is tensor else stand_in)
             self._labeller.own(name, view)
             entry.local, entry.recipe = on_meta(local), Recipe(view, _steps.now())
+            if replaced is not None:
+                entry.identity, entry.recorded = replaced.identity, replaced.recorded
         return entry

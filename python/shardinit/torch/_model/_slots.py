@@ -1,7 +1,9 @@
 """Where a model keeps its tensors, and what its modules remember of a recording."""
 
+import copy
 import enum
 import types
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,10 +12,12 @@ import torch
 from torch.nn import Module
 
 from shardinit.torch import _compat
-from shardinit.torch._record._watch import Binding, Recording
+from shardinit.torch._record._recorded import Identity, Recorded, Recording, attached_to
+from shardinit.torch._tape._steps import View
 
 RECORD = "_shardinit"
-"""A module's attribute: its `ModuleRecord`, or None once it has been materialized."""
+"""A module's attribute: its `ModuleRecord`, or what pickling has left of that."""
+_PICKLED = "pickled before it was materialized"
 
 _DEEPEST = 5
 _NOT_ATTRIBUTES = _compat.MODULE_FIELDS | {RECORD}
@@ -21,20 +25,50 @@ _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.En
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
 
 
+class Remembered(NamedTuple):
+    """What a module keeps of a tensor's recording, for when the tensor itself is real."""
+
+    identity: Identity
+    view: View
+    time: int | None = None  # when it was materialized
+    is_marked: bool = False  # as a shard, which a tensor that replaces it must be too
+
+    @property
+    def is_materialized(self) -> bool:
+        return self.time is not None
+
+
 @dataclass(eq=False, slots=True)
 class ModuleRecord:
-    """Sharding replaces a module's tensor objects, but keeps the module and their names in it."""
-
     recording: Recording
     path: str
-    bindings: dict[str, Binding] = field(default_factory=dict)
+    tensors: dict[str, Remembered] = field(default_factory=dict)
+    aliases: dict[str, "weakref.ref[torch.Tensor]"] = field(default_factory=dict)
+    """Views of its tensors that the constructor keeps where no search finds them."""
     was_seen: bool = True  # as it was constructed
-    has_nested: bool = False  # Some recorded tensor lies inside a list or another object.
+    children: tuple[str, ...] = ()  # the names of those that it had
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleRecord":
+        tensors = {
+            name: each._replace(identity=copy.deepcopy(each.identity, memo))
+            for name, each in self.tensors.items()
+        }
+        return ModuleRecord(self.recording, self.path, tensors, {}, self.was_seen, self.children)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only built-in types, so that loading a model does not need this package."""
+        if all(each.is_materialized for each in self.tensors.values()):
+            return type(None), ()
+        return str, (_PICKLED,)
 
 
 def record_of(module: Module) -> ModuleRecord | None:
-    record: ModuleRecord | None = vars(module).get(RECORD)
-    return record
+    record = vars(module).get(RECORD)
+    return record if isinstance(record, ModuleRecord) else None
+
+
+def was_pickled(module: Module) -> bool:
+    return bool(vars(module).get(RECORD) == _PICKLED)
 
 
 class Kind(enum.Enum):
@@ -77,6 +111,7 @@ def modules(
     while pending:
         path, module = pending.pop()
         found.append((path, module))
+        _compat.check_wrapper(module)
         for name, child in reversed(_compat.children(module).items()):
             if child is not None and (not only_wrappers or name in _compat.WRAPPER_ATTRIBUTES):
                 pending.append((child_path(path, name), child))
@@ -91,14 +126,21 @@ def with_ancestors(named: Sequence[tuple[str, Module]], chosen: set[Module]) -> 
     return found
 
 
-def tensors(
-    named: Sequence[tuple[str, Module]], search_all: bool = False
-) -> dict[int, tuple[torch.Tensor, list[Slot]]]:
-    """By id, each tensor and the slots that hold it: parameters, then buffers, then attributes."""
-    found: dict[int, tuple[torch.Tensor, list[Slot]]] = {}
+class Held(NamedTuple):
+    tensor: torch.Tensor
+    slots: list[Slot]
+
+
+def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> dict[int, Held]:
+    """By id, each tensor and the slots that hold it: parameters, then buffers, then attributes.
+
+    Deeper than a module's own attributes, only what is on meta or was recorded counts, unless
+    `search_all` is set.
+    """
+    found: dict[int, Held] = {}
 
     def add(tensor: torch.Tensor, path: str, module: Module, name: str, kind: Kind) -> None:
-        slots = found.setdefault(id(tensor), (tensor, []))[1]
+        slots = found.setdefault(id(tensor), Held(tensor, [])).slots
         slots.append(Slot(join(path, name), module, name, kind))
 
     for kind, store in ((Kind.PARAMETER, _compat.parameters), (Kind.BUFFER, _compat.buffers)):
@@ -110,19 +152,41 @@ def tensors(
     seen = {id(module) for _, module in named}
     for path, module in named:
         record, attributes = record_of(module), vars(module)
+        recorded = () if record is None else [name for name in record.tensors if "." in name]
+        enters_objects = search_all or bool(recorded)
+        inner: list[tuple[str, torch.Tensor | None]] = []
         for name in sorted(attributes.keys() - _NOT_ATTRIBUTES):
             value = attributes[name]
             if isinstance(value, torch.Tensor):
                 add(value, path, module, name, Kind.ATTRIBUTE)
-            elif type(value) not in _SCALARS and (
-                search_all or record is None or record.has_nested
-            ):
-                enters_objects = search_all or record is not None
-                for inner, tensor in _nested(value, name, seen, _DEEPEST, enters_objects):
-                    is_wanted = tensor.is_meta if record is None else inner in record.bindings
-                    if id(tensor) not in found and (search_all or is_wanted):
-                        add(tensor, path, module, inner, Kind.ATTRIBUTE)
+            elif type(value) not in _SCALARS:
+                for at, each in _nested(value, name, seen, _DEEPEST, enters_objects):
+                    is_wanted = search_all or at in recorded or _is_loose(each, value, record)
+                    if is_wanted and id(each) not in found:
+                        add(each, path, module, at, Kind.ATTRIBUTE)
+        for name, parameter in _compat.parameters(module).items():
+            if search_all and parameter is not None and parameter.is_leaf:
+                inner.append((f"{name}.grad", parameter.grad))
+            if isinstance(parameter, Recorded):
+                inner += [(f"{name}.{at}", each) for at, each in attached_to(parameter)]
+        if record is not None:
+            inner += [(name, alias()) for name, alias in record.aliases.items()]
+        for name, tensor in inner:
+            if tensor is not None and id(tensor) not in found:
+                add(tensor, path, module, name, Kind.ATTRIBUTE)
     return found
+
+
+def _is_loose(tensor: torch.Tensor, attribute: object, record: ModuleRecord | None) -> bool:
+    """Whether it is a meta tensor in a container of the module's own, and not in the state that a
+    wrapper such as FSDP keeps there."""
+    if not tensor.is_meta or not isinstance(attribute, dict | list | tuple):
+        return False
+    return record is None or (isinstance(tensor, Recorded) and _holds_directly(attribute, tensor))
+
+
+def _holds_directly(container: object, tensor: torch.Tensor) -> bool:
+    return any(each is tensor for _, each in _nested(container, "", set(), _DEEPEST, False))
 
 
 def _nested(

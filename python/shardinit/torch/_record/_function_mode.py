@@ -3,11 +3,8 @@
 PyTorch, timm and transformers all skip their initialization for a tensor that says it is on meta.
 """
 
-import contextlib
 import copy
-import random
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import EllipsisType, NoneType
 from typing import Any
 
@@ -15,17 +12,21 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from shardinit import _arrays
-from shardinit.torch import _compat, _hugging_face
-from shardinit.torch._compat import InitHook
+from shardinit import _arrays, _callers
+from shardinit.torch import _compat
 from shardinit.torch._fill import _init
+from shardinit.torch._record import _recorded
 from shardinit.torch._record._operator_mode import OperatorMode
+from shardinit.torch._record._recorded import Identity, Recorded
 from shardinit.torch._record._storages import CPU, META
-from shardinit.torch._record._watch import GET_DATA, SET_DATA, Watched
+from shardinit.torch._sharding import _layouts, _shards
+from shardinit.torch._sharding._layouts import Layout
+from shardinit.torch._sharding._shards import layout_of
 from shardinit.torch._tape import _operators
-from shardinit.torch._tape._steps import Fans
+from shardinit.torch._tape._steps import Memory
 
 T: Any = torch.Tensor
+GET_DATA, SET_DATA = T.data.__get__, T.data.__set__
 Handler = Callable[["FunctionMode", Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _FACTORIES = _compat.factories()
@@ -40,7 +41,7 @@ _CHANGE_GEOMETRY = frozenset(
     [T.resize_, T.resize_as_, T.t_, T.transpose_, T.squeeze_, T.unsqueeze_, T.as_strided_]
 )
 
-# No process has memory from here on.
+# The base of the fake `data_ptr` values. No process has memory so high.
 _FAKE_ADDRESS_BASE = 1 << 62
 
 
@@ -53,61 +54,84 @@ def _handles(*functions: Any) -> Callable[[Handler], Handler]:
 
 
 class FunctionMode(TorchFunctionMode):
-    def __init__(self, recorder: OperatorMode, adopt: Callable[[Watched], None]) -> None:
+    def __init__(self, operators: OperatorMode) -> None:
         super().__init__()
-        self.recorder, self.storages, self._adopt = recorder, recorder.storages, adopt
+        self.operators, self.storages = operators, operators.storages
         self._probe: torch.Tensor | None = None  # made only to learn the default device
+        self.asked_for_meta: set[Memory] = set()
+        self.is_loading: Callable[[], bool] = lambda: False
+        """Whether a library is loading a checkpoint, and builds on meta for that reason."""
+        self.carries_over = False
+        """Whether to take up each tensor of an earlier recording as the code first meets it."""
         self.protected: set[int] = set()
         """The tensors, by id, that the code must not reshape or point at other memory."""
         self.stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         """By id: a tensor, and the one that the code gets to work on in its place."""
+        self.dtensors: dict[tuple[Memory | None, Layout, tuple[int, ...]], torch.Tensor] = {}
+        """Those with stand-ins, by their local memory and layout and their global shape."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if Watched not in types:
+        if not any(issubclass(each, Recorded) for each in types):
             return self._call(func, args, kwargs)
         with _compat.without_function_hooks():
-            for tensor in _operators.tensors_in([*args, *kwargs.values()]):
-                if isinstance(tensor, Watched):
-                    self._adopt(tensor)
+            for tensor in (
+                _operators.tensors_in([*args, *kwargs.values()]) if self.carries_over else ()
+            ):
+                identity = _recorded.identity_of(tensor)
+                if identity is not None and identity.shape == tensor.shape:
+                    self.storages.carry_over(tensor)
         with _compat.without_subclass_functions():
-            return self._call(func, args, kwargs)
+            result = self._call(func, args, kwargs)
+        # `nn.Parameter` insists that this keeps a tensor's class.
+        return self.as_recorded(result) if func is T.detach and result.is_meta else result
 
     def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func == SET_DATA:
-            return self._set_data(args[0], self.in_place_of(args[1]))
+            return self.set_data(args[0], self.in_place_of(args[1]))
         if self.protected and func in _CHANGE_GEOMETRY and id(args[0]) in self.protected:
             self.stand_ins[id(args[0])] = args[0], self.in_place_of(args[0]).detach()
         if not self.stand_ins or func in _OF_THE_OBJECT:
-            return self._run(func, args, kwargs)
+            return self.run(func, args, kwargs)
 
         tensors = _operators.tensors_in([*args, *kwargs.values()])
         dtensors = [each for each in tensors if _compat.is_dtensor(each)]
-        if any(id(each) not in self.stand_ins for each in dtensors):
-            return self._run(func, args, kwargs)  # DTensor does the work, on the local shards.
-        if dtensors and func in (GET_DATA, T.detach):
-            alias = func(*args)
-            self.stand_ins[id(alias)] = alias, self.in_place_of(args[0])
-            return alias
-        result = self._run(
-            func, *_operators.replace((args, kwargs), torch.Tensor, self.in_place_of)
-        )
+        if not all(map(self._has_stand_in, dtensors)):
+            return self.run(func, args, kwargs)  # DTensor does the work, on the local shards.
+        if dtensors and (func in (GET_DATA, T.detach) or _is_shallow_copy(func)):
+            return func(*args)
+        result = self.run(func, *_operators.replace((args, kwargs), torch.Tensor, self.in_place_of))
         return next((each for each in tensors if self.in_place_of(each) is result), result)
 
-    def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _FACTORIES:
             return self._make(func, args, kwargs)
         handler = _handlers.get(func)
         return func(*args, **kwargs) if handler is None else handler(self, func, args, kwargs)
 
+    def _has_stand_in(self, dtensor: torch.Tensor) -> bool:
+        """An alias of a DTensor, however it was made, shares that one's stand-in."""
+        if id(dtensor) in self.stand_ins:
+            return True
+        with _compat.without_function_hooks():
+            local = _compat.unwrap_dtensor(dtensor)
+            memory = self.storages.find(local) if _recorded.has_own_memory(type(local)) else None
+            known = self.dtensors.get((memory, layout_of(local), tuple(dtensor.shape)))
+        if known is None or id(known) not in self.stand_ins:
+            return False
+        self.stand_ins[id(dtensor)] = dtensor, self.in_place_of(known)
+        return True
+
     def in_place_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.dtensors and _compat.is_dtensor(tensor):
+            self._has_stand_in(tensor)
         return self.stand_ins.get(id(tensor), (tensor, tensor))[1]
 
     def device_of(self, tensor: torch.Tensor) -> torch.device:
         if tensor is self._probe:
             return META
         with _compat.without_function_hooks():
-            local = _compat.local_of(tensor)
+            local = _compat.unwrap_dtensor(tensor)
             memory = self.storages.find(local)
             device = local.device if memory is None else memory.device
         return CPU if device == META else device
@@ -119,35 +143,54 @@ class FunctionMode(TorchFunctionMode):
             real = self.storages.real_behind(tensor)
             return self.storages.values(self.storages.view(tensor)) if real is None else real
 
-    def _set_data(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+    def as_recorded(self, tensor: torch.Tensor) -> torch.Tensor:
+        """An alias of a tensor on the tape, which goes on being recorded after the session."""
+        if isinstance(tensor, Recorded):
+            return tensor
+        with _compat.without_modes():
+            self.storages.publish(tensor)
+            return _recorded.recorded_alias(tensor)
+
+    def set_data(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         """PyTorch refuses to give a meta tensor real data, or the other way round."""
         with _compat.without_function_hooks():
             if id(tensor) in self.protected and _compat.is_dtensor(value):
-                _compat.local_of(tensor).detach().copy_(_compat.local_of(value))
+                _compat.unwrap_dtensor(tensor).detach().copy_(_compat.unwrap_dtensor(value))
             elif id(tensor) in self.protected:
                 is_recorded = value.is_meta or self.storages.find(value) is not None
-                self.stand_ins[id(tensor)] = (
-                    tensor,
-                    value.detach() if is_recorded else value.clone(),
-                )
-            elif tensor.is_meta == value.is_meta:
+                stand_in = value.detach() if is_recorded else value.clone()
+                self.stand_ins[id(tensor)] = tensor, stand_in
+            elif not all(_recorded.has_own_memory(type(each)) for each in (tensor, value)):
                 tensor.data = value
-            elif tensor.is_meta:
-                tensor.data = value.detach().clone()
             else:
-                with _compat.without_modes():
-                    _compat.become(tensor, value.detach())
+                is_lifted = tensor.is_meta and not value.is_meta
+                self._swap_in(tensor, self._on_tape(value) if is_lifted else value)
             if (memory := self.storages.find(tensor)) is not None:
-                memory.expected_version += _compat.version(
-                    tensor
-                )  # The tensor brings its count along.
+                memory.expected_version += _compat.version(tensor)  # The tensor brings its count.
+
+    def _on_tape(self, real: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(real, device=META).copy_(real.detach())
+
+    def _swap_in(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        with _compat.without_modes():
+            alias = _recorded.plain_alias(value)
+            if isinstance(tensor, Recorded):
+                tensor.data = self.as_recorded(alias)
+                identity = _recorded.identity_of(tensor)
+                if identity is not None and identity.shape != tensor.shape:
+                    reshaped = Identity(identity.recording, identity.name, tuple(tensor.shape))
+                    _recorded.set_identity(tensor, reshaped)
+            elif tensor.is_meta == value.is_meta:
+                tensor.data = alias
+            else:
+                _compat.become(tensor, alias)
 
     def _make(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = kwargs.get("device")
         asks_for_meta = (
             _compat.default_device() if device is None else torch.device(device)
         ) == META
-        if asks_for_meta and _is_probe(args) and _hugging_face.is_loading():
+        if asks_for_meta and _is_probe(args) and self.is_loading():
             self._probe = func(*args, **kwargs)
             return self._probe
         if asks_for_meta:
@@ -155,12 +198,67 @@ class FunctionMode(TorchFunctionMode):
         handler = _handlers.get(func)
         result = func(*args, **kwargs) if handler is None else handler(self, func, args, kwargs)
         if asks_for_meta and (memory := self.storages.find(result)) is not None:
-            memory.asked_for_meta = True
+            self.asked_for_meta.add(memory)
         return result
+
+
+def _is_shallow_copy(func: Any) -> bool:
+    return func is T.__reduce_ex__ and _callers.is_inside("copy", within=6)
 
 
 def _is_probe(args: tuple[Any, ...]) -> bool:
     return len(args) == 1 and isinstance(args[0], list) and not args[0]
+
+
+@_handles(SET_DATA)
+def _assign_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> None:
+    self.set_data(*args)
+
+
+@_handles(_compat.CAN_TAKE_DATA)
+def _can_take_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> bool:
+    """If not, a cast would replace a parameter and undo its ties."""
+    if all(_recorded.has_own_memory(type(each)) for each in args):
+        args = map(_recorded.plain_alias, args)
+    return bool(func(*args))
+
+
+@_handles(T.share_memory_)
+def _share_memory(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    if not args[0].is_meta or (memory := self.storages.find(args[0])) is None:
+        return func(*args)
+    memory.is_shared = True
+    return args[0]
+
+
+@_handles(*_compat.SOBOL_FUNCTIONS)
+def _on_exported(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    with _compat.without_modes():
+        real_args = _operators.replace(args, torch.Tensor, self.storages.export)
+        result = func(*real_args, **kwargs)
+        if result is real_args[0]:
+            return args[0]
+        return _operators.replace(result, torch.Tensor, lambda t: self.storages.constant(t.clone()))
+
+
+@_handles(torch.tensor_split, T.tensor_split)
+def _split_at(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    """PyTorch reads the positions where no mode sees it."""
+    rest, kwargs = _operators.replace(
+        (args[1:], kwargs), torch.Tensor, lambda each: self.values(each).tolist()
+    )
+    return func(args[0], *rest, **kwargs)
+
+
+@_handles(
+    torch.sparse_coo_tensor, torch.sparse_csr_tensor, torch.sparse_csc_tensor,
+    torch.sparse_bsr_tensor, torch.sparse_bsc_tensor, torch.sparse_compressed_tensor,
+)  # fmt: skip
+def _on_values(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    """A sparse tensor is real, since its parts are tensors whose storages we never meet."""
+    args, kwargs = _operators.replace((args, kwargs), torch.Tensor, self.values)
+    with _compat.without_modes():
+        return func(*args, **kwargs)
 
 
 @_handles(T.device.__get__)
@@ -194,26 +292,26 @@ def _look(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
 
 
 @_handles(T.numpy, T.__array__, T.__dlpack__, T.__dlpack_device__, _arrays.export_own_memory)
-def _lend(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+def _export(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     with _compat.without_modes():
-        return func(self.storages.lend(args[0]), *args[1:], **kwargs)
+        return func(self.storages.export(args[0]), *args[1:], **kwargs)
 
 
 @_handles(T.untyped_storage)
 def _storage(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """Most callers only compare storages, but one that is being saved needs its bytes."""
-    return _lend(self, func, args, kwargs) if _compat.is_saving_a_tensor() else func(*args)
+    return _export(self, func, args, kwargs) if _compat.is_saving_a_tensor() else func(*args)
 
 
-@_handles(T.apply_, T.map_)
+@_handles(T.apply_, T.map_, T.map2_)
 def _run_python(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    _lend(self, func, (args[0], *_operators.replace(args[1:], torch.Tensor, self.values)), kwargs)
+    _export(self, func, (args[0], *_operators.replace(args[1:], torch.Tensor, self.values)), kwargs)
     return args[0]
 
 
 @_handles(_init.fill_now)
 def _fill(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> None:
-    self.recorder.fill(*args)
+    self.operators.fill(*args)
 
 
 @_handles(T.to, T.cpu, T.cuda, T.type, T.type_as)
@@ -271,87 +369,37 @@ def _subscript(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
 
 @_handles(T.__deepcopy__)
 def _deepcopy(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """PyTorch copies a real tensor through its storage, which no mode sees."""
+    """PyTorch copies a real tensor through its storage, which no mode sees, and a meta one apart
+    from the other views of its storage."""
     tensor, memo = args
-    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or not tensor.is_leaf:
+    is_ours = type(tensor) is torch.Tensor or isinstance(tensor, Recorded)
+    if not is_ours or tensor.layout != torch.strided or not tensor.is_leaf:
         return func(*args)
-    made = tensor.detach().clone()
+    if isinstance(tensor, torch.nn.Parameter):
+        made = tensor.detach().clone()  # Eagerly too, a parameter's copy has memory of its own.
+    else:
+        made = _on_copied_storage(tensor.detach(), memo)
+    if isinstance(tensor, Recorded):
+        made = self.as_recorded(made)
+        made.__class__ = type(tensor)
     vars(made).update(copy.deepcopy(vars(tensor), memo))
     return made.requires_grad_(tensor.requires_grad)
 
 
-_thread = threading.local()
+def _on_copied_storage(tensor: torch.Tensor, memo: dict[Any, Any]) -> torch.Tensor:
+    storage = tensor.untyped_storage()
+    key = "storage", id(storage), tensor.dtype
+    count = storage.nbytes() // tensor.itemsize
+    if key not in memo:
+        is_all = count == tensor.numel() and _layouts.is_nested(layout_of(tensor))
+        copied = (tensor if is_all else tensor.as_strided((count,), (1,), 0)).clone()
+        memo[key] = copied, storage  # Keeping the storage keeps its id.
+    return _shards.at(memo[key][0], layout_of(tensor)).detach()
 
 
-def active() -> FunctionMode | None:
-    """That of this thread's recording."""
-    disguise: FunctionMode | None = getattr(_thread, "disguise", None)
-    return disguise
-
-
-def _trunc_normal(tensor: torch.Tensor, *numbers: Any, **options: Any) -> Any:
-    """PyTorch's is no operator, but a loop that looks at its values."""
-    original, disguise = _TRUNC_NORMAL.original, active()
-    if disguise is None:
-        return original(tensor, *numbers, **options)
-    generator = numbers[4] if numbers[4:] else options.get("generator")
-    mean, std, a, b = map(float, numbers[:4])
-    tensor.dim()  # The mode meets the tensor, which may come from an earlier recording.
-    with _compat.without_function_hooks():
-        local = _compat.local_of(disguise.in_place_of(tensor))
-        if disguise.recorder.takes_over(local, generator):
-            with _compat.without_modes():
-                disguise.recorder.draw(
-                    disguise.storages.view(local, is_write=True),
-                    lambda: _init.truncated_at(mean, std, a, b),
-                    lambda real: original(real, mean, std, a, b),
-                )
-            return tensor
-    return original(tensor, *numbers, **options)
-
-
-def _both_fans(tensor: torch.Tensor) -> Any:
-    if (disguise := active()) is not None:
-        with _compat.without_function_hooks():
-            memory = disguise.storages.find(_compat.local_of(tensor))
-        disguise.recorder.fans = None if memory is None else Fans(memory, ("fan_in", "fan_out"))
-    return _BOTH_FANS.original(tensor)
-
-
-def _one_fan(tensor: torch.Tensor, mode: str) -> Any:
-    fan = _ONE_FAN.original(tensor, mode)
-    if (disguise := active()) is not None and (both := disguise.recorder.fans) is not None:
-        disguise.recorder.fans = Fans(both.memory, (mode.lower(),))
-    return fan
-
-
-_TRUNC_NORMAL = InitHook(InitHook.TRUNC_NORMAL, _trunc_normal)
-_BOTH_FANS = InitHook(InitHook.BOTH_FANS, _both_fans)
-_ONE_FAN = InitHook(InitHook.ONE_FAN, _one_fan)
-
-
-def _host_generators() -> dict[str, object]:
-    _, words, *position = np.random.get_state()
-    return {"NumPy's": (np.asarray(words).tobytes(), position), "Python's": random.getstate()}
-
-
-@contextlib.contextmanager
-def recording(disguise: FunctionMode, device: torch.device) -> Iterator[list[str]]:
-    """Records this thread, with `device` as the default. Afterwards the list has a warning if the
-    code drew from a global generator that is not PyTorch's."""
-    notes: list[str] = []
-    before, outer = _host_generators(), active()
-    default = contextlib.nullcontext() if torch.get_default_device() == device else device
-    _thread.disguise = disguise
-    try:
-        with _TRUNC_NORMAL, _BOTH_FANS, _ONE_FAN, default, disguise, disguise.recorder:
-            yield notes
-    finally:
-        _thread.disguise = outer
-        with _compat.without_modes():
-            disguise.storages.close()
-    if used := [name for name, state in _host_generators().items() if state != before[name]]:
-        notes.append(
-            f"the model's code drew from {' and '.join(used)} global generator, which the key does "
-            "not control: seed it alike on every rank, or the ranks may get different weights"
-        )
+NEEDED_IN_PLAIN_CODE = frozenset(
+    function
+    for function, handler in _handlers.items()
+    if handler in (_assign_data, _fill, _from_data_like, _subscript, _deepcopy, _share_memory)
+)
+"""The functions that would lose a step on any meta tensor. The others only make one look real."""

@@ -8,7 +8,7 @@ import torch
 from shardinit import Uniform
 from shardinit.torch._fill import _init
 from shardinit.torch._tape import _operators
-from shardinit.torch._tape._steps import Call, Draw
+from shardinit.torch._tape._steps import Call, Draw, Numbering
 
 _CHAIN = ["erfinv_", "mul_", "add_", "clamp_"]
 _ROOT_TWO = math.sqrt(2.0)
@@ -23,7 +23,7 @@ def fuse(last: Call) -> bool:
         return False
     (view,) = last.writes
     memory = view.memory
-    if len(memory.writes) < 4 or memory.is_closed:
+    if len(memory.writes) < 4 or memory.ignored_writes is not None:
         return False
     draw, *steps = [*(write.step for write in memory.writes[-4:]), last]
     calls = [step for step in steps if isinstance(step, Call) and not step.reads]
@@ -31,7 +31,8 @@ def fuse(last: Call) -> bool:
         not isinstance(draw, Draw)
         or not isinstance(draw.dist, Uniform)
         or draw.key is not None
-        or draw.label is not None
+        or (draw.label is not None and draw.numbering != Numbering.of(view.layout))
+        or draw.is_settled
         or memory.last_read > draw.time
         or [_operators.describe(call.invocation.operator).name for call in calls] != _CHAIN
         or any(step.writes[0] != view for step in (draw, *calls))
@@ -54,7 +55,7 @@ def fuse(last: Call) -> bool:
             _operators.invoke(call.invocation, lambda _: tensor)
 
     draw.dist, draw.as_pytorch = _init.truncated_at(mean, std, a, b), as_pytorch
-    memory.drop_last(3)
+    memory.keep_first(len(memory.writes) - 3)
     return True
 
 

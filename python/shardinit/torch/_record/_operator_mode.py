@@ -11,20 +11,20 @@ import torch
 from shardinit import Algorithm, Distribution, Key, Normal, Uniform, _rules
 from shardinit.torch import _compat
 from shardinit.torch._compat import aten
-from shardinit.torch._fill import _kernels
-from shardinit.torch._record import _inverse_cdf
+from shardinit.torch._fill import _init, _kernels
+from shardinit.torch._record import _inverse_cdf, _recorded
 from shardinit.torch._record._storages import CPU, META, Storages, on_meta
-from shardinit.torch._sharding import _lost_splits, _shards
-from shardinit.torch._tape import _operators
+from shardinit.torch._sharding import _shards
+from shardinit.torch._tape import _operators, _steps
 from shardinit.torch._tape._operators import Operator, tensors_in
 from shardinit.torch._tape._steps import (
     Call,
     Copy,
     Draw,
-    Fans,
     Fill,
     Foreign,
     Invocation,
+    Moment,
     Numbering,
     Random,
     Seeded,
@@ -53,6 +53,15 @@ _CONSTANTS: dict[str, Any] = {
 _UNIFORMS = ("uniform_", "rand", "rand_like")
 _NORMALS = ("normal_", "normal", "randn", "randn_like")
 
+# How sharding, by PyTorch or by hand, takes a part of a tensor.
+_CUTS = frozenset(
+    {"split", "split_with_sizes", "slice", "select", "unbind", "index", "index_select"}
+)
+
+_MAKE_SHARDS = frozenset({"new_zeros", "new_empty", "empty_like"})
+
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+
 _UNNAMED = contextlib.nullcontext()
 
 
@@ -71,15 +80,16 @@ class OperatorMode(_compat.DispatchMode):
         """Every step that would have advanced PyTorch's generator, needed or not."""
         self.generators: dict[torch.Generator, torch.Tensor] = {}
         """The code's own, with the states that they first had."""
-        self.ignored_generators: set[Step] = set()
-        self.fans: Fans | None = None
-        """Just computed, and so the scale of the next draw."""
+        self.with_gpu_generator: set[Step] = set()
+        self.after_reseeding: set[Step] = set()
+        """The draws that follow a `torch.manual_seed`, which has no effect on them."""
+        self._seed = torch.default_generator.initial_seed()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _compat.is_faking():
             return func(*args, **kwargs)
-        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+        if not all(map(_recorded.has_own_memory, types)):
             return NotImplemented  # The subclass turns it into operations on plain tensors.
         with _compat.without_function_hooks():
             return self._dispatch(func, _operators.describe(func), args, kwargs)
@@ -89,10 +99,16 @@ class OperatorMode(_compat.DispatchMode):
         if described.is_composite:
             with self:
                 return _compat.decompose(func, args, kwargs)
+        if name in _compat.FOREACH_WRITES and self._takes_apart(args[0]):
+            return self._for_each(_compat.FOREACH_WRITES[name], args, kwargs)
         if name == "lift_fresh":
             return self._lift(args[0])
         if name == "set_":
             return self._set(func, args, kwargs)
+        if name in _CUTS and (memory := self.storages.find(args[0])):
+            if memory.cuts is None:
+                memory.cuts = {}
+            memory.cuts[_shards.layout_of(args[0])] = _steps.now()
         if described.is_view:
             if described.signature.written and (memory := self.storages.find(args[0])):
                 memory.expected_version += 1
@@ -107,6 +123,7 @@ class OperatorMode(_compat.DispatchMode):
         if (
             described.needs_values
             or given.get("layout") not in (None, torch.strided)
+            or given.get("dtype") in _QUANTIZED
             or any(each.layout != torch.strided or each.is_quantized for each in tensors)
         ):
             return self._run_now(func, described, args, kwargs)
@@ -120,18 +137,34 @@ class OperatorMode(_compat.DispatchMode):
         if name in ("copy_", "fill_"):
             args[1].expand(args[0].shape)  # for its error
             source = self.storages.view(args[1])
-            self.storages.commit(Copy(self.storages.view(args[0], is_write=True), source))
+            self._copy(self.storages.view(args[0], is_write=True), source, described)
             return args[0]
         if name == "clone" or func.overloadpacket is _compat.TO_COPY:
             source = self.storages.view(args[0])
             result, view = self._make(func, described, args, kwargs)
-            self.storages.commit(Copy(view, source))
+            self._copy(view, source, described)
             return result
+        if func is aten.constant_pad_nd.default and min(given["pad"], default=0) >= 0:
+            return self._pad(func, described, args, kwargs)
         if func in (aten.cat.default, aten.stack.default):
             return self._join(func, described, args, kwargs)
         if (name in _UNIFORMS or name in _NORMALS) and self._is_ours(given, tensors):
             return self._random_fill(func, described, args, kwargs)
         return self._call(func, described, args, kwargs)
+
+    def _takes_apart(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """As one step, each of several tensors depends on all, and frozen keys follow from that."""
+        memories = filter(None, map(self.storages.find, tensors))
+        return len(tensors) == 1 or any(each.cut_from for each in memories)
+
+    def _for_each(self, method: str, args: Args, kwargs: Kwargs) -> None:
+        with self:
+            for i in range(len(args[0])):
+                tensor, *rest = (each[i] if isinstance(each, list) else each for each in args)
+                getattr(tensor, method)(*rest, **kwargs)
+
+    def _copy(self, view: View, source: View, described: Operator) -> None:
+        self.storages.commit(Copy(view, source))
 
     def _lift(self, tensor: torch.Tensor) -> torch.Tensor:
         """`torch.tensor` passes its result through here, and so does `torch.from_numpy`, whose
@@ -183,7 +216,20 @@ class OperatorMode(_compat.DispatchMode):
         result = self._on_meta(func, described, args, kwargs)
         if (out := kwargs.get("out")) is not None:
             return out, self.storages.view(out, is_write=True)
-        return result, self.storages.add(result, self._device(args, kwargs))
+        view = self.storages.add(result, self._device(args, kwargs))
+        if described.name in _MAKE_SHARDS and self.storages.find(args[0]):
+            view.memory.made_from = Moment(self.storages.add(args[0], CPU), _steps.now())
+        return result, view
+
+    def _pad(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
+        given, source = described.arguments(args, kwargs), self.storages.view(args[0])
+        result, view = self._make(func, described, args, kwargs)
+        inner = view.layout
+        for dim, start in zip(reversed(range(result.dim())), given["pad"][::2], strict=False):
+            inner = inner.narrow(dim, start, start + source.layout.shape[dim])
+        self.storages.commit(Fill(view, given["value"]))
+        self._copy(view._replace(layout=inner), source, described)
+        return result
 
     def _join(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
         sources = [self.storages.view(each) for each in args[0] if each.numel()]
@@ -195,7 +241,7 @@ class OperatorMode(_compat.DispatchMode):
                 shape = (*shape[:dim], 1, *shape[dim:])
                 layout = layout._replace(shape=shape, strides=(*strides[:dim], 0, *strides[dim:]))
             part = view._replace(layout=view.layout.narrow(dim, start, start + shape[dim]))
-            self.storages.commit(Copy(part, source._replace(layout=layout)))
+            self._copy(part, source._replace(layout=layout), described)
             start += shape[dim]
         return result
 
@@ -233,7 +279,7 @@ class OperatorMode(_compat.DispatchMode):
             with self:
                 (result.mul_(std) if tensors_in(std) else result).add_(mean)
         if given.get("generator") is not None and given["generator"].device != CPU:
-            self.ignored_generators.add(self.random[-1])
+            self.with_gpu_generator.add(self.random[-1])
         return result
 
     def _draw_like_pytorch(self, view: View, family: Any, first: float, second: float) -> None:
@@ -255,23 +301,25 @@ class OperatorMode(_compat.DispatchMode):
             if view.layout != view.layout.without_repeats():
                 raise ValueError("a random fill of an expanded tensor: clone it first")
             step = Draw(view, dist(), as_pytorch)
-        if (fans := self.fans) is not None:
+        if (fans := _compat.thread.fans) is not None:
             # What is drawn by another tensor's fans is a bias, and those follow fan_in.
             step.fans = fans if fans.memory is view.memory else fans._replace(modes=("fan_in",))
-            self.fans = None
+            _compat.thread.fans = None
+        self._commit_random(step)
+
+    def _commit_random(self, step: Random) -> None:
         self.random.append(step)
+        if torch.default_generator.initial_seed() != self._seed:
+            self.after_reseeding.add(step)
         self.storages.commit(step)
 
     def fill(
         self, tensor: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorithm
     ) -> None:
         """Records `shardinit.torch.fill_`."""
-        if (shard := _shards.shard_of(tensor)) is None:
-            memory = self.storages.find(tensor)
-            if memory is None or memory.name is None:  # `init_fn` sees a model's tensors whole.
-                _lost_splits.warn_if_lost(tensor, dist)
-            shard = _shards.Shard.whole(tuple(tensor.shape))
-        _kernels.check(dist, shard.global_shape, tensor.dtype, algorithm)
+        memory = self.storages.find(_compat.unwrap_dtensor(tensor))
+        is_whole = memory is not None and memory.name is not None  # as `init_fn` sees a model's
+        shard = _init.checked_shard(tensor, dist, algorithm, is_whole)
         with _compat.without_modes():
             for piece, index in _shards.outputs(tensor, shard):
                 view = self.storages.view(piece, is_write=True)
@@ -288,7 +336,7 @@ class OperatorMode(_compat.DispatchMode):
         updates = (
             is_in_place and bool(written) and described.is_pointwise and not described.is_random
         )
-        if is_in_place and len(tensors_in(args)) == 1:
+        if is_in_place and isinstance(args[0], torch.Tensor) and len(tensors_in(args)) == 1:
             returned = args[0]  # There are no shapes to check, and meta kernels are slow.
         else:
             try:
@@ -348,8 +396,7 @@ class OperatorMode(_compat.DispatchMode):
         generator: torch.Generator | None,
     ) -> None:
         if generator is None or not _is_own_generator(generator):
-            self.random.append(Foreign(invocation, writes, reads))
-            self.storages.commit(self.random[-1])
+            self._commit_random(Foreign(invocation, writes, reads))
             return
 
         def real(view: View) -> torch.Tensor:

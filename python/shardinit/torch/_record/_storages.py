@@ -1,47 +1,97 @@
 """From the tensors that recorded code handles to views on the tape, and back to real values."""
 
-import gc
 import sys
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from shardinit import _rules
 from shardinit.torch import _compat
+from shardinit.torch._record import _recorded
+from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, row_major
 from shardinit.torch._sharding._shards import layout_of
-from shardinit.torch._tape import _replay, _steps
+from shardinit.torch._tape import _needs, _real_values, _replay, _steps
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._replay import Keys
-from shardinit.torch._tape._steps import Memory, Step, Unknown, Values, View
+from shardinit.torch._tape._steps import Carry, Fault, Memory, Moment, Step, Unknown, Values, View
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
-_NOT_RECORDED = (
-    "depends on a meta tensor whose values were never recorded: build all of the model inside "
-    "one deferred call"
-)
+# Attributes of a storage, which outlast any session.
+_EMPTIED, _SNAPSHOT = "_shardinit_emptied", "_shardinit_snapshot"
 
-# A stray tensor this small is cheaper to compute than to prove dead.
-_SMALL_BYTES = 2**20
+published: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory] = weakref.WeakKeyDictionary()
+"""The meta storages of all deferred models, and their places on the tape."""
 
 
-def unseen_writes(names: Sequence[str]) -> list[str]:
-    """A warning for tensors that autograd has counted more writes to than we have recorded."""
-    if not names:
-        return []
-    return [
-        f"something wrote {_rules.listed(names)} where the recording could not see it, such as "
-        "another thread, and that write is lost: initialize the model on the calling thread"
-    ]
+class NotMaterializedError(ValueError, RuntimeError):
+    """Code needs random values that have no key yet. PyTorch's own error for the values of a meta
+    tensor is a RuntimeError."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        name = next((step.label.name for step in recipe.random if step.label), None)
+        super().__init__(
+            f"this needs the values of {repr(name) if name else 'a random tensor'} of a deferred "
+            "model, which are not drawn until shardinit.torch.materialize(model, key): do this "
+            "step after that call, or in its init_fn"
+        )
 
 
-def is_small_constant(recipe: Recipe) -> bool:
-    view = recipe.view
-    return view.layout.count * view.dtype.itemsize <= _SMALL_BYTES and not recipe.random
+def refuse_to_look(recipe: Recipe) -> Keys:
+    if any(step.key is None for step in recipe.random):
+        raise NotMaterializedError(recipe)
+    return _replay.OWN_KEYS
+
+
+def recorded_view(tensor: torch.Tensor) -> View | None:
+    """Where a meta tensor of a deferred model lies on the tape."""
+    memory = published.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+    return None if memory is None else _view_in(memory, tensor)
+
+
+def _view_in(memory: Memory, tensor: torch.Tensor) -> View:
+    view = View(memory, tensor.dtype, layout_of(tensor), tensor.is_conj(), tensor.is_neg())
+    if view.dtype != memory.dtype or view.is_conj or view.is_neg:
+        memory.is_reinterpreted = True
+    return view
+
+
+def note_emptied(real: torch.Tensor, recorded: torch.Tensor) -> None:
+    """Real, empty memory has been made in the place of a recorded tensor, as by `to_empty`."""
+    if (view := recorded_view(recorded)) is not None:
+        moment = Moment(view, _steps.now())
+        setattr(real.untyped_storage(), _EMPTIED, moment)
+        # FSDP moves an uneven shard to padded memory at once, so its module must know too.
+        if (identity := _recorded.identity_of(recorded)) is not None:
+            identity.emptied = moment
+
+
+def before_emptying(real: torch.Tensor) -> Moment | None:
+    moment: Moment | None = getattr(real.untyped_storage(), _EMPTIED, None)
+    return moment
+
+
+def forget_emptying(real: torch.Tensor) -> None:
+    vars(real.untyped_storage()).pop(_EMPTIED, None)
+
+
+def _snapshot(real: torch.Tensor) -> torch.Tensor:
+    """A copy that nobody changes. Code that reads one tensor again and again shares it."""
+    values = real.detach().resolve_conj().resolve_neg().cpu()
+    last = getattr(real.untyped_storage(), _SNAPSHOT, lambda: None)()
+    if last is None or not _has_same_bytes(last, values):
+        last = values.clone()
+        setattr(real.untyped_storage(), _SNAPSHOT, weakref.ref(last))
+    return last
+
+
+def _has_same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if (first.dtype, first.shape, first.stride()) != (second.dtype, second.shape, second.stride()):
+        return False
+    return torch.equal(*(each.unsqueeze(-1).view(torch.uint8) for each in (first, second)))
 
 
 def on_meta(tensor: torch.Tensor) -> torch.Tensor:
@@ -50,26 +100,22 @@ def on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
 
 
-def _all_of(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
+def all_of(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
 
 
-def _on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
+def on_storage(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
     shape, strides, offset = layout_of(like)
-    return _all_of(storage, like.dtype).as_strided(shape, strides, offset)
-
-
-def _values_step(view: View, values: torch.Tensor) -> Values:
-    return Values(view, [(values, row_major(view.layout.shape))])
+    return all_of(storage, like.dtype).as_strided(shape, strides, offset)
 
 
 class _Mirror(NamedTuple):
-    """A memory's bytes, lent to code that the recording cannot follow, such as NumPy's."""
+    """A memory's bytes, exported to code that the recording cannot follow, such as NumPy's."""
 
     view: View
-    lent: np.ndarray[tuple[int], np.dtype[np.uint8]]
+    exported: np.ndarray[tuple[int], np.dtype[np.uint8]]
     agreed: np.ndarray[tuple[int], np.dtype[np.uint8]]  # what the tape has
-    loans: list[weakref.ref[object]]
+    exports: list[weakref.ref[object]]
 
 
 class Storages:
@@ -82,38 +128,86 @@ class Storages:
 
     def __init__(self, look: Callable[[Recipe], Keys], is_dry: bool = False) -> None:
         self._look, self._is_dry = look, is_dry
-        self._memories: weakref.WeakKeyDictionary[object, Memory] = weakref.WeakKeyDictionary()
+        self._memories: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory] = (
+            weakref.WeakKeyDictionary()
+        )
         self._mirrors: dict[Memory, _Mirror] = {}
         # `set_` cannot give a meta tensor a real storage, so a meta one stands for that.
         self._proxied: dict[torch.UntypedStorage, tuple[torch.UntypedStorage, torch.dtype]] = {}
         self._outside: dict[Memory, torch.Tensor] = {}
         self.given: set[Memory] = set()
-        """Those that were there before the recording began."""
+        """Those that were there before the session began, but not on the tape."""
+        self.inherited: dict[Memory, int] = {}
+        """Those of earlier recordings, and how many writes each had when this session met it."""
+        self.written: set[Memory] = set()
+        """Those of either kind that it has written."""
+        self.real_values: list[weakref.ref[Values]] = []
+        self._carried: set[View] = set()
         self.borrowed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         """Real memory that the code itself has made tensors on, such as a NumPy array's."""
         self.before_use: dict[Memory, Callable[[bool], None]] = {}
         """Called with whether the use is a write."""
         self.on_outside_write: Callable[[torch.Tensor, Recipe], None] = lambda tensor, recipe: None
 
+    def _memory_of(self, storage: torch.UntypedStorage) -> Memory | None:
+        memory = self._memories.get(storage)
+        if memory is None and (memory := published.get(storage)) is not None:
+            self.inherited.setdefault(memory, len(memory.writes))
+        return memory
+
     def find(self, tensor: torch.Tensor) -> Memory | None:
-        if tensor.layout != torch.strided:
-            return None
-        return self._memories.get(tensor.untyped_storage())
+        return self._memory_of(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+
+    def made(self) -> list[tuple[torch.UntypedStorage, Memory]]:
+        """The storages that the code has made, and that are still alive."""
+        return [each for each in list(self._memories.items()) if each[1] not in self.given]
 
     def add(self, tensor: torch.Tensor, device: torch.device) -> View:
         """A tensor's view. If it is the first on its storage, nothing has written that."""
         storage = tensor.untyped_storage()
-        if (memory := self._memories.get(storage)) is not None:
-            return self._view_in(memory, tensor)
+        if (memory := self._memory_of(storage)) is not None:
+            return _view_in(memory, tensor)
         layout = layout_of(tensor)
         memory = self._memories[storage] = Memory(tensor.dtype, layout, device)
         return View(memory, tensor.dtype, layout)
 
+    def publish(self, tensor: torch.Tensor) -> Memory:
+        """Ties a meta tensor's storage to the tape for good."""
+        memory = published[tensor.untyped_storage()] = self.find(tensor) or self.view(tensor).memory
+        return memory
+
+    def carry_over(self, tensor: torch.Tensor) -> None:
+        """Marks where this session takes up a tensor of an earlier recording. The rules for keys
+        treat all of the tensor as one from there on."""
+        view = self.add(tensor, CPU)
+        is_simple = _layouts.is_nested(view.layout) and not view.memory.is_reinterpreted
+        if is_simple and view.memory in self.inherited and view not in self._carried:
+            self._carried.add(view)
+            if Recipe(view, _steps.now()).is_written:
+                _steps.append(Carry(view, view))
+
+    def keep(self) -> None:
+        """Says that what was recorded here stays on the tape."""
+        _real_values.note(filter(None, (each() for each in self.real_values)))
+
+    def roll_back(self) -> None:
+        """Leaves earlier recordings as this session found them."""
+        for memory, count in self.inherited.items():
+            memory.keep_first(count)
+            memory.name = memory.ignored_writes = None
+        self.before_use.clear()
+
     def constant(self, values: torch.Tensor) -> torch.Tensor:
         """A meta tensor with these values, which nobody may change afterwards."""
         tensor = torch.empty_like(values, device=META)
-        _steps.append(_values_step(self.add(tensor, values.device), values.detach().cpu()))
+        kept = values if values.is_cpu and not values.requires_grad else values.detach().cpu()
+        self._add_values(self.add(tensor, values.device), kept)
         return tensor
+
+    def _add_values(self, view: View, values: torch.Tensor) -> None:
+        step = Values(view, values)
+        self.real_values.append(weakref.ref(step))
+        _steps.append(step)
 
     def proxy(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.UntypedStorage:
         known = (meta for meta, (real, _) in self._proxied.items() if real is storage)
@@ -126,35 +220,32 @@ class Storages:
         if not tensor.is_meta:
             return tensor if self.find(tensor) is None else None
         proxied = self._proxied.get(tensor.untyped_storage()) if self._proxied else None
-        return None if proxied is None else _on(proxied[0], tensor)
+        return None if proxied is None else on_storage(proxied[0], tensor)
 
     def view(self, tensor: torch.Tensor, is_write: bool = False) -> View:
         """A real tensor from outside gives a view of a copy, which a write is carried back from."""
-        memory = self._memories.get(tensor.untyped_storage())
+        memory = self._memory_of(tensor.untyped_storage())
         if memory is None:
             if (real := self.real_behind(tensor)) is not None:
-                copy = real.detach().resolve_conj().resolve_neg().clone()
-                view = self.add(self.constant(copy), real.device)
+                view = self.add(self.constant(_snapshot(real)), real.device)
+                view.memory.device = real.device
                 if is_write:
                     self._outside[view.memory] = real
                 return view
-            whole = self.add(_all_of(tensor.untyped_storage(), tensor.dtype), CPU)
-            _steps.append(Unknown(whole, _NOT_RECORDED))
+            whole = self.add(all_of(tensor.untyped_storage(), tensor.dtype), CPU)
+            _steps.append(Unknown(whole, Fault.NOT_RECORDED))
             memory = whole.memory
             memory.expected_version = _compat.version(tensor)
             self.given.add(memory)
-        memory.expected_version += is_write
+        if is_write:
+            memory.expected_version += 1
+            if memory in self.inherited or memory in self.given:
+                self.written.add(memory)
         if memory in self._mirrors:
             self._take_back(memory)
         if memory in self.before_use:
             self.before_use[memory](is_write)
-        return self._view_in(memory, tensor)
-
-    def _view_in(self, memory: Memory, tensor: torch.Tensor) -> View:
-        view = View(memory, tensor.dtype, layout_of(tensor), tensor.is_conj(), tensor.is_neg())
-        if view.dtype != memory.dtype or view.is_conj or view.is_neg:
-            memory.is_reinterpreted = True
-        return view
+        return _view_in(memory, tensor)
 
     def commit(self, step: Step) -> None:
         """Puts a step on the tape, and shows its writes to whatever holds their real memory."""
@@ -165,7 +256,7 @@ class Storages:
             if (real := self._outside.pop(view.memory, None)) is not None and not self._is_dry:
                 recipe = Recipe(view, _steps.now())
                 with _compat.without_modes():
-                    real.detach().copy_(self._compute(recipe))
+                    real.detach().copy_(self.compute(recipe))
                 self.on_outside_write(real, recipe)
             if view.memory in self._mirrors:
                 self._refresh(self._mirrors[view.memory])
@@ -176,16 +267,18 @@ class Storages:
         blanks = recipe.blanks if recipe.is_written or may_be_blank else (view.memory,)
         if name := next((memory.name for memory in blanks if memory.name), None):
             raise ValueError(f"the model's code reads {name!r} before anything initializes it")
-        return self._compute(recipe)
+        return self.compute(recipe)
 
-    def _compute(self, recipe: Recipe) -> torch.Tensor:
-        if reason := recipe.unknown:
-            name = recipe.view.memory.name
-            raise ValueError(f"{repr(name) if name else 'a value that the code looks at'} {reason}")
+    def compute(self, recipe: Recipe) -> torch.Tensor:
+        name = recipe.view.memory.name
+        what = repr(name) if name else "a value that the code looks at"
+        if fault := recipe.fault:
+            raise ValueError(f"{what} {fault.value}")
+        _needs.refuse_other_ranks(what, recipe, [row_major(recipe.view.layout.shape)])
         with _compat.without_modes():
             return _replay.values(recipe, self._look(recipe))
 
-    def lend(self, tensor: torch.Tensor) -> torch.Tensor:
+    def export(self, tensor: torch.Tensor) -> torch.Tensor:
         """A real tensor that acts as this one's memory, for reading and for writing."""
         if (real := self.real_behind(tensor)) is not None:
             return real
@@ -195,29 +288,29 @@ class Storages:
         if (mirror := self._mirrors.get(memory)) is None:
             count = tensor.untyped_storage().nbytes() // memory.dtype.itemsize
             # All ones are NaN, so that what the code leaves of a blank tensor does not pass for 0.
-            lent = np.full(count * memory.dtype.itemsize, 0xFF, np.uint8)
+            exported = np.full(count * memory.dtype.itemsize, 0xFF, np.uint8)
             everything = View(memory, memory.dtype, Layout((count,), (1,)))
-            mirror = self._mirrors[memory] = _Mirror(everything, lent, lent.copy(), [])
+            mirror = self._mirrors[memory] = _Mirror(everything, exported, exported.copy(), [])
             self._refresh(mirror)
-        loan = mirror.lent.view()
-        mirror.loans.append(weakref.ref(loan))
+        export = mirror.exported.view()
+        mirror.exports.append(weakref.ref(export))
         with _compat.without_modes():
-            return _on(torch.from_numpy(loan).untyped_storage(), tensor)
+            return on_storage(torch.from_numpy(export).untyped_storage(), tensor)
 
     def _refresh(self, mirror: _Mirror) -> None:
         if mirror.view.memory.writes:
             values = self.values(mirror.view, may_be_blank=True)
             with _compat.without_modes():
-                mirror.lent[:] = mirror.agreed[:] = values.view(torch.uint8).numpy()
+                mirror.exported[:] = mirror.agreed[:] = values.view(torch.uint8).numpy()
 
     def _take_back(self, memory: Memory) -> None:
         mirror = self._mirrors[memory]
-        if not np.array_equal(mirror.lent, mirror.agreed):
-            mirror.agreed[:] = mirror.lent
+        if not np.array_equal(mirror.exported, mirror.agreed):
+            mirror.agreed[:] = mirror.exported
             with _compat.without_modes():
-                values = torch.from_numpy(mirror.lent.copy()).view(memory.dtype)
-            _steps.append(_values_step(mirror.view, values))
-        if all(loan() is None for loan in mirror.loans):
+                values = torch.from_numpy(mirror.exported.copy()).view(memory.dtype)
+            self._add_values(mirror.view, values)
+        if all(export() is None for export in mirror.exports):
             del self._mirrors[memory]
 
     def close(self) -> None:
@@ -226,51 +319,9 @@ class Storages:
             self._take_back(memory)
         self._mirrors.clear()
         for meta, (real, dtype) in self._proxied.items():
-            view = self.add(_all_of(meta, dtype), CPU)
+            view = self.add(all_of(meta, dtype), CPU)
             view.memory.expected_version = (
                 sys.maxsize
             )  # Its writes went to the real storage, uncounted.
-            _steps.append(_values_step(view, _all_of(real, dtype)))
+            self._add_values(view, all_of(real, dtype))
         self._proxied.clear()
-
-    def release_strays(
-        self, owned: Collection[Memory], is_wanted: Callable[[Recipe], bool]
-    ) -> list[torch.Tensor]:
-        """Gives real values to the tensors that the code left outside the model, and returns those
-        that stay on meta.
-
-        A cache, or a module that the code imported, would otherwise keep meta tensors for ever.
-        """
-        if not self._strays(owned):
-            return []
-        if any(
-            storage.nbytes() > _SMALL_BYTES or not is_wanted(recipe)
-            for storage, recipe in self._strays(owned).items()
-        ):
-            gc.collect()
-        strays = self._strays(owned)
-        holders: dict[torch.UntypedStorage, list[torch.Tensor]] = {each: [] for each in strays}
-        for each in gc.get_objects() if strays else ():
-            if type(each) in (torch.Tensor, torch.nn.Parameter) and each.is_meta:
-                holders.get(each.untyped_storage(), []).append(each)
-        left = []
-        for storage, tensors in holders.items():
-            if not is_wanted(strays[storage]) or strays[storage].unknown:
-                left += [each for each in tensors if not _compat.is_held_by_pytorch(each)]
-            elif tensors:
-                self._make_real(tensors, strays[storage])
-        return left
-
-    def _strays(self, owned: Collection[Memory]) -> dict[torch.UntypedStorage, Recipe]:
-        found = {}
-        for storage, memory in list(self._memories.items()):
-            if memory not in owned and memory not in self.given:
-                assert isinstance(storage, torch.UntypedStorage)
-                everything = Layout((storage.nbytes() // memory.dtype.itemsize,), (1,))
-                found[storage] = Recipe(View(memory, memory.dtype, everything), _steps.now())
-        return found
-
-    def _make_real(self, tensors: Sequence[torch.Tensor], recipe: Recipe) -> None:
-        storage = self._compute(recipe).to(recipe.view.memory.device).untyped_storage()
-        for tensor in tensors:
-            _compat.become(tensor, _on(storage, tensor))

@@ -6,7 +6,8 @@ has a mark. Such a tensor is filled as a whole, and the ranks then get equal val
 
 import torch
 
-from shardinit import Constant, Distribution, _rules
+from shardinit import Constant, Distribution
+from shardinit._warnings import LostWriteWarning, ShardingWarning, warn
 from shardinit.torch import _compat
 from shardinit.torch._sharding import _layouts, _shards, _stacks
 
@@ -21,14 +22,31 @@ def warn_if_lost(tensor: torch.Tensor, dist: Distribution) -> None:
     if tensor.layout != torch.strided or isinstance(tensor, torch.nn.Parameter):
         return
     if tensor.shape == (0,) and _stacks.is_zero_loaded() and _compat.has_other_holders(tensor):
-        _rules.warn(
+        warn(
+            LostWriteWarning,
             "this empty tensor may be the .data of a ZeRO-3 parameter, whose partition then stays "
-            "as it is: fill the parameter itself"
+            "as it is: fill the parameter itself",
         )
     elif not isinstance(dist, Constant) and (origin := _origin(tensor)) is not None:
-        _rules.warn(
+        warn(
+            ShardingWarning,
             f"this tensor of shape {tuple(tensor.shape)} {origin}, but is filled as a whole, so "
-            f"ranks that have one key get equal values: {_CURE}"
+            f"ranks that have one key get equal values: {_CURE}",
+        )
+
+
+def warn_if_gathered(tensor: torch.Tensor) -> None:
+    """DTensor takes a slice along a sharded dimension from a gathered copy, yet calls it a view."""
+    base = _compat.base_of(tensor) if _compat.is_dtensor(tensor) else None
+    if base is None or not _compat.is_dtensor(base):
+        return
+    own, bases = (_compat.unwrap_dtensor(each) for each in (tensor, base))
+    if type(own) is not type(bases) or own.untyped_storage() is not bases.untyped_storage():
+        warn(
+            LostWriteWarning,
+            f"this slice of shape {tuple(tensor.shape)} of a DTensor of shape {tuple(base.shape)} "
+            "is a gathered copy, so filling it leaves that DTensor as it was: fill all of the "
+            "DTensor, or write the slice in materialize's init_fn",
         )
 
 

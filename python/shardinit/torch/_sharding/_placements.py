@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from shardinit.torch._compat import local_of
+from shardinit.torch import _compat
 
 Segments = list[range]
 """Along one dimension, the global indices that a local tensor holds, in its own order."""
@@ -56,15 +56,15 @@ def segments_of(tensor: Any) -> list[Segments] | None:
                 f"placement {placement!r} on mesh dimension {axis} makes each value a sum over "
                 f"{mesh.size(axis)} ranks: fill a Replicate or Shard tensor and redistribute it"
             )
-        if not (placement.is_shard() or hasattr(placement, "split_factor")):
+        factor = _compat.split_factor(placement)
+        if factor is None and not placement.is_shard():
             raise ValueError(f"placement {placement!r} is not Shard, _StridedShard or Replicate")
         if coordinate is not None:
-            factor = int(getattr(placement, "split_factor", 1))
-            cuts[placement.dim].append((mesh.size(axis), coordinate[axis], factor))
+            cuts[placement.dim].append((mesh.size(axis), coordinate[axis], factor or 1))
     if coordinate is None:
         return None
 
-    local_shape = local_of(tensor).shape
+    local_shape = _compat.unwrap_dtensor(tensor).shape
     for cut_up in (_as_fsdp_cuts, _in_mesh_order):
         held = [cut_up(*each) for each in zip(tensor.shape, cuts, strict=True)]
         found = [segments for segments in held if segments is not None]

@@ -87,14 +87,14 @@ def pieces(local: torch.Tensor, shard: Shard) -> list[tuple[torch.Tensor, Layout
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that has this rank's values."""
     partition = _stacks.zero_partition(tensor)
-    return _compat.local_of(tensor) if partition is None else partition
+    return _compat.unwrap_dtensor(tensor) if partition is None else partition
 
 
 def shard_of(tensor: torch.Tensor, owner: torch.nn.Module | None = None) -> Shard | None:
     """What `local_of(tensor)` holds, or None for a tensor that is simply all there is."""
     if _compat.is_dtensor(tensor):
         held = _placements.segments_of(tensor)
-        shapes = tuple(tensor.shape), tuple(_compat.local_of(tensor).shape)
+        shapes = tuple(tensor.shape), tuple(_compat.unwrap_dtensor(tensor).shape)
         return Shard(*shapes, ()) if held is None else Shard.of_segments(*shapes, held)
     if (mark := getattr(tensor, _MARK, None)) is not None:
         return _marked(tuple(tensor.shape), *mark)
@@ -106,6 +106,17 @@ def shard_of(tensor: torch.Tensor, owner: torch.nn.Module | None = None) -> Shar
     if (split := _stacks.megatron_split(tensor, owner)) is not None:
         return _marked(tuple(tensor.shape), *split)
     return None
+
+
+def is_marked(tensor: torch.Tensor, owner: torch.nn.Module) -> bool:
+    """Whether it is a shard by its attributes, which a tensor computed from it would lack."""
+    if _MARK not in vars(tensor) and not _stacks.says_it_is_split(tensor):
+        return False
+    try:
+        shard = shard_of(tensor, owner)
+    except ValueError:
+        return True
+    return shard is not None and shard.local_shape != shard.global_shape
 
 
 def marks_on_storage(tensor: torch.Tensor) -> dict[Layout, Any]:

@@ -74,6 +74,10 @@ def _tensor_parallel_place(tensor: torch.Tensor, owner: Any) -> tuple[int, int]:
     raise ValueError(f"it is tensor-parallel, but its process group is not known: {_HOW_TO_MARK}")
 
 
+def says_it_is_split(tensor: torch.Tensor) -> bool:
+    return bool(vars(tensor).get("tensor_model_parallel"))
+
+
 def megatron_split(
     tensor: torch.Tensor, owner: torch.nn.Module | None
 ) -> tuple[tuple[int, ...], tuple[Any, ...]] | None:

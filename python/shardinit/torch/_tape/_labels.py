@@ -1,16 +1,16 @@
 """Which key and which indices each draw has. These rules are frozen: see docs/values.md."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from shardinit.torch._sharding import _layouts
-from shardinit.torch._sharding._layouts import Layout
+from shardinit.torch._sharding._layouts import Layout, row_major
 from shardinit.torch._sharding._spans import Spans
+from shardinit.torch._tape import _needs, _steps
+from shardinit.torch._tape._readings import Readings, Uses
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._steps import Call, Draw, Label, Memory, Numbering, Random, Step, View
-
-Readings = dict[Memory, Spans[tuple[int, Layout]]]
-"""When and where steps took values out of each memory."""
+from shardinit.torch._tape._steps import Draw, Label, Memory, Numbering, Random, Step, View
 
 
 def own_numbering(draw: Draw) -> Numbering:
@@ -23,17 +23,24 @@ def own_numbering(draw: Draw) -> Numbering:
 
 
 class Labeller:
-    """Labels the draws of one recording, so that no two that reach the result repeat a word."""
+    """Labels the draws of one recording, so that no two that reach the result repeat a word.
 
-    def __init__(self, recording: object = None) -> None:
-        self._recording = recording
+    Args:
+        recording: Whose names these are, or None if they are final.
+        name_of: The name here whose key an earlier recording's label would have, if any.
+    """
+
+    def __init__(self, recording: object, name_of: Callable[[Label], str | None]) -> None:
+        self._recording, self._name_of = recording, name_of
         self._owners: dict[Memory, list[tuple[str, View]]] = defaultdict(list)
         self._owner_index: dict[Memory, Spans[int]] = {}
         self._inherited: dict[str, Sequence[Random]] = {}
-        self._looked_at: Readings = {}
+        self._looked_at = Readings()
         self._seen: set[Random] = set()  # by the code, which has looked at their values
+        self._labelled: set[Random] = set()
         self.draws: dict[str, list[Random]] = {}
         """Those labelled so far, by name."""
+        self.earlier_recordings: set[Any] = set()
 
     def own(self, name: str, view: View) -> None:
         """Declares a named tensor. A draw within several has the first one's name."""
@@ -41,27 +48,33 @@ class Labeller:
         self._owner_index.pop(view.memory, None)
 
     def inherit(self, name: str, draws: Sequence[Random]) -> None:
-        """Declares the draws that an earlier recording gave this tensor's name."""
+        """Declares the draws that earlier recordings gave this tensor's name."""
         self._inherited[name] = draws
 
     def label_look(self, name: str, recipe: Recipe) -> None:
         """Labels what the code looks at, before it is known which tensors that will reach."""
-        self._label([(name, recipe)], recipe.steps)
+        self._label([(name, recipe)], (), lambda: Uses(Readings(recipe.steps), Readings(), set()))
         self._seen.update(recipe.random)
         for step in recipe.random:
-            step.is_settled |= step.label is not None and step.label.recording is self._recording
+            step.is_settled |= step in self._labelled
         if recipe.view.layout.count > 1:
-            _note_readings(self._looked_at, recipe.steps)
-            _note_reading(self._looked_at, recipe.view, recipe.time)
+            self._looked_at.note_steps(recipe.steps)
+            self._looked_at.note(recipe.view, recipe.time)
 
-    def label(self, recipes: Sequence[tuple[str, Recipe]]) -> None:
-        """Labels all that reaches these named tensors, which are in the model's order."""
-        self._label(recipes, _elementwise_steps(recipe for _, recipe in recipes))
+    def label(self, recipes: Sequence[tuple[str, Recipe]], others: Sequence[Recipe] = ()) -> None:
+        """Labels all that reaches these named tensors, which are in the model's order. `others` are
+        the rest of the model."""
+        self._label(recipes, others, lambda: Uses.of([*(each for _, each in recipes), *others]))
 
-    def _label(self, recipes: Sequence[tuple[str, Recipe]], readers: Iterable[Step]) -> None:
+    def _label(
+        self,
+        recipes: Sequence[tuple[str, Recipe]],
+        others: Sequence[Recipe],
+        find_uses: Callable[[], Uses],
+    ) -> None:
         names: dict[Random, str] = {}
         fresh: dict[str, list[Random]] = defaultdict(list)
-        live: set[Random] = set()
+        live = {step for recipe in others for step in recipe.random}
         for reached, recipe in recipes:
             for step in recipe.random:
                 live.add(step)
@@ -72,18 +85,28 @@ class Labeller:
                     fresh[names[step]].append(step)
                 step.is_shared |= names[step] != reached
 
-        readings: Readings | None = None
+        # A tensor may have been replaced, while its draws live on in others.
+        namesakes: dict[str | None, list[Random]] = defaultdict(list)
+        for step in live:
+            if step.label is not None and step not in self._labelled:
+                self.earlier_recordings.add(step.label.recording)
+                if fresh and not step.label.edit:
+                    namesakes[self._name_of(step.label)].append(step)
+
+        uses: Uses | None = None
         for name, steps in fresh.items():
             labelled = self.draws.setdefault(name, [])
-            inherited = self._inherited.get(name, ())
+            inherited = list(self._inherited.get(name, ()))
+            if strangers := [each for each in namesakes.get(name, ()) if each not in inherited]:
+                results = [*(recipe for _, recipe in recipes), *others]
+                inherited += _sharing_words(strangers, steps, results)
+            self._labelled.update(steps)
             if len(steps) == 1 and not labelled and not inherited:
                 steps[0].label = Label(self._recording, name, 0)
             else:
-                if readings is None:
-                    readings = {}
-                    _note_readings(readings, readers)
+                uses = uses or find_uses()
                 earlier = [s for s in inherited if s.is_shared or s in live or s in self._seen]
-                claims = _Claims([*earlier, *labelled], [readings, self._looked_at], self._seen)
+                claims = _Claims(earlier, labelled, uses, self._looked_at, self._seen)
                 steps.sort(key=lambda step: step.time)
                 for step in steps:
                     step.label = Label(self._recording, name, claims.repeat_of(step))
@@ -113,17 +136,24 @@ class Labeller:
 
 
 class _Claims:
-    """The words of one name's own key that are spoken for."""
+    """Index ranges already drawn under one name's own key."""
 
     def __init__(
-        self, earlier: Sequence[Random], readings: Sequence[Readings], seen: set[Random]
+        self,
+        inherited: Sequence[Random],
+        labelled: Sequence[Random],
+        uses: Uses,
+        looked_at: Readings,
+        seen: set[Random],
     ) -> None:
-        self._readings, self._seen = readings, seen
+        self._inherited, self._seen = set(inherited), seen
+        self._results = uses.results
+        self._copied, self._summarized = (uses.elementwise, looked_at), uses.by_statistics
         self._claims: Spans[tuple[Draw, Layout]] = Spans()
-        self._homes: Counter[Memory | None] = Counter()
+        self._tensors: Counter[Memory | None] = Counter()
         self._all_taken = False
         self._repeats = 0
-        for step in earlier:
+        for step in (*inherited, *labelled):
             assert step.label is not None
             self._repeats = max(self._repeats, step.label.repeat)
             if step.label.repeat == 0:
@@ -131,7 +161,7 @@ class _Claims:
 
     def repeat_of(self, step: Random) -> int:
         """0 if the draw can use the name's own key, or else the number to fold into that."""
-        if self._all_taken or (self._homes and self._collides(step)):
+        if self._all_taken or (self._tensors and self._collides(step)):
             self._repeats += 1
             return self._repeats
         self._claim(step)
@@ -142,16 +172,18 @@ class _Claims:
             self._all_taken = True
             return
         has_left = step in self._seen or step.is_shared
-        self._homes[None if has_left else _home(step)] += 1
+        self._tensors[None if has_left else _first_memory(step)] += 1
         for indices in _indices(step):
             self._claims.add(indices, (step, indices))
 
     def _collides(self, step: Random) -> bool:
         if not isinstance(step, Draw):
             return True
-        memory = step.writes[0].memory
-        was_read = any(each in known for known in self._readings for each in (memory, memory.home))
-        if not was_read and self._homes.keys() == {_home(step)}:
+        view = step.writes[0]
+        was_read = self._has_a_living_original(view) or any(
+            each.has_any(view) for each in (*self._copied, self._summarized)
+        )
+        if not was_read and self._tensors.keys() == {_first_memory(step)}:
             return False
         return any(
             _layouts.overlap(indices, claimed) and not self._replaces(step, earlier)
@@ -159,60 +191,60 @@ class _Claims:
             for earlier, claimed in self._claims.near(indices)
         )
 
+    def _has_a_living_original(self, view: View) -> bool:
+        """As a deep copy has, which continues a tensor that is still in the model."""
+        return not self._results.isdisjoint(view.memory.lineage[1:])
+
     def _replaces(self, step: Draw, earlier: Draw) -> bool:
         """Whether nothing is left of the earlier draw, where the two have the same indices."""
-        if _home(step) is not _home(earlier) or step.numbering != earlier.numbering:
+        if _first_memory(step) is not _first_memory(earlier) or step.numbering != earlier.numbering:
             return False
         if earlier in self._seen and earlier.dist == step.dist:
             return False  # A rejection loop would get the same values for ever.
         view = step.writes[0]
-        if earlier.is_shared and earlier.writes[0].memory is not view.memory:
+        if self._has_a_living_original(view):
             return False
-        return not any(
-            earlier.time < time < step.time and _layouts.overlap(read, view.footprint)
-            for readings in self._readings
-            for memory in (view.memory, view.memory.home)
-            if memory in readings
-            for time, read in readings[memory].near(view.footprint)
-        )
+        if earlier.is_shared and earlier in self._inherited:
+            return False
+        if any(each.has_between(view, earlier.time, step.time) for each in self._copied):
+            return False
+        if not self._summarized.has_between(view, earlier.time, step.time):
+            return True
+        # Only a statistic of the earlier draw is left. Sharing its words would give the same values
+        # again, or a second statistic that follows the first.
+        is_summarized_too = self._summarized.has_between(view, step.time, _steps.now())
+        return earlier.dist != step.dist and not is_summarized_too
 
 
-def _home(draw: Draw) -> Memory:
-    memory = draw.writes[0].memory
-    return memory.home or memory
-
-
-def _indices(draw: Draw) -> list[Layout]:
-    assert draw.numbering is not None
-    frame, index, _ = draw.numbering
-    return [each for (each,) in _layouts.translate((draw.writes[0].layout,), frame, index)]
-
-
-def _is_statistic(step: Step) -> bool:
-    """A mean or a maximum keeps none of the values that it was taken from."""
+def _sharing_words(
+    earlier: Sequence[Random], steps: Sequence[Random], results: Sequence[Recipe]
+) -> Sequence[Random]:
+    """The earlier draws, unless what is left of them and of these steps has no index in common."""
+    if not all(
+        isinstance(each, Draw) and not (each.label and each.label.repeat)
+        for each in (*earlier, *steps)
+    ):
+        return earlier
+    left: dict[Step, list[Layout]] = {each: [] for each in (*earlier, *steps)}
+    for recipe in results:
+        if not left.keys().isdisjoint(recipe.steps):
+            for step, positions in _needs.sources(recipe, [row_major(recipe.view.layout.shape)]):
+                if isinstance(step, Draw) and step in left:
+                    left[step] += _indices(step, positions)
+    old, new = ([each for step in group for each in left[step]] for group in (earlier, steps))
     return (
-        isinstance(step, Call)
-        and all(view.layout.count == 1 for view in step.writes)
-        and any(view.layout.count > 1 for view in step.reads)
+        earlier if any(_layouts.overlap(a, b.without_repeats()) for a in old for b in new) else ()
     )
 
 
-def _elementwise_steps(recipes: Iterable[Recipe]) -> Iterable[Step]:
-    for recipe in recipes:
-        steps = recipe.steps
-        if any(map(_is_statistic, steps)):
-            steps = Recipe(recipe.view, recipe.time, skip=_is_statistic).steps
-        yield from (step for step in steps if not _is_statistic(step))
+def _first_memory(draw: Draw) -> Memory:
+    """It stands for the tensor, through casts and later recordings."""
+    return draw.writes[0].memory.lineage[-1]
 
 
-def _note_readings(readings: Readings, steps: Iterable[Step]) -> None:
-    for step in steps:
-        for view in step.reads:
-            # A memory that continues another starts as its copy, which takes nothing out.
-            written = step.writes[0].memory
-            if not (written.home is not None and written.writes[0].step is step):
-                _note_reading(readings, view, step.time)
-
-
-def _note_reading(readings: Readings, view: View, time: int) -> None:
-    readings.setdefault(view.memory, Spans()).add(view.footprint, (time, view.footprint))
+def _indices(draw: Draw, positions: Layout | None = None) -> list[Layout]:
+    assert draw.numbering is not None
+    frame, index, _ = draw.numbering
+    return [
+        each for (each,) in _layouts.translate((positions or draw.writes[0].layout,), frame, index)
+    ]

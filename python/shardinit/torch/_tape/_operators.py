@@ -49,8 +49,9 @@ class Operator(NamedTuple):
 
     def written(self, arguments: dict[str, Any]) -> list[torch.Tensor]:
         names = self.signature.written
-        if "running_mean" in arguments and arguments.get("training"):
-            names += ("running_mean", "running_var")  # Batch norm's schema does not admit it.
+        updates_statistics = arguments.get("training") or self.name == "batch_norm_update_stats"
+        if "running_mean" in arguments and updates_statistics:
+            names += ("running_mean", "running_var")  # Batch norm's schemas do not admit it.
         return tensors_in([arguments.get(name) for name in dict.fromkeys(names)])
 
 
@@ -146,7 +147,7 @@ def invoke(
     args, kwargs = replace((invocation.args, invocation.kwargs), View, tensor_of)
     described = describe(operator)
     if described.is_pointwise and invocation.results and (result := invocation.results[0]):
-        args = _promoted(args, result.dtype)
+        args = _promoted(described.name, args, result.dtype)
     if generator is None:
         return operator(*args, **kwargs)
     if "generator" in described.signature.names:
@@ -159,16 +160,14 @@ def invoke(
         return operator(*args, **kwargs)
 
 
-def _promoted(args: tuple[Any, ...], dtype: torch.dtype) -> tuple[Any, ...]:
+def _promoted(name: str, args: tuple[Any, ...], dtype: torch.dtype) -> tuple[Any, ...]:
     """Integers that give a float take the default dtype, which may have changed since."""
     if not dtype.is_floating_point or dtype == torch.get_default_dtype():
         return args
     if any(each.is_floating_point() or each.is_complex() for each in tensors_in(args)):
         return args
-    promoted: tuple[Any, ...] = replace(
-        args, torch.Tensor, lambda each: each if each.dtype == torch.bool else each.to(dtype)
-    )
-    return promoted
+    conditions = 1 if name == "where" else 0
+    return (*args[:conditions], *replace(args[conditions:], torch.Tensor, lambda t: t.to(dtype)))
 
 
 @functools.cache

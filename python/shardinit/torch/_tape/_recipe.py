@@ -4,7 +4,20 @@ from collections.abc import Callable
 
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._tape import _steps
-from shardinit.torch._tape._steps import Call, Foreign, Memory, Random, Seeded, Step, Unknown, View
+from shardinit.torch._tape._steps import (
+    Call,
+    Copy,
+    Fault,
+    Foreign,
+    Memory,
+    Moment,
+    Random,
+    Seeded,
+    Step,
+    Unknown,
+    Values,
+    View,
+)
 
 # Replay on a shard recomputes an operand for each use, so it is for small expressions. Exact steps
 # give the same bits either way.
@@ -25,7 +38,7 @@ class Recipe:
         self.is_local = True  # A shard of it can be computed alone.
 
         last = view.memory.writes[-1] if view.memory.writes else None
-        if last is not None and last.view == view:
+        if last is not None and last.view == view and 0 not in view.layout.shape:
             step = last.step
             if step.time < time and not step.reads and not step.updates:
                 self.steps.append(step)
@@ -56,8 +69,14 @@ class Recipe:
         for step in self.steps:
             costs = (max(map(evaluations.__getitem__, each), default=0) for each in operands[step])
             evaluations[step] = min(1 + sum(costs), _MOST_EVALUATIONS)
-        self.is_local = not self.view.memory.is_reinterpreted and all(
-            _is_local(step) and evaluations[step] < _MOST_EVALUATIONS for step in self.steps
+        # An update in place would meet some elements of an overlapping view twice.
+        is_plain = _layouts.is_nested(self.view.layout.without_repeats())
+        self.is_local = (
+            is_plain
+            and not self.view.memory.is_reinterpreted
+            and all(
+                _is_local(step) and evaluations[step] < _MOST_EVALUATIONS for step in self.steps
+            )
         )
 
     @property
@@ -65,9 +84,29 @@ class Recipe:
         return [step for step in self.steps if isinstance(step, Random)]
 
     @property
-    def unknown(self) -> str | None:
+    def fault(self) -> Fault | None:
         """Why it cannot be computed, if it needs values that the tape lacks."""
-        return next((step.reason for step in self.steps if isinstance(step, Unknown)), None)
+        for step in self.steps:
+            if isinstance(step, Unknown):
+                return step.fault
+            if isinstance(step, Values) and step.is_released:
+                return Fault.VALUES_RELEASED
+        return None
+
+
+def before_copies(moment: Moment, through_casts: bool = False) -> Moment:
+    """The same values in the tensor that they were copied from, if they are a copy of one."""
+    view, time = moment
+    while (last := next(view.memory.writes_before(time, view.layout), None)) is not None:
+        if not isinstance(last.step, Copy) or last.view != view:
+            break
+        (source,) = last.step.reads
+        if source.dtype != view.dtype and not through_casts:
+            break
+        if source.memory.is_reinterpreted or source.layout != source.layout.without_repeats():
+            break
+        view, time = source, last.step.time
+    return Moment(view, time)
 
 
 def _sources(view: View, time: int) -> tuple[list[Step], bool]:

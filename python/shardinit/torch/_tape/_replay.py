@@ -1,6 +1,6 @@
 """Computes a recipe's values for one shard, in place and on the shard's device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,9 +10,20 @@ from shardinit.torch._fill import _kernels
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk, row_major
 from shardinit.torch._sharding._shards import Shard, at, layout_of
-from shardinit.torch._tape import _operators, _steps, _whole
+from shardinit.torch._tape import _operators, _recipe, _steps, _whole
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._steps import Call, Copy, Draw, Fill, Label, Random, Step, Values, View
+from shardinit.torch._tape._steps import (
+    Call,
+    Copy,
+    Draw,
+    Fill,
+    Label,
+    Moment,
+    Random,
+    Step,
+    Values,
+    View,
+)
 
 # Operands that need memory of their own are computed this many elements at a time.
 _CHUNK = 2**19
@@ -28,6 +39,11 @@ class Keys(NamedTuple):
     algorithm: Algorithm
     shard: Shard | None = None
     """Set if the recipe was recorded on a shard alone: its draws then get the global indices."""
+    global_draws: Container[Random] = ()
+    """But for these, which were drawn into the whole before the shard was cut from it."""
+
+    def shard_for(self, step: Random) -> Shard | None:
+        return None if step in self.global_draws else self.shard
 
     def of(self, step: Random) -> Key:
         if step.key is not None:
@@ -36,8 +52,19 @@ class Keys(NamedTuple):
         return self.of_label(step.label)
 
 
+def _no_label(label: Label) -> Key:
+    raise AssertionError(f"{label.name!r} has no key yet")
+
+
+OWN_KEYS = Keys(_no_label, "philox")
+"""For steps that each have a key of their own."""
+
+
 def write(recipe: Recipe, pieces: Sequence[tuple[torch.Tensor, Layout]], keys: Keys) -> None:
     """Fills each tensor with the recipe's values at its row-major indices."""
+    if len(recipe.steps) > 1 and recipe.is_local:
+        original = _recipe.before_copies(Moment(recipe.view, recipe.time))
+        recipe = recipe if original.time == recipe.time else Recipe(*original)
     view = recipe.view
     order = row_major(view.layout.shape)
     if not recipe.is_local:
@@ -113,7 +140,8 @@ class Replay:
         elif isinstance(step, Draw):
             self._draw(step, walk, out)
         elif isinstance(step, Values):
-            self._copy_values(step, walk, out)
+            for held, positions in _layouts.translate(walk, frame, layout_of(step.values)):
+                at(out, positions).copy_(at(step.values, held))
         elif isinstance(step, Copy):
             (source,) = step.reads
             for part in _layouts.translate(walk, frame, source.layout):
@@ -127,7 +155,7 @@ class Replay:
 
     def seed(self, step: Random) -> int:
         key = self._keys.of(step)
-        shard = self._keys.shard
+        shard = self._keys.shard_for(step)
         if shard is not None and step.writes[0].layout.shape != shard.global_shape:
             key = key.fold_in(str([part.index for part in shard.parts]))
         return key.words[0] << 32 | key.words[1]
@@ -160,7 +188,7 @@ class Replay:
         assert step.numbering is not None
         frame, index, shape = step.numbering
         walks = _layouts.translate(walk, frame, index)
-        shard = self._keys.shard
+        shard = self._keys.shard_for(step)
         if shard is not None and shape != shard.global_shape:
             shape = shard.global_shape
             walks = [
@@ -172,20 +200,6 @@ class Replay:
         key, algorithm = self._keys.of(step), step.algorithm or self._keys.algorithm
         for indices, positions in walks:
             _kernels.fill(at(out, positions), indices, shape, key, step.dist, algorithm)
-
-    def _copy_values(self, step: Values, walk: Walk, out: torch.Tensor) -> None:
-        frame = step.writes[0].layout
-        copied = 0
-        for indexed in _layouts.translate(walk, frame, row_major(frame.shape)):
-            for held, index in step.pieces:
-                for source, positions in _layouts.translate(indexed, index, layout_of(held)):
-                    at(out, positions).copy_(at(held, source))
-                    copied += positions.count
-        if copied < walk[0].count:
-            raise ValueError(
-                f"its values come from other ranks' shards of {step.writes[0].memory.name!r}, "
-                "which would need communication: give it a rule, or set it after materialize"
-            )
 
     def _call(self, step: Call, out: torch.Tensor, operands: Sequence[Layout]) -> None:
         device = out.device if _operators.is_portable(step) else torch.device("cpu")

@@ -5,6 +5,7 @@ never searched.
 """
 
 import bisect
+import enum
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,21 +24,32 @@ now: Callable[[], int] = itertools.count().__next__
 _FEW_WRITES = 8
 
 
+# Real values up to this size are cheap to keep, and to compute where nobody may need them.
+SMALL_BYTES = 2**20
+
+
 class Memory:
     """One storage: what is known of it, and none of its bytes."""
 
     __slots__ = (
         "_index",
-        "asked_for_meta",
+        "continues",
+        "cut_from",
+        "cuts",
         "device",
         "dtype",
         "expected_version",
-        "home",
-        "is_closed",
+        "gathers",
+        "ignored_writes",
+        "is_its_own",
         "is_reinterpreted",
+        "is_shared",
         "last_read",
         "layout",
+        "made_from",
         "name",
+        "named_after",
+        "unsharded",
         "writes",
     )  # fmt: skip
 
@@ -46,23 +58,38 @@ class Memory:
         self.device = device  # where it would be, had the code run for real
         self.writes: list[Write] = []
         self.name: str | None = None  # for messages
-        self.home: Memory | None = None  # the memory of an earlier recording that it continues
-        self.is_closed = False  # Writes are dropped, since something else decides its values.
+        self.continues: Memory | None = None  # where its tensor was before a cast, say
+        self.ignored_writes: list[Write] | None = None
+        """While this is a list, something else decides the values, and writes go here."""
         self.is_reinterpreted = False  # Some view reads its bytes as other numbers.
-        self.asked_for_meta = False
+        self.is_shared = False  # between processes
+        self.named_after: Any = None  # the `Identity` whose name keys plain code's draws into it
+        self.is_its_own = False  # It is that very tensor's memory, or a shard of it.
         self.last_read = -1
-        self.expected_version = (
-            0  # Autograd counts no more in-place operations, if we saw them all.
-        )
+        self.expected_version = 0  # A higher count by autograd means a write that we missed.
+        self.cuts: dict[Layout, int] | None = None
+        """The tensors in it that code has taken parts of, as sharding does, and when."""
+        self.made_from: Moment | None = None  # the tensor whose `new_zeros`, or the like, made it
+        self.cut_from: View | None = None  # what sharding copied into it
+        self.gathers: View | None = None  # for a collective's result: this rank's contribution
+        self.unsharded: dict[object, Any] | None = None  # what `_unshard` has worked out for it
         self._index: Spans[Write] | None = None
+
+    @property
+    def lineage(self) -> list["Memory"]:
+        """This memory, and each that it continues."""
+        found = [self]
+        while (earlier := found[-1].continues) is not None:
+            found.append(earlier)
+        return found
 
     def add(self, write: "Write") -> None:
         self.writes.append(write)
         if self._index is not None:
             self._index.add(write.view.layout, write)
 
-    def drop_last(self, count: int) -> None:
-        del self.writes[-count:]
+    def keep_first(self, count: int) -> None:
+        del self.writes[count:]
         self._index = None
 
     def writes_before(self, time: int, near: Layout) -> Iterator["Write"]:
@@ -102,6 +129,13 @@ class View(NamedTuple):
         return Layout((*shape, size), (*[stride * size for stride in strides], 1), offset * size)
 
 
+class Moment(NamedTuple):
+    """A tensor's values at one time."""
+
+    view: View
+    time: int
+
+
 class Step:
     """One operation. `updates` says that it changes each element where it lies, from its value."""
 
@@ -123,9 +157,11 @@ def _time_of(write: Write) -> int:
 
 def append(step: Step) -> None:
     for view in step.reads:
-        view.memory.last_read = step.time
+        view.memory.last_read = max(view.memory.last_read, step.time)
     for view in step.writes:
-        if not view.memory.is_closed and 0 not in view.layout.shape:
+        if (ignored := view.memory.ignored_writes) is not None:
+            ignored.append(Write(step, view))
+        else:
             view.memory.add(Write(step, view))
 
 
@@ -147,35 +183,102 @@ class Copy(Step):
         super().__init__((view,), (source._replace(layout=spread),))
 
 
+class Carry(Copy):
+    """A copy after which the tensor is still the same one: through a cast, or into a later
+    recording. A draw into the new memory replaces one into the old."""
+
+    __slots__ = ()
+
+    def __init__(self, view: View, source: View) -> None:
+        super().__init__(view, source)
+        if view.memory is not source.memory and view.layout == source.layout:
+            view.memory.continues = source.memory
+
+
 class Values(Step):
-    """Real values, in pieces that each have their row-major indices in the view.
+    """Real values, which nobody may change afterwards."""
 
-    The pieces of a sharded tensor do not cover it.
-    """
+    __slots__ = ("__weakref__", "is_released", "values")
 
-    __slots__ = ("pieces",)
-
-    def __init__(self, view: View, pieces: list[tuple[torch.Tensor, Layout]]) -> None:
+    def __init__(self, view: View, values: torch.Tensor) -> None:
         super().__init__((view,))
-        self.pieces = pieces
+        self.values, self.is_released = values, False
+
+    def release(self) -> None:
+        self.values, self.is_released = torch.empty(0, device="meta"), True
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.numel() * self.values.itemsize
+
+
+class OtherRanks(Fill):
+    """All of a sharded tensor, before this rank's part is written over it. Replay takes the rest
+    for zeros, once `_needs` has shown that no result depends on it."""
+
+    __slots__ = ()
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view, 0)
+
+
+class Fault(enum.Enum):
+    """Why the tape cannot give some values. Each text follows a tensor's name."""
+
+    NOT_RECORDED = (
+        "depends on a meta tensor whose values were never recorded: make that tensor inside a "
+        "function that deferred calls, or give this one a rule or an init_fn"
+    )
+    PICKLED = (
+        "lost its recording when the model was pickled: call deferred in the process that "
+        "materializes, or give it a rule or an init_fn"
+    )
+    RESHAPED = (
+        "has another shape than the tensor that was recorded in its place: build the model again "
+        "with deferred, or give it a rule or an init_fn"
+    )
+    VALUES_RELEASED = (
+        "was computed from a large real tensor, which is not kept for drawing again: build the "
+        "model again with deferred, or give it a rule or an init_fn"
+    )
+    COLLECTIVE = (
+        "was edited after sharding by a step that needs other ranks' values, such as a norm or a "
+        "slice: do that before sharding, or in init_fn, which sees the whole tensor"
+    )
+    SHARD_EDITED = (
+        "was edited after sharding by a step that stands for none on the whole tensor, such as a "
+        "draw into a slice, or orthogonal_: do that before sharding, or in init_fn"
+    )
+    SPLIT_LOST = (
+        "takes the place of a shard, but does not say which part it is, so every rank would get "
+        "the same values: edit the shard in place, or mark this one with mark_shard"
+    )
+    SHARD_ALONE = (
+        "was recorded as a shard alone, so init_fn must overwrite all of it or leave it: move that "
+        "step inside the function that deferred calls"
+    )
+    SHARD_THROUGH_ALIAS = (
+        "reaches the memory of a shard through another tensor: use the parameter itself"
+    )
 
 
 class Unknown(Step):
-    """Values that we cannot have. `reason` ends an error's message, if they are ever needed."""
+    """Values that we cannot have. It is an error if they are ever needed."""
 
-    __slots__ = ("reason",)
+    __slots__ = ("fault",)
 
-    def __init__(self, view: View, reason: str) -> None:
+    def __init__(self, view: View, fault: Fault) -> None:
         super().__init__((view,))
-        self.reason = reason
+        self.fault = fault
 
 
 class Label(NamedTuple):
     """What selects a draw's key. The name is as `recording` had it, or final if that is None."""
 
-    recording: object
+    recording: Any
     name: str
     repeat: int
+    edit: int = 0  # Counts plain code's draws under this name, from 1, and then replaces `repeat`.
 
 
 class Random(Step):
@@ -211,9 +314,9 @@ class Fans(NamedTuple):
 
 
 class Draw(Random):
-    """A fill by our kernels. `as_pytorch` is how PyTorch would have done it, for the tests' oracle."""
+    """A fill by our kernels. `as_pytorch` is PyTorch's way to do it, for the tests' oracle."""
 
-    __slots__ = ("algorithm", "as_pytorch", "dist", "fans", "numbering")
+    __slots__ = ("algorithm", "as_pytorch", "dist", "fans", "numbering", "replaces_shape")
 
     def __init__(
         self,
@@ -226,6 +329,15 @@ class Draw(Random):
         self.numbering: Numbering | None = None
         self.algorithm: Algorithm | None = None  # By default, that of the whole replay.
         self.fans: Fans | None = None
+        self.replaces_shape: tuple[int, ...] | None = None
+        """In plain code: the shape of the named tensor, if nothing else has seen its values."""
+
+    def number_by_itself(self) -> None:
+        """For plain code. A draw that replaces all of an unseen tensor takes over its key."""
+        assert self.label is not None
+        self.numbering = Numbering.of(self.writes[0].layout)
+        if self.numbering.shape == self.replaces_shape:
+            self.label = self.label._replace(edit=0)
 
 
 class Invocation(NamedTuple):
@@ -296,6 +408,8 @@ def history(memory: Memory, time: int, walk: Walk) -> tuple[list[tuple[Write, Wa
     undecided: Spans[Walk] | None = None  # None while that is the whole walk
     for write in memory.writes_before(time, walk[0]):
         frame = write.view.footprint
+        if 0 in frame.shape:
+            continue
         if undecided is None:
             if frame == walk[0]:
                 found.append((write, walk))

@@ -1,0 +1,56 @@
+"""Tensors that recorded code has left outside the model, as in a cache.
+
+They would stay on meta for ever.
+"""
+
+import gc
+from collections.abc import Callable, Collection
+
+import torch
+
+from shardinit.torch import _compat
+from shardinit.torch._record import _holders
+from shardinit.torch._record._recorded import Recorded
+from shardinit.torch._record._storages import Storages, on_storage
+from shardinit.torch._sharding._layouts import Layout
+from shardinit.torch._tape import _steps
+from shardinit.torch._tape._recipe import Recipe
+from shardinit.torch._tape._steps import SMALL_BYTES, Memory, View
+
+
+def is_small_constant(recipe: Recipe) -> bool:
+    view = recipe.view
+    return view.layout.count * view.dtype.itemsize <= SMALL_BYTES and not recipe.random
+
+
+def make_real(
+    storages: Storages, owned: Collection[Memory], is_wanted: Callable[[Recipe], bool]
+) -> list[torch.Tensor]:
+    """Gives values to those that are wanted, and returns those that stay on meta."""
+    # A small tensor is cheaper to compute than to prove dead.
+    if any(
+        storage.nbytes() > SMALL_BYTES or not is_wanted(recipe)
+        for storage, recipe in _recipes(storages, owned).items()
+    ):
+        gc.collect()
+    recipes, left = _recipes(storages, owned), []
+    for storage, tensors in _holders.tensors_on(recipes).items():
+        recipe = recipes[storage]
+        if not tensors or any(isinstance(each, Recorded) for each in tensors):
+            continue  # It belongs to another deferred model.
+        if not is_wanted(recipe) or recipe.fault:
+            left += [each for each in tensors if not _compat.is_held_by_pytorch(each)]
+            continue
+        values = storages.compute(recipe).to(recipe.view.memory.device)
+        for tensor in tensors:
+            _compat.become(tensor, on_storage(values.untyped_storage(), tensor))
+    return left
+
+
+def _recipes(storages: Storages, owned: Collection[Memory]) -> dict[torch.UntypedStorage, Recipe]:
+    found = {}
+    for storage, memory in storages.made():
+        if memory not in owned:
+            everything = Layout((storage.nbytes() // memory.dtype.itemsize,), (1,))
+            found[storage] = Recipe(View(memory, memory.dtype, everything), _steps.now())
+    return found

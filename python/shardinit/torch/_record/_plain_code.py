@@ -1,0 +1,262 @@
+"""Records what ordinary code does to a deferred model's tensors, one call at a time.
+
+Such code runs outside any session: it swaps modules, rescales a weight, casts or shards. The steps
+are those of a session, but the tensors say that they are on meta, and tensors that the code makes
+by itself are left alone.
+"""
+
+import copy
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardinit.torch import _compat
+from shardinit.torch._record import _function_mode, _holders, _recorded
+from shardinit.torch._record._function_mode import GET_DATA, SET_DATA, FunctionMode
+from shardinit.torch._record._operator_mode import Args, Kwargs, OperatorMode
+from shardinit.torch._record._recorded import Identity, Recorded
+from shardinit.torch._record._storages import META, Storages, note_emptied, refuse_to_look
+from shardinit.torch._tape import _operators, _steps
+from shardinit.torch._tape._operators import Operator, tensors_in
+from shardinit.torch._tape._steps import Carry, Copy, Draw, Fault, Random, Unknown, View
+
+T: Any = torch.Tensor
+
+# These neither read values nor make a tensor, and neither do most attributes.
+_DESCRIPTIONS = frozenset([
+    T.size, T.stride, T.dim, T.numel, T.storage_offset, T.is_contiguous, T.is_floating_point,
+    T.is_complex, T.element_size, T.untyped_storage, T.requires_grad_, T.__hash__, T.__len__,
+    T.__repr__,
+])  # fmt: skip
+
+_CONVERSIONS = frozenset({_compat.TO_COPY.__name__, "clone"})
+
+
+class PlainOperators(OperatorMode):
+    """Each result is a recorded tensor too.
+
+    Args:
+        sharder: The package of PyTorch's that makes this call to shard a tensor, if any. What it
+            copies is still the same tensor.
+    """
+
+    def __init__(self, sharder: str | None = None) -> None:
+        super().__init__(Storages(refuse_to_look))
+        self._sharder, self._is_sharding = sharder, sharder is not None
+        self._named_after: Identity | None = None
+        self._adopted: list[torch.UntypedStorage] = []
+        """The storages of unrecorded meta tensors that recorded values were written to."""
+
+    def _dispatch(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
+        if func is _compat.CAN_TAKE_DATA_OPERATOR:
+            return _before_taking_data(*args)
+        tensors = tensors_in([*args, *kwargs.values()])
+        device = kwargs.get("device")
+        if device is not None and device != META:
+            result = func(*args, **kwargs)
+            if described.name == "empty_like" and isinstance(args[0], Recorded):
+                note_emptied(result, args[0])
+            return result
+        reals = [each for each in tensors if not each.is_meta]
+        if device is None and len(reals) == len(tensors):
+            return func(*args, **kwargs)
+        if reals and _compat.is_in_a_forward_pass():
+            func(*args, **kwargs)  # Real inputs to a model on meta get PyTorch's usual error.
+
+        if described.is_view and not isinstance(tensors[0], Recorded):
+            memory = self.storages.find(tensors[0])
+            if memory is None or memory in self.storages.given:
+                return func(*args, **kwargs)  # as of an unrecorded layer in a forward pass
+        if described.is_view:
+            result = super()._dispatch(func, described, args, kwargs)
+            # FSDP cuts a piece for every rank, and only copies one, which its storage identifies.
+            if described.name == "split" and self._sharder == _compat.FSDP:
+                return result
+        else:
+            result = self._compute(func, described, tensors, args, kwargs)
+
+        identity = None
+        if tensors and (described.is_view or described.name in _CONVERSIONS or self._is_sharding):
+            identity = _recorded.identity_of(tensors[0])
+        if identity is not None and described.name == "clone" and not self._is_sharding:
+            identity = copy.deepcopy(identity)
+        is_published = described.is_view and isinstance(tensors[0], Recorded)
+
+        def recorded(tensor: torch.Tensor) -> torch.Tensor:
+            if type(tensor) is not T or not tensor.is_meta or tensor.layout != torch.strided:
+                return tensor
+            if not is_published:
+                if any(tensor is each for each in tensors):
+                    return tensor
+                self._publish(tensor)
+            alias = _recorded.recorded_alias(tensor)
+            if identity is not None:
+                _recorded.set_identity(alias, identity)
+            return alias
+
+        return _operators.replace(result, T, recorded)
+
+    def _compute(
+        self,
+        func: Any,
+        described: Operator,
+        tensors: list[torch.Tensor],
+        args: Args,
+        kwargs: Kwargs,
+    ) -> Any:
+        written = described.written(described.arguments(args, kwargs))
+        for tensor in reversed(tensors):
+            memory = self.storages.find(tensor)
+            if memory is not None and memory.named_after is not None:
+                self._named_after = memory.named_after
+                is_read = not described.ignores_first and all(tensor is not w for w in written)
+                memory.named_after.was_read |= is_read and not self._is_sharding
+
+        if _operators.is_collective(func):
+            result = self._collective(func, described, args, kwargs)
+        else:
+            result = super()._dispatch(func, described, args, kwargs)
+
+        for tensor in written:
+            memory = self.storages.find(tensor) if tensor.is_meta else None
+            if memory is None or _compat.is_in_a_forward_pass():
+                continue
+            # DTensor takes a slice of a gathered copy, so the write misses the DTensor.
+            missed = memory.gathers
+            while missed is not None:
+                _steps.append(Unknown(missed, Fault.COLLECTIVE))
+                unpadded = missed.memory.made_from
+                missed = missed.memory.cut_from or (unpadded and unpadded.view)
+            if not isinstance(tensor, Recorded):
+                self._publish(tensor)
+                self._adopted.append(tensor.untyped_storage())
+        return result
+
+    def _publish(self, tensor: torch.Tensor) -> None:
+        memory = self.storages.publish(tensor)
+        memory.named_after = memory.named_after or self._named_after
+
+    def _commit_random(self, step: Random) -> None:
+        """Plain code has no end at which we could see what else has a draw's words. So each draw
+        gets a key of its own at once."""
+        memory = step.writes[0].memory
+        identity = memory.named_after or self._named_after
+        if identity is None:
+            self.storages.commit(Unknown(step.writes[0], Fault.NOT_RECORDED))
+            return
+        step.label = identity.label_for_edit()
+        if isinstance(step, Draw):
+            if memory.is_its_own and not identity.was_read:
+                step.replaces_shape = identity.shape
+            step.number_by_itself()
+        self.storages.commit(step)
+
+    def _takes_apart(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return True
+
+    def _copy(self, view: View, source: View, described: Operator) -> None:
+        """A cast, a clone or a shard is the same tensor as its source, for the rules about keys."""
+        memory = view.memory
+        if self._is_sharding:
+            memory.cut_from, memory.is_its_own = source, source.memory.is_its_own
+        if described.name != "copy_":
+            memory.gathers = source.memory.gathers
+        is_carried = view.layout == memory.layout and (
+            self._is_sharding or described.name in _CONVERSIONS
+        )
+        self.storages.commit((Carry if is_carried else Copy)(view, source))
+
+    def _collective(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """On meta it sends nothing, so its results are unknown."""
+        result = func(*args, **kwargs)
+        operands = [each for each in tensors_in(args) if each.is_meta]
+        is_in_place = described.name.endswith("_")
+        for tensor in tensors_in(result) + (operands if is_in_place else []):
+            if tensor.is_meta and (is_in_place or self.storages.find(tensor) is None):
+                view, sent = self.storages.add(tensor, META), self.storages.view(operands[0])
+                view.memory.gathers = sent.memory.gathers or sent
+                _steps.append(Unknown(view, Fault.COLLECTIVE))
+        return result
+
+    def finish(self) -> None:
+        self.storages.keep()
+        # After `new.weight.data.copy_(old.weight)`, we have not met `new.weight` itself.
+        if self._adopted:
+            with _compat.without_modes():
+                for tensors in _holders.tensors_on(self._adopted).values():
+                    plain = [each for each in tensors if not isinstance(each, Recorded)]
+                    _recorded.follow_all([each for each in plain if each.is_leaf])
+
+
+class _Follower:
+    def function(self, func: Any, args: Any, kwargs: Any) -> Any:
+        with _compat.without_subclass_functions():
+            if func == T.is_meta.__get__:
+                return _is_meta(sys._getframe(2), args[0])
+            if func is _compat.CAN_TAKE_DATA:
+                return all(isinstance(each, Recorded) for each in args)
+            if func == T.grad.__set__ and isinstance(args[1], Recorded):
+                _recorded.keep_gradient(args[1])
+            is_attribute = func.__name__ in ("__get__", "__set__") and func not in (
+                GET_DATA,
+                SET_DATA,
+            )
+            if is_attribute or func in _DESCRIPTIONS:
+                return func(*args, **kwargs)  # `operator` sees the views among the attributes.
+
+            # The mode also sees the tensors that PyTorch makes inside the call, as for a scalar.
+            is_operator = hasattr(func, "overloadpacket")  # as DTensor calls on its local tensor
+            operators = PlainOperators(
+                None if is_operator else _compat.sharder_of(sys._getframe(2))
+            )
+            with _compat.NotFollowing(), operators:
+                if func in _function_mode.NEEDED_IN_PLAIN_CODE:
+                    result = FunctionMode(operators).run(func, args, kwargs)
+                else:
+                    result = func(*args, **kwargs)
+            operators.finish()
+            return result
+
+    def operator(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        operators = PlainOperators()
+        with _compat.NotFollowing():
+            result = operators.__torch_dispatch__(func, types, args, kwargs)
+        operators.finish()
+        return result
+
+
+def _is_meta(caller: Any, tensor: torch.Tensor) -> bool:
+    """PyTorch asks in two places only so as to skip a step, which the tape must have."""
+    if _compat.is_an_init_function(caller):
+        return False
+    if (received := _compat.skipped_scatter(caller)) is not None:
+        with torch.no_grad(), _compat.NotFollowing(), PlainOperators(_compat.DTENSOR):
+            tensor.copy_(received)
+    return True
+
+
+def _before_taking_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+    """PyTorch asks this in `tensor.data = data`. If only `data` is recorded, no hook sees that
+    assignment, and PyTorch would refuse it; so it is made here."""
+    if isinstance(data, Recorded) and not isinstance(tensor, Recorded):
+        with _compat.without_modes():
+            # PyTorch goes on with the tensor as it was, which must outlive the call.
+            _compat.thread.replaced = _recorded.follow(tensor, data)
+        if (identity := _recorded.identity_of(data)) is not None:
+            _recorded.set_identity(tensor, identity)
+        return True
+    return bool(_compat.decompose(_compat.CAN_TAKE_DATA_OPERATOR, (tensor, data), {}))
+
+
+@functools.cache
+def allow_data_assignments() -> object:
+    """A lasting change to PyTorch, for meta tensors alone."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(_compat.CAN_TAKE_DATA_OPERATOR, _before_taking_data, "AutogradMeta")
+    return library  # The cache keeps it alive.
+
+
+Recorded.follower = _Follower()

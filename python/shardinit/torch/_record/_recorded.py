@@ -1,0 +1,240 @@
+"""The class of a deferred model's tensors, until they are materialized.
+
+Their values are found through their storages, which `_storages` ties to the tape. The class sees to
+it that whatever is done to them afterwards reaches the tape too.
+"""
+
+import functools
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+import torch
+
+from shardinit.torch import _compat
+from shardinit.torch._tape._steps import Label, Moment, Random
+
+_IDENTITY, _BASE, _IS_KEPT = "_shardinit_identity", "_shardinit_base", "_shardinit_is_kept"
+
+
+@dataclass(eq=False)
+class Recording:
+    """One call of `deferred`."""
+
+    draws: dict[str, list[Random]] = field(default_factory=dict)  # by the name that keys them
+    namespace: object = field(default_factory=object)
+    """Shared by the recordings of one model, in which a name means the same place."""
+    builds_on: set["Recording"] = field(default_factory=set)
+    """The earlier ones whose draws it has taken into account."""
+    edits: Counter[str] = field(default_factory=Counter)
+    """How many draws plain code has made under each name. Later recordings share the count."""
+
+
+@dataclass(eq=False, slots=True)
+class Identity:
+    """The name that a recording gave a tensor. It passes to the tensor's casts, aliases and shards,
+    and holds for those of them that have its global shape."""
+
+    recording: Recording
+    name: str
+    shape: tuple[int, ...]
+    emptied: Moment | None = None
+    """What it held when real, empty memory was made in its place, as by `to_empty`."""
+
+    was_read: bool = False  # Its values may have reached another tensor.
+
+    def label_for_edit(self) -> Label:
+        self.recording.edits[self.name] += 1
+        return Label(self.recording, self.name, 0, self.recording.edits[self.name])
+
+    @property
+    def draws(self) -> Sequence[Random]:
+        return self.recording.draws.get(self.name, ())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Identity":
+        return Identity(self.recording, self.name, self.shape)
+
+
+def identity_of(tensor: torch.Tensor) -> Identity | None:
+    identity: Identity | None = vars(tensor).get(_IDENTITY)
+    return identity
+
+
+def set_identity(tensor: torch.Tensor, identity: Identity) -> None:
+    vars(tensor)[_IDENTITY] = identity
+
+
+def keep_gradient(grad: torch.Tensor) -> None:
+    """For one that the model's code has set. That of a backward pass on meta is dropped."""
+    vars(grad)[_IS_KEPT] = True
+
+
+def attached_to(parameter: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+    """The recorded tensors that a recorded parameter has as attributes, its gradient included."""
+    found: list[tuple[str, torch.Tensor]] = [
+        (name, each)
+        for name, each in vars(parameter).items()
+        if isinstance(each, Recorded) and name != _BASE
+    ]
+    if (grad := parameter.grad if parameter.is_leaf else None) is not None and _IS_KEPT in vars(
+        grad
+    ):
+        found.append(("grad", grad))
+    return found
+
+
+class Follower(Protocol):
+    """Records one call that is made outside any session."""
+
+    def function(self, func: Any, args: Any, kwargs: Any) -> Any: ...
+    def operator(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any: ...
+
+
+class Recorded(torch.Tensor):
+    """A meta tensor of a deferred model, or one that was computed from such tensors."""
+
+    follower: ClassVar[Follower]
+    """`_plain_code` sets it, since that needs the modes, which need this class."""
+
+    own_class: ClassVar[type[torch.Tensor] | None] = None
+    """The user's subclass of Tensor or Parameter that this class stands for, if any."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _compat.thread.follows:
+            return cls.follower.function(func, args, kwargs or {})
+        with _compat.without_subclass_functions():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """DTensor reaches its local tensor only through here."""
+        if not all(issubclass(each, Recorded) for each in types):
+            return NotImplemented
+        if _compat.thread.follows:
+            result = cls.follower.operator(func, types, args, kwargs or {})
+            if func is _compat.aten.detach.default and (wanted := _class_being_made()):
+                result.__class__ = _recorded_class(wanted)
+            return result
+        with _compat.without_dispatch_hooks(), _compat.without_function_hooks():
+            return func(*args, **kwargs or {})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == _compat.PARAMETER_FLAG and (wanted := _class_being_made()):
+            self.__class__ = _recorded_class(wanted)
+        super().__setattr__(name, value)
+
+    def as_subclass(self, cls: Any) -> Any:
+        alias = self[...]
+        alias.__class__ = _recorded_class(cls)
+        return alias
+
+    def __copy__(self) -> Any:
+        alias = self.detach().requires_grad_(self.requires_grad)
+        vars(alias).update(vars(self))
+        alias.__class__ = type(self)
+        return alias
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A tape cannot be pickled, so what comes back is a plain meta tensor."""
+        with _compat.without_modes():
+            twin = plain_alias(self).requires_grad_(self.requires_grad)
+            vars(twin).update(vars(self))
+            twin.__class__ = type(self)
+            restore_class(twin)
+            return twin.__reduce_ex__(protocol)
+
+
+def _class_being_made() -> type[torch.Tensor] | None:
+    """The subclass whose `__new__` has called our caller.
+
+    PyTorch cannot make one around a tensor like ours, and would drop the class or raise.
+    """
+    frame = sys._getframe(2)
+    code = frame.f_code
+    if code.co_name != "__new__" or not code.co_argcount:
+        return None
+    wanted = frame.f_locals.get(code.co_varnames[0])
+    is_plain = isinstance(wanted, type) and has_own_memory(wanted)
+    return wanted if is_plain and wanted is not torch.nn.Parameter else None
+
+
+def has_own_memory(kind: type[Any]) -> bool:
+    """Whether it is a class of tensors that wrap no others."""
+    return issubclass(kind, Recorded) or (
+        issubclass(kind, torch.Tensor)
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+
+
+@functools.cache
+def _recorded_class(kind: Any) -> type[Recorded]:
+    if issubclass(kind, Recorded):
+        return kind  # type: ignore[no-any-return]
+    if kind in (torch.Tensor, torch.nn.Parameter):
+        return Recorded
+    made: type[Recorded] = type(kind)(kind.__name__, (Recorded, kind), {"own_class": kind})
+    return made
+
+
+def plain_alias(tensor: torch.Tensor) -> torch.Tensor:
+    with _compat.without_dispatch_hooks(), _compat.without_function_hooks():
+        return tensor.detach()
+
+
+def recorded_alias(tensor: torch.Tensor) -> Recorded:
+    alias: Recorded = _compat.make_subclass(
+        Recorded, plain_alias(tensor) if isinstance(tensor, Recorded) else tensor
+    )
+    return alias
+
+
+def follow(tensor: Any, data: torch.Tensor) -> torch.Tensor:
+    """Makes a plain tensor a recorded one on the meta memory of `data`, which may be itself.
+
+    Returns a tensor with what it had before. Call this with PyTorch's hooks off.
+    """
+    kind: Any = type(tensor)
+    other: Any = recorded_alias(data)
+    _compat.become(tensor, other)
+    tensor.__class__, other.__class__ = _recorded_class(kind), torch.Tensor
+    if kind is torch.nn.Parameter:
+        vars(tensor)[_compat.PARAMETER_FLAG] = True
+    return other  # type: ignore[no-any-return]
+
+
+def follow_all(tensors: Sequence[torch.Tensor]) -> None:
+    """Keeps what links them in autograd: a gradient, or a view's way back to its parameter."""
+    gradients = []
+    for tensor in tensors:
+        if tensor.is_leaf and tensor.grad is not None:
+            gradients.append((tensor, tensor.grad))
+        elif (base := differentiable_base(tensor)) is not None and base.is_leaf:
+            vars(tensor)[_BASE] = base
+    for tensor in tensors:
+        follow(tensor, tensor)
+    for tensor, grad in gradients:
+        keep_gradient(grad)
+        tensor.grad = grad
+
+
+def restore_class(tensor: Any) -> None:
+    """For a tensor that has been given plain memory."""
+    attributes = vars(tensor)
+    if isinstance(tensor, Recorded):
+        is_parameter = _compat.PARAMETER_FLAG in attributes
+        tensor.__class__ = tensor.own_class or (
+            torch.nn.Parameter if is_parameter else torch.Tensor
+        )  # type: ignore[assignment]
+    if issubclass(type(tensor), torch.nn.Parameter):
+        attributes.pop(_compat.PARAMETER_FLAG, None)
+    for name in (_IDENTITY, _BASE, _IS_KEPT):
+        attributes.pop(name, None)
+
+
+def differentiable_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this is a view of, if gradients flow back to it."""
+    base: torch.Tensor | None = vars(tensor).get(_BASE)
+    return base if base is not None or tensor.is_leaf else _compat.base_of(tensor)

@@ -1,0 +1,31 @@
+"""A part of `./dev edits`, and a check that it can fail."""
+
+import pytest
+import torch
+
+from edits import compare
+from shardinit.torch._record import _plain_code
+from shardinit.torch._tape import _labels, _unshard
+
+
+def test_random_programs_have_the_eager_values_however_they_are_cut_and_sharded():
+    threads = torch.get_num_threads()
+    try:
+        assert compare.main(400)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "words"),
+    [
+        (_plain_code.PlainOperators, "_copy", lambda *_: None, "other values"),
+        (_labels._Claims, "repeat_of", lambda *_: 0, "other elements are equal"),
+        (_unshard._Unsharded, "_on_whole", lambda self, *_: _unshard.Fill(self.whole, 0), "rank"),
+    ],
+)
+def test_a_planted_fault_is_found(monkeypatch, owner, name, fault, words):
+    monkeypatch.setattr(owner, name, fault)
+    with pytest.raises(AssertionError, match=words):
+        for seed in range(400):
+            compare.verdict(seed)
