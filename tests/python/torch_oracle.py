@@ -26,7 +26,17 @@ def record(build):
     with _compat.without_modes():
         views = {name: recorded_view(each) for name, each in tensors(model).items() if each.is_meta}
     recipes = {name: Recipe(view, _steps.now()) for name, view in views.items() if view}
-    return model, lambda: _replay_as_pytorch(recipes, construction.session.operators.random)
+    # `materialize` lets go of the real values on the tape, and the replay may come after it.
+    real = {
+        step: step.values for ref in construction.session.storages.real_values if (step := ref())
+    }
+
+    def replay():
+        for step, values in real.items():
+            step.values = values
+        return _replay_as_pytorch(recipes, construction.session.operators.random)
+
+    return model, replay
 
 
 def _replay_as_pytorch(recipes, random):

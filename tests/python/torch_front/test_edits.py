@@ -157,6 +157,16 @@ def test_copies_that_plain_code_draws_again_are_independent_in_separate_calls():
     assert len(torch.cat(weights).unique()) == 5 * 64
 
 
+def test_layers_that_share_memory_can_be_materialized_one_by_one():
+    def build():
+        model = linear()
+        model[1].weight.data = model[0].weight.data
+        return model
+
+    first, second = (st.materialize(layer, 0) for layer in st.deferred(build))
+    assert_same_bits(second.weight, first.weight)
+
+
 def test_a_draw_in_plain_code_follows_the_prefix():
     layer = st.deferred(nn.Linear, 8, 8)
     nn.init.normal_(layer.weight)
@@ -239,7 +249,7 @@ CANNOT_FOLLOW = {
     ),
     "a norm of a DTensor": (None, lambda w: w.div_(w.norm()), "was edited after sharding"),
     "a slice of a DTensor": (None, lambda w: w[2:6].zero_(), "was edited after sharding"),
-    "a row of a DTensor": (None, lambda w: w.__setitem__(0, 0), "was edited after sharding"),
+    "a row of a DTensor": (None, lambda w: w[0].zero_(), "was edited after sharding"),
     "a draw into columns": (None, lambda w: w[:, :3].normal_(), "was edited after sharding"),
     "orthogonal_": (None, lambda w: nn.init.orthogonal_(w), "was edited after sharding"),
 }

@@ -199,6 +199,12 @@ def test_a_constructor_that_may_have_initialized_is_named_once(kind):
     st.materialize(on_meta(build), 0, {"*": si.Normal()})
 
 
+def test_a_reset_that_cannot_run_on_meta_says_to_use_deferred():
+    layer = on_meta(lambda: nn.utils.parametrizations.orthogonal(nn.Linear(4, 6)))
+    with pytest.raises(ValueError, match=r"reset_parameters of 'the model' .*deferred"):
+        st.materialize(layer, 0)
+
+
 def test_a_write_from_outside_any_constructor_is_noticed_and_a_plan_is_not_one():
     model = on_meta(layers)
     st.plan(model), st.plan(model)

@@ -61,9 +61,11 @@ def test_a_second_draw_has_the_edits_and_the_shards(is_emptied):
             assert_same_bits(weight.to_local(), whole.get_parameter(name)[4:])
 
 
-def test_no_large_real_tensor_is_kept_and_drawing_its_copy_again_is_refused():
+def test_no_large_real_tensor_is_kept_and_a_second_draw_says_what_needed_it():
     real = torch.randn(1024, 1024)
-    model = made(lambda: Holder(copied=real * 2, small=real[0] * 2, drawn=torch.randn(4)), 0)
+    model = made(
+        lambda: Holder(copied=real * 2, small=real[0] * 2, noisy=real + torch.randn(1024)), 0
+    )
     source = weakref.ref(real)
     real = None
     gc.collect()
@@ -71,9 +73,10 @@ def test_no_large_real_tensor_is_kept_and_drawing_its_copy_again_is_refused():
         each.nbytes for each in gc.get_objects() if type(each) is Values and not each.is_released
     ]
     assert source() is None and max(held) < 2**20
-    with pytest.raises(ValueError, match="'copied' was computed from a large real tensor"):
+    with pytest.raises(ValueError, match="'noisy' was computed from a large real tensor"):
         st.materialize(model, 1, only_missing=False)
-    st.materialize(model, 1, {"copied": si.Constant(0)}, only_missing=False)
+    with pytest.warns(si.ExistingValuesWarning, match="'copied' came from large real tensors"):
+        st.materialize(model, 1, {"noisy": si.Constant(0)}, only_missing=False)
 
 
 def test_values_that_were_loaded_in_many_pieces_are_let_go_once_no_copy_needs_them():
@@ -84,7 +87,7 @@ def test_values_that_were_loaded_in_many_pieces_are_let_go_once_no_copy_needs_th
     before, model = held(), st.deferred(nn.Linear, 512, 2048)
     for rows in model.weight.data.chunk(8):
         rows.copy_(torch.ones(256, 512))
-    twin = copy.deepcopy(model)
+    twin, rows = copy.deepcopy(model), None
     assert st.materialize(model, 0).weight.eq(1).all()
     assert st.materialize(twin, 0).weight.eq(1).all()
     assert held() - before <= 2**20

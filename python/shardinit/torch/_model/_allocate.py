@@ -86,12 +86,12 @@ class Installation:
         self._storages = {
             id(entry.tensor): local.untyped_storage() for entry, local in made.items()
         }
-        # Another part of the model may still need a storage that these tensors do not fill.
-        sizes: Counter[torch.UntypedStorage] = Counter()
-        for entry in made:
-            storage = entry.local.untyped_storage()
-            sizes[storage] += entry.local.nbytes if entry.shard is None else storage.nbytes()
-        self._replaced = [each for each, size in sizes.items() if size >= each.nbytes()]
+        # Another part of the model may still need a storage. FSDP's own views of a shard do not.
+        users = Counter(entry.local.untyped_storage() for entry in made)
+        shards = {each.local.untyped_storage() for each in made if _compat.is_dtensor(each.tensor)}
+        self._replaced = [
+            each for each in users if each in shards or _compat.holder_count(each) <= users[each]
+        ]
         self._gradients = []
         self._views = []
         for tensor, _ in self._data.values():

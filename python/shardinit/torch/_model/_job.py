@@ -105,6 +105,7 @@ class Job:
         self.entries = entries
         with _compat.without_modes():
             caveat = _checks.caveat(named, is_recorded, init_fn is not None)
+            notes += _recordings.keep_what_was_released(entries)
             _checks.refuse(entries, algorithm, caveat)
             _recordings.refuse_equal_keys(entries, names)
             notes += _guesses.notes(named, entries)

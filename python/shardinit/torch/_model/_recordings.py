@@ -1,11 +1,12 @@
 """Finds each tensor's recording, and keeps it for drawing the tensor again."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch.nn import Module
 
 from shardinit import _rules
+from shardinit._warnings import ExistingValuesWarning, Note
 from shardinit.torch import _compat
 from shardinit.torch._model import _slots
 from shardinit.torch._model._entry import TensorEntry
@@ -82,6 +83,22 @@ def _faulty(entry: TensorEntry, fault: Fault) -> Recipe:
     view = _initial_values.new_view(entry.shape, entry.local.dtype)
     _steps.append(Unknown(view, fault))
     return Recipe(view, _steps.now())
+
+
+def keep_what_was_released(entries: Sequence[TensorEntry]) -> Iterator[Note]:
+    """A second draw has nothing to give a tensor that was only a copy of real values."""
+    kept = []
+    for entry in entries:
+        recipe = entry.recipe if entry.is_real and entry.recipe is entry.recorded else None
+        if recipe is not None and recipe.fault is Fault.VALUES_RELEASED and not recipe.random:
+            entry.recipe, entry.is_kept = None, True
+            kept.append(entry.name)
+    if kept:
+        yield Note(
+            ExistingValuesWarning,
+            f"{_rules.listed(kept, 5)} came from large real tensors, which are not kept for "
+            "drawing again, so they are left as they are: load them again if they have changed",
+        )
 
 
 def refuse_equal_keys(entries: Sequence[TensorEntry], names: Names) -> None:

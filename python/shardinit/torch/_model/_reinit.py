@@ -33,6 +33,10 @@ from shardinit.torch._tape._steps import Fault, Label, Memory, Unknown, Values, 
 InitFn = Callable[[Module], object]
 
 
+class UnusableResetError(ValueError, TypeError, AttributeError):
+    """It is also what `reset_parameters` raised, for callers that catch that."""
+
+
 def is_needed(entries: Sequence[TensorEntry], init_fn: InitFn | None) -> bool:
     return init_fn is not None or any(map(_awaits_defaults, entries))
 
@@ -222,6 +226,16 @@ class Reinit:
             error.add_note(f"while initializing module {path!r} ({type(module).__name__})")
             raise
 
+    def _reset(self, path: str, module: Module, reset: Callable[[], object]) -> None:
+        try:
+            self._call(path, module, reset)
+        except (AttributeError, TypeError) as error:
+            # As when a constructor has left something out, because it saw the meta device.
+            raise UnusableResetError(
+                f"reset_parameters of {path or 'the model'!r} ({type(module).__name__}) fails on "
+                f"this unrecorded model, with {error!r}: build it with shardinit.torch.deferred"
+            ) from error
+
     def _run_defaults(
         self, modules: Sequence[tuple[str, Module, InitFn | None]], with_schemes: bool
     ) -> None:
@@ -241,7 +255,7 @@ class Reinit:
             for path, module, _ in modules:
                 if (reset := _compat.default_initializer(module)) and _takes_no_arguments(reset):
                     with self._sparing(borrowers.get(module, ())):
-                        self._call(path, module, reset)
+                        self._reset(path, module, reset)
             for path, module, scheme in modules if with_schemes else ():
                 if scheme is not None and module in wanted:
                     wanted.remove(module)

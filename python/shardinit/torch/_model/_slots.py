@@ -161,7 +161,8 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
                 add(value, path, module, name, Kind.ATTRIBUTE)
             elif type(value) not in _SCALARS:
                 for at, each in _nested(value, name, seen, _DEEPEST, enters_objects):
-                    is_wanted = search_all or at in recorded or _is_loose(each, value, record)
+                    is_waiting = each.is_meta if record is None else isinstance(each, Recorded)
+                    is_wanted = search_all or at in recorded or is_waiting
                     if is_wanted and id(each) not in found:
                         add(each, path, module, at, Kind.ATTRIBUTE)
         for name, parameter in _compat.parameters(module).items():
@@ -177,18 +178,6 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
     return found
 
 
-def _is_loose(tensor: torch.Tensor, attribute: object, record: ModuleRecord | None) -> bool:
-    """Whether it is a meta tensor in a container of the module's own, and not in the state that a
-    wrapper such as FSDP keeps there."""
-    if not tensor.is_meta or not isinstance(attribute, dict | list | tuple):
-        return False
-    return record is None or (isinstance(tensor, Recorded) and _holds_directly(attribute, tensor))
-
-
-def _holds_directly(container: object, tensor: torch.Tensor) -> bool:
-    return any(each is tensor for _, each in _nested(container, "", set(), _DEEPEST, False))
-
-
 def _nested(
     value: Any, path: str, seen: set[int], depth: int, enters_objects: bool
 ) -> Iterator[tuple[str, torch.Tensor]]:
@@ -202,8 +191,10 @@ def _nested(
         items: Any = value.items()
     elif isinstance(value, list | tuple):
         items = enumerate(value)
+    elif enters_objects and not type(value).__module__.startswith(_compat.FSDP):
+        items = getattr(value, "__dict__", {}).items()
     else:
-        items = getattr(value, "__dict__", {}).items() if enters_objects else ()
+        items = ()  # FSDP renews its own references to the shards.
     for name, each in list(items):
         if type(each) not in _SCALARS and not isinstance(each, ModuleRecord):
             yield from _nested(each, f"{path}.{name}", seen, depth - 1, enters_objects)
