@@ -30,7 +30,7 @@ PRIVATE_NAMES = (
     "_C._swap_tensor_impl", "Tensor._backward_hooks", "Tensor._base", "Tensor._make_subclass",
     "Tensor._post_accumulate_grad_hooks", "Tensor._reduce_ex_internal", "Tensor._use_count",
     "Tensor._version", "_has_compatible_shallow_copy_type", "_neg_view",
-    "_sobol_engine_draw", "ops.aten.detach.default._op_dk",
+    "_library.custom_ops.OPDEFS", "_sobol_engine_draw", "ops.aten.detach.default._op_dk",
     "autograd._unsafe_preserve_version_counter", "nn.Module._apply", "nn.Module._call_impl",
     "nn.MultiheadAttention._reset_parameters", "nn.Transformer._reset_parameters",
     "nn.init._calculate_correct_fan", "nn.init._calculate_fan_in_and_fan_out",
@@ -91,6 +91,10 @@ FOREACH_WRITES = {
     f"_foreach_{name}_": f"{name}_" for name in ("add", "sub", "mul", "div", "lerp", "copy", "zero")
 }
 """Operators on lists of tensors, and the method that does the same to one."""
+
+CUTTING_OPERATORS = frozenset({"spmd_types::replicate_to_varying"})
+"""Custom operators that cut a shard, as torchtitan's tensor parallelism does. Their Python bodies
+are recorded, because a cut that stays hidden in one step cannot be traced back to the whole."""
 
 RESET_METHODS = ("reset_parameters", "_reset_parameters")
 """Attention and transformer modules keep theirs private."""
@@ -229,12 +233,16 @@ def is_default_generator(generator: torch.Generator) -> bool:
 
 
 def is_composite(operator: Any) -> bool:
-    """Whether it is made of other operators. Only inference mode lets a mode see such a one."""
+    """Whether it is made of other operators. Only inference mode lets a mode see PyTorch's own."""
+    if operator.name() in CUTTING_OPERATORS:
+        return True
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
 
 
 def decompose(operator: Any, args: Any, kwargs: Any) -> Any:
+    if operator.name() in CUTTING_OPERATORS:
+        return torch._library.custom_ops.OPDEFS[operator.name()]._init_fn(*args, **kwargs)
     return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 

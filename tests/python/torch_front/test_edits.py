@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 import torchvision
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.utils import parametrizations, prune
 
@@ -107,6 +107,27 @@ def test_an_edit_gives_what_it_gives_on_the_real_model_sharded_or_not(name, rout
         model = fully_shard(ROUTES[route](edit, st.deferred(build)), mesh=mesh)
         for path, weight in st.materialize(model, 0).named_parameters():
             assert_same_bits(weight.to_local(), expected.get_parameter(path).chunk(2)[1])
+
+
+@torch.library.custom_op("spmd_types::replicate_to_varying", mutates_args=())
+def cut_for_rank(whole: torch.Tensor, world_size: int, dim: int, rank: int) -> torch.Tensor:
+    """A stand-in for torchtitan's operator of this name. `./dev stacks` runs the real one."""
+    return whole.chunk(world_size, dim)[rank].clone(memory_format=torch.contiguous_format)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_shard_that_a_custom_operator_cuts_is_traced_to_the_whole(dim):
+    def build():
+        layer = nn.Linear(8, 8, bias=False)
+        layer.weight.data.copy_(torch.cat([torch.randn(6, 8), torch.rand(2, 8)]))
+        return layer
+
+    with fake_mesh(1, 2) as mesh:
+        layer = st.deferred(build)
+        local = cut_for_rank(layer.weight.detach(), 2, dim, 1)
+        layer.weight = nn.Parameter(DTensor.from_local(local, mesh, [Shard(dim)]))
+        st.materialize(layer, 0)
+    assert_same_bits(layer.weight.to_local(), made(build).weight.chunk(2, dim)[1])
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])
