@@ -160,6 +160,7 @@ def faults(model, first, second, keeps_copies):
     if groups(ours, id) != groups(first, id):
         yield "has other ties"
     drawn = [n for n, each in first.items() if each.numel() > 8 and not same_bits(each, second[n])]
+    drawn = [name for name in drawn if not ours[name].is_meta]
     equal_here, equal_there = (
         groups({name: named[name] for name in drawn}, fingerprint) for named in (ours, first)
     )
