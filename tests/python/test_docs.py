@@ -1,9 +1,10 @@
 """The examples in the manual, the docstrings and examples/ run as they stand."""
 
 import doctest
-import importlib
+import importlib.util
 import pkgutil
 import re
+from pathlib import Path
 
 import pytest
 
@@ -24,9 +25,11 @@ def test_a_pages_python_examples_run(page):
 
 
 def test_docstring_examples_give_what_they_show():
+    # A module without examples is not imported, because one of those needs CuPy.
     modules = [
         importlib.import_module(each.name)
         for each in pkgutil.walk_packages(shardinit.__path__, "shardinit.")
+        if ">>>" in Path(importlib.util.find_spec(each.name).origin).read_text(errors="replace")
     ]
     results = [doctest.testmod(module) for module in modules]
     assert sum(result.failed for result in results) == 0

@@ -5,7 +5,7 @@ import torch
 
 from edits import compare
 from shardinit.torch._record import _plain_code
-from shardinit.torch._tape import _labels, _unshard
+from shardinit.torch._tape import _labels, _steps, _unshard
 
 
 def test_random_programs_have_the_eager_values_however_they_are_cut_and_sharded():
@@ -16,12 +16,16 @@ def test_random_programs_have_the_eager_values_however_they_are_cut_and_sharded(
         torch.set_num_threads(threads)
 
 
+def zeros_for_a_copy(mode, view, *_):
+    mode.storages.commit(_steps.Fill(view, 0))
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "words"),
     [
-        (_plain_code.PlainOperators, "_copy", lambda *_: None, "other values"),
+        (_plain_code.PlainOperators, "_copy", zeros_for_a_copy, "other values"),
         (_labels._Claims, "repeat_of", lambda *_: 0, "other elements are equal"),
-        (_unshard._Unsharded, "_on_whole", lambda self, *_: _unshard.Fill(self.whole, 0), "rank"),
+        (_unshard._Unsharded, "_on_whole", lambda self, *_: _steps.Fill(self.whole, 0), "rank"),
     ],
 )
 def test_a_planted_fault_is_found(monkeypatch, owner, name, fault, words):

@@ -234,3 +234,7 @@ def test_a_misspelt_alias_and_an_attribute_left_on_meta_are_reported():
     model.masks = {"causal": torch.ones(3, device="meta")}
     with pytest.warns(UserWarning, match="nothing initializes 'masks.causal', so it stays on meta"):
         st.materialize(model, 0)
+    model = linear()
+    model.unregistered = [nn.Sequential(linear())]
+    with pytest.warns(UserWarning, match=r"initializes 'unregistered\.0\..*weight'.*stays on meta"):
+        st.materialize(model, 0)

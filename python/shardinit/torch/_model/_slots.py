@@ -153,14 +153,15 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
     for path, module in named:
         record, attributes = record_of(module), vars(module)
         recorded = () if record is None else [name for name in record.tensors if "." in name]
-        enters_objects = search_all or bool(recorded)
+        # An unrecorded model may keep layers in a plain list, which must not stay on meta unseen.
+        entered = object if search_all or recorded else Module if record is None else None
         inner: list[tuple[str, torch.Tensor | None]] = []
         for name in sorted(attributes.keys() - _NOT_ATTRIBUTES):
             value = attributes[name]
             if isinstance(value, torch.Tensor):
                 add(value, path, module, name, Kind.ATTRIBUTE)
             elif type(value) not in _SCALARS:
-                for at, each in _nested(value, name, seen, _DEEPEST, enters_objects):
+                for at, each in _nested(value, name, seen, _DEEPEST, entered):
                     is_waiting = each.is_meta if record is None else isinstance(each, Recorded)
                     is_wanted = search_all or at in recorded or is_waiting
                     if is_wanted and id(each) not in found:
@@ -179,8 +180,9 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
 
 
 def _nested(
-    value: Any, path: str, seen: set[int], depth: int, enters_objects: bool
+    value: Any, path: str, seen: set[int], depth: int, entered: type | None
 ) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in containers, and in the attributes of objects of the class `entered`."""
     if isinstance(value, torch.Tensor):
         yield path, value
         return
@@ -191,13 +193,15 @@ def _nested(
         items: Any = value.items()
     elif isinstance(value, list | tuple):
         items = enumerate(value)
-    elif enters_objects and not type(value).__module__.startswith(_compat.FSDP):
+    elif type(value).__module__.startswith(_compat.FSDP):
+        items = ()  # FSDP renews its own references to the shards.
+    elif entered is not None and isinstance(value, entered):
         items = getattr(value, "__dict__", {}).items()
     else:
-        items = ()  # FSDP renews its own references to the shards.
+        items = ()
     for name, each in list(items):
         if type(each) not in _SCALARS and not isinstance(each, ModuleRecord):
-            yield from _nested(each, f"{path}.{name}", seen, depth - 1, enters_objects)
+            yield from _nested(each, f"{path}.{name}", seen, depth - 1, entered)
 
 
 class Snapshot:

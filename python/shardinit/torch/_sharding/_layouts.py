@@ -63,17 +63,21 @@ Walk = tuple[Layout, ...]
 """Layouts of one shape, stepped through together: the same elements in several places."""
 
 
-@functools.lru_cache(maxsize=4096)
-def row_major(shape: tuple[int, ...]) -> Layout:
+def _row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides = [1] * len(shape)
     for dim in range(len(shape) - 1, 0, -1):
         strides[dim - 1] = strides[dim] * max(shape[dim], 1)
-    return Layout(shape, tuple(strides))
+    return tuple(strides)
+
+
+@functools.lru_cache(maxsize=4096)
+def row_major(shape: tuple[int, ...]) -> Layout:
+    return Layout(shape, _row_major_strides(shape))
 
 
 def block(shape: tuple[int, ...], ranges: Sequence[range]) -> Layout:
     """The row-major indices of the block that takes a range in each dimension."""
-    pitches = row_major(shape).strides
+    pitches = _row_major_strides(shape)  # torch.compile traces this, and warns of any cache.
     return Layout(
         tuple(map(len, ranges)),
         tuple(taken.step * pitch for taken, pitch in zip(ranges, pitches, strict=True)),
