@@ -104,8 +104,9 @@ def own_part(whole, dtensor):
 
 
 def equal_pairs(weights):
+    """Up to rounding, which in a sum that cancels is large beside the result."""
     values = torch.cat([each.detach().double().flatten() for each in weights.values()])
-    return torch.isclose(values[:, None], values, rtol=2e-6, atol=0)
+    return torch.isclose(values[:, None], values, rtol=2e-6, atol=1e-5)
 
 
 def ties(weights):
