@@ -45,7 +45,12 @@ def export_own_memory(tensor: Any) -> tuple[object, int]:
     if tensor.is_meta:
         raise ValueError(
             "the tensor is on the meta device and has no storage: call "
-            "shardinit.torch.materialize(model, key), or model.to_empty(device=...) first"
+            "shardinit.torch.materialize(model, key) first, or fill it in that call's init_fn"
+        )
+    if not (tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)):
+        raise ValueError(
+            f"shardinit.fill writes CPU and NVIDIA memory, and this tensor is on {tensor.device}: "
+            "use shardinit.torch.fill_, which reaches any device"
         )
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardinit._distributions import Distribution
 
@@ -21,6 +21,8 @@ class TensorPlan:
         distribution: None where the model's own code computes the values.
         peak_bytes: 0 if the shard is computed alone. Otherwise each rank computes the whole tensor
             on the CPU, and needs about that much memory for the while.
+        device: Where a PyTorch tensor is, or would be allocated. None for JAX's arrays. Plans
+            that differ in this alone are equal, as their values are.
     """
 
     name: str
@@ -30,6 +32,7 @@ class TensorPlan:
     itemsize: int
     distribution: Distribution | None
     peak_bytes: int = 0
+    device: str | None = field(default=None, compare=False)
 
     @property
     def nbytes(self) -> int:
@@ -52,19 +55,32 @@ class ModelPlan(tuple[TensorPlan, ...]):
         return sum(tensor.nbytes for tensor in self)
 
     def __str__(self) -> str:
-        rows = [("name", "global shape", "local shape", "dtype", "distribution", "local bytes")]
+        rows = [
+            [
+                "name",
+                "global shape",
+                "local shape",
+                "dtype",
+                "device",
+                "distribution",
+                "local bytes",
+            ]
+        ]
         rows += [
-            (
+            [
                 tensor.name,
                 str(tensor.global_shape),
                 str(tensor.local_shape),
                 tensor.dtype,
+                tensor.device or "",
                 _describe(tensor),
                 f"{tensor.nbytes:,}",
-            )
+            ]
             for tensor in self
         ]
-        rows.append(("total", "", "", "", "", f"{self.nbytes:,}"))
+        rows.append(["total", "", "", "", "", "", f"{self.nbytes:,}"])
+        if not any(tensor.device for tensor in self):
+            rows = [row[:4] + row[5:] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join(
             "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])])

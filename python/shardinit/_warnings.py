@@ -29,12 +29,16 @@ class JaxVersionWarning(ShardinitWarning, RuntimeWarning):
     """This release of JAX has changed something that shardinit needs. Values are still right."""
 
 
+class KernelMismatchWarning(ShardinitWarning):
+    """A GPU gave other values than the CPU. The weights were drawn again, and are right."""
+
+
 class LostWriteWarning(ShardinitWarning):
     """Code wrote to a tensor, and the model will not have those values."""
 
 
 class NoKernelsWarning(ShardinitWarning):
-    """This machine has a GPU driver, but the build found no toolkit for the CUDA kernels."""
+    """The CUDA kernels are missing from this build, or cannot run on this GPU."""
 
 
 class NotAcceleratedWarning(ShardinitWarning):

@@ -25,7 +25,8 @@ PRIVATE_NAMES = (
     "_C.DisableTorchFunction", "_C.DisableTorchFunctionSubclass", "_C._DisableAutocast",
     "_C._DisableTorchDispatch", "_C._TorchDispatchModeKey.FAKE",
     "_C._dispatch_has_kernel_for_dispatch_key", "_C._dynamo.eval_frame.set_eval_frame",
-    "_C._get_dispatch_mode", "_C._get_torch_function_state", "_C._len_torch_dispatch_stack",
+    "_C._get_dispatch_mode", "_C._get_privateuse1_backend_name", "_C._get_torch_function_state",
+    "_C._nn._parse_to", "_C._len_torch_dispatch_stack",
     "_C._len_torch_function_stack", "_C._set_torch_function_state", "_C._storage_Use_Count",
     "_C._swap_tensor_impl", "Tensor._backward_hooks", "Tensor._base", "Tensor._make_subclass",
     "Tensor._post_accumulate_grad_hooks", "Tensor._reduce_ex_internal", "Tensor._use_count",
@@ -65,6 +66,8 @@ aten = torch.ops.aten
 
 TO_COPY = aten._to_copy
 UNSAFE_VIEW = aten._unsafe_view
+PARSE_TO = torch._C._nn._parse_to
+"""`Module.to` reads its arguments with this."""
 CAN_TAKE_DATA = torch._has_compatible_shallow_copy_type
 CAN_TAKE_DATA_OPERATOR = aten._has_compatible_shallow_copy_type.default
 
@@ -308,6 +311,33 @@ def is_in_a_forward_pass() -> bool:
     return _callers.is_inside("_call_impl")
 
 
+def is_converting_a_module() -> bool:
+    return _callers.is_inside("_apply", within=24)
+
+
+def is_flattening_an_rnn() -> bool:
+    """cuDNN would move its weights into one buffer, where no mode sees it."""
+    return _callers.is_inside("flatten_parameters", within=8)
+
+
+def plugged_in_backend() -> str:
+    """The name of the device type that a package outside PyTorch has registered, or would."""
+    return torch._C._get_privateuse1_backend_name()
+
+
+def is_device_class(kind: type) -> bool:
+    """Whether all tensors of a device have this class, as on a backend written in Python."""
+    name = plugged_in_backend()
+    is_in_use = getattr(getattr(torch, name, None), "is_initialized", bool)()
+    return is_in_use and kind is _class_on(name)
+
+
+@functools.cache
+def _class_on(device: str) -> type:
+    with without_modes():
+        return type(torch.empty(0, device=device))
+
+
 FSDP, DTENSOR = "torch.distributed.fsdp", "torch.distributed.tensor"
 
 
@@ -319,6 +349,31 @@ def sharder_of(frame: FrameType | None) -> str | None:
             return next((each for each in (FSDP, DTENSOR) if module.startswith(each)), None)
         frame = frame.f_back
     return None
+
+
+def skipped_move(frame: FrameType) -> torch.device | None:
+    """If FSDP2 or DTensor is here to move a tensor, unless it is on meta: the destination."""
+    name = frame.f_code.co_name
+    if name == "_move_states_to_device" and sharder_of(frame) == FSDP:
+        return torch.device(frame.f_locals["device"])
+    if name in ("distribute_tensor", "from_local") and sharder_of(frame) == DTENSOR:
+        return torch.device(frame.f_locals["device_mesh"].device_type)
+    return None
+
+
+def offloaded_shards(module: Any) -> list[tuple[torch.Tensor, bool]]:
+    """The parameters that this module has FSDP2 keep on the CPU, and whether each is pinned."""
+    fsdp = sys.modules.get(FSDP)
+    if fsdp is None or not isinstance(module, fsdp.FSDPModule):
+        return []
+    try:
+        state = module._get_fsdp_state()
+        has_several = hasattr(state, "_fsdp_param_groups")
+        groups = state._fsdp_param_groups if has_several else [state._fsdp_param_group]
+        managed = [each for group in groups if group is not None for each in group.fsdp_params]
+        return [(each.sharded_param, each.pin_memory) for each in managed if each.offload_to_cpu]
+    except AttributeError:
+        raise UnsupportedPyTorchError("FSDP2 notes its offloading otherwise") from None
 
 
 def is_an_init_function(frame: FrameType) -> bool:

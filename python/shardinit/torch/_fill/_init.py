@@ -49,7 +49,7 @@ def fill_(
     tensor, or a Megatron or ZeRO-3 parameter. On a GPU the write is enqueued on the current stream.
 
     Args:
-        tensor: A dense tensor with memory, on the CPU or a CUDA device.
+        tensor: A dense tensor with memory, on any device.
         key: A key, or an integer seed: one for each tensor, and the same on every rank.
         dist: The distribution. Its fans come from the global shape.
         algorithm: "philox", or "threefry" for JAX's numbers.

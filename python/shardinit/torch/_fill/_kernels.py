@@ -8,6 +8,7 @@ import torch
 from shardinit import Algorithm, Constant, Distribution, Key, _arrays, _core
 from shardinit._distributions import fields_of, integer_constant
 from shardinit._fill import fill_block
+from shardinit.torch._fill import _devices
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk
 from shardinit.torch._sharding._shards import at, layout_of
@@ -24,8 +25,8 @@ def _is_integer_constant(dist: Distribution, dtype: torch.dtype) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _check(fields: Any, shape: tuple[int, ...], dtype: torch.dtype, algorithm: Algorithm) -> None:
-    _core.resolve(fields, shape, dtype_name(dtype), algorithm)
+def _resolve(fields: Any, shape: tuple[int, ...], dtype: torch.dtype, algorithm: Algorithm) -> Any:
+    return _core.resolve(fields, shape, dtype_name(dtype), algorithm)
 
 
 def check(
@@ -33,7 +34,7 @@ def check(
 ) -> None:
     """Raises what a fill would. A rank whose shard is empty must fail with the others."""
     if not _is_integer_constant(dist, dtype):
-        _check(fields_of(dist), shape, dtype, algorithm)
+        _resolve(fields_of(dist), shape, dtype, algorithm)
     elif isinstance(dist, Constant) and not dtype.is_complex:
         integer_constant(dist, dtype_name(dtype))
 
@@ -49,7 +50,26 @@ def fill(
     """Gives `out` the values at the row-major indices `index` of an array of `shape`."""
     if isinstance(dist, Constant) and _is_integer_constant(dist, out.dtype) and not out.is_meta:
         out.fill_(dist.value if out.is_complex() else integer_constant(dist, dtype_name(out.dtype)))
-    elif index.strides == _layouts.row_major(index.shape).strides:
+    elif out.is_cpu or out.is_meta:
+        _launch(shape, key, dist, algorithm, out, index)
+    elif out.numel():
+        _devices.fill(
+            out,
+            index,
+            functools.partial(_launch, shape, key, dist, algorithm),
+            lambda: (_resolve(fields_of(dist), shape, out.dtype, algorithm), out.dtype, algorithm),
+        )
+
+
+def _launch(
+    shape: tuple[int, ...],
+    key: Key,
+    dist: Distribution,
+    algorithm: Algorithm,
+    out: torch.Tensor,
+    index: Layout,
+) -> None:
+    if index.strides == _layouts.row_major(index.shape).strides:
         memory, stream = _arrays.export(out)
         fields = fields_of(dist)
         _core.fill(memory, key.words, fields, shape, index.offset, None, algorithm, None, stream)

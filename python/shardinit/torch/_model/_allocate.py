@@ -1,7 +1,9 @@
 """Memory for a model's meta tensors, and its way into the model."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -17,46 +19,50 @@ _ALIGNMENT = 16  # of the widest element
 class Allocator:
     """Tensors that overlap on meta get memory that overlaps in the same way."""
 
-    def __init__(self, entries: Sequence[TensorEntry], device: torch.device) -> None:
-        self._device = device
+    def __init__(self, entries: Sequence[TensorEntry]) -> None:
         self._shared: dict[TensorEntry, torch.Tensor] = {}
         sharers = defaultdict(list)
         for entry in entries:
             if not entry.is_real and entry.local.numel():
-                sharers[entry.local.untyped_storage()].append(entry)
+                sharers[entry.local.untyped_storage(), entry.device].append(entry)
         for group in sharers.values():
             for cluster in _overlapping(group) if len(group) > 1 else ():
                 self._allocate_together(cluster)
 
     def allocate(self, entry: TensorEntry) -> torch.Tensor:
         tensor = self._allocate(entry)
-        is_shared = entry.recorded is not None and entry.recorded.view.memory.is_shared
-        return tensor.share_memory_() if is_shared else tensor
+        return tensor.share_memory_() if entry.place.is_shared and tensor.is_cpu else tensor
 
     def _allocate(self, entry: TensorEntry) -> torch.Tensor:
         if entry in self._shared:
             return self._shared[entry]
-        like = entry.local
+        like, options = entry.local, _options(entry)
         if like.is_contiguous():
-            return torch.empty_strided(
-                like.shape, like.stride(), dtype=like.dtype, device=self._device
-            )
+            return torch.empty_strided(like.shape, like.stride(), **options)
         distinct = layout_of(like).without_repeats().shape
         if distinct != like.shape and entry.recorded is not None and entry.rule is None:
-            return torch.empty(distinct, dtype=like.dtype, device=self._device).expand(like.shape)
-        return torch.empty_like(like, device=self._device)
+            return torch.empty(distinct, **options).expand(like.shape)
+        dense = torch.empty_like(like)
+        return torch.empty_strided(dense.shape, dense.stride(), **options)
 
     def _allocate_together(self, cluster: list[TensorEntry]) -> None:
         start = min(_byte_range(each).start for each in cluster) // _ALIGNMENT * _ALIGNMENT
         stop = max(_byte_range(each).stop for each in cluster)
-        storage = torch.empty(
-            stop - start, dtype=torch.uint8, device=self._device
-        ).untyped_storage()
+        widest = max(cluster, key=lambda each: each.local.itemsize)
+        count = math.ceil((stop - start) / widest.local.itemsize)
+        memory = torch.empty(count, **_options(widest))
         for entry in cluster:
             shape, strides, offset = layout_of(entry.local)
-            tensor = torch.empty(0, dtype=entry.local.dtype, device=self._device)
-            tensor.set_(storage, offset - start // tensor.itemsize, shape, strides)
-            self._shared[entry] = tensor
+            dtype = entry.local.dtype
+            typed = memory if dtype == memory.dtype else memory.view(dtype)
+            view = typed.as_strided(shape, strides, offset - start // dtype.itemsize)
+            self._shared[entry] = view.data  # not a view for autograd
+
+
+def _options(entry: TensorEntry) -> dict[str, Any]:
+    """A machine without an accelerator has no pinned memory, and no use for it."""
+    is_pinned = entry.place.is_pinned and torch.accelerator.is_available()
+    return {"dtype": entry.local.dtype, "device": entry.device, "pin_memory": is_pinned}
 
 
 def _byte_range(entry: TensorEntry) -> range:
@@ -109,6 +115,8 @@ class Installation:
                 _compat.become(tensor, _compat.with_local(tensor, local) if is_sharded else local)
             _compat.attach_hooks(tensor)
             _recorded.restore_class(tensor)
+            if not _compat.is_dtensor(tensor):
+                _recorded.take_device_class(tensor, local)
         for storage in self._replaced:
             _storages.published.pop(storage, None)
         for tensor, grad in self._gradients:

@@ -26,15 +26,15 @@ from shardinit.torch._record import (
     _holders,
     _init_hooks,
     _left_outside,
+    _places,
     _plain_code,
     _recorded,
     _session,
 )
+from shardinit.torch._record._places import CPU, META, Place
 from shardinit.torch._record._recorded import Identity, Recorded, Recording
 from shardinit.torch._record._session import NamedRecipes, Session
 from shardinit.torch._record._storages import (
-    CPU,
-    META,
     NotMaterializedError,
     published,
     recorded_view,
@@ -102,14 +102,15 @@ class Construction:
         self.session.functions.carries_over = True
         self.session.functions.is_loading = _hugging_face.is_loading
         self._recording = Recording()
+        default = _compat.default_device() or CPU
+        self._default_device = CPU if default == META else default
         self._had_collector = gc.isenabled()
         self._looks: dict[Random, str] = {}  # where the code looked at each
         self._drawn_outside: list[torch.Tensor] = []
 
     def run(self, build: Callable[[], Model]) -> Model:
-        default = torch.get_default_device()
         try:
-            with self.session.recording(CPU if default == META else default):
+            with self.session.recording(self._default_device):
                 model = build()
             if not isinstance(model, Module):
                 raise TypeError(
@@ -166,6 +167,10 @@ class Construction:
 
         locals_ = [(slots[0].path, _compat.unwrap_dtensor(tensor)) for tensor, slots in ours]
         notes = self.session.unseen_writes(locals_)
+        for _, local in locals_:
+            self._storages.part_from_twins(local)
+            if self._default_device != CPU and _places.place_of(local).device is None:
+                _places.set_place(local, Place(CPU))  # Eagerly it would not follow the default.
         owned = set(self._follow([local for _, local in locals_]))
         ours += self._follow_aliases(ours)
         recipes = self._name(ours, others)

@@ -6,6 +6,7 @@ import torch
 
 from shardinit import Distribution
 from shardinit.torch._model._slots import Kind, Slot
+from shardinit.torch._record._places import UNNAMED, Place
 from shardinit.torch._record._recorded import Identity, has_own_memory
 from shardinit.torch._sharding._shards import Shard
 from shardinit.torch._tape._recipe import Recipe
@@ -32,6 +33,12 @@ class TensorEntry:
     recipe: Recipe | None = None
     """The values that it is to get."""
     is_guessed: bool = False
+    place: Place = UNNAMED
+    """Where it is, or is to be allocated."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.place.reported
 
     @property
     def kind(self) -> Kind:

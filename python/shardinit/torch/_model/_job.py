@@ -1,7 +1,7 @@
 """One call of `plan` or `materialize`: from the request to each tensor's recipe."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -17,12 +17,12 @@ from shardinit.torch._model import (
     _inventory,
     _names,
     _notes,
+    _placement,
     _recordings,
     _reinit,
     _slots,
 )
 from shardinit.torch._model._allocate import Installation
-from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._reinit import InitFn, Reinit
 from shardinit.torch._record import _initial_values, _session, _storages
 from shardinit.torch._tape import _real_values, _steps
@@ -39,7 +39,7 @@ class Request(NamedTuple):
     only_missing: bool | None
     key: Key
     algorithm: Algorithm = "philox"
-    device: torch.device | str | None = None
+    device: torch.device | str | int | None = None
     is_dry: bool = False
 
 
@@ -94,20 +94,24 @@ class Job:
                     view = _initial_values.new_view(entry.shape, entry.local.dtype)
                     _initial_values.from_rule(view, key_of(Label(None, entry.name, 0)), entry.rule)
                     entry.recipe = Recipe(view, _steps.now())
-        self.device = _device(entries, asked)
+            device = _placement.default_device(entries, asked)
+            _placement.place_all(named, entries, device, overrides=asked is not None)
 
         notes = list(_notes.on_names(named, prefix, bool(aliases), bool(init_fn or rules)))
         if _reinit.is_needed(entries, init_fn):
             self._snapshot = _slots.Snapshot(named)
-            self._reinit = Reinit(named, entries, names, self.keys, self.device, is_dry)
+            self._reinit = Reinit(named, entries, names, self.keys, device, is_dry)
             entries = self._reinit.run(init_fn, self._snapshot, asked_to_keep=bool(only_missing))
             notes += self._reinit.notes
+            with _compat.without_modes():
+                _placement.place_all(named, entries, device, overrides=asked is not None)
         self.entries = entries
         with _compat.without_modes():
             caveat = _checks.caveat(named, is_recorded, init_fn is not None)
             notes += _recordings.keep_what_was_released(entries)
             _checks.refuse(entries, algorithm, caveat)
             _recordings.refuse_equal_keys(entries, names)
+            _recordings.refuse_repeated_draws(entries)
             notes += _guesses.notes(named, entries)
             notes += _copies.notes(entries)
             notes += _notes.on_tensors(entries, only_missing, caveat)
@@ -132,14 +136,3 @@ class Job:
             installation.finish()
         installation.refresh_fsdp_references(self.named, self.entries)
         _real_values.release_all_but(list(_storages.published.values()))
-
-
-def _device(entries: Sequence[TensorEntry], asked: torch.device | str | None) -> torch.device:
-    if asked is None:
-        meshes = (each.tensor.device_mesh for each in entries if _compat.is_dtensor(each.tensor))  # type: ignore[attr-defined]
-        asked = next((mesh.device_type for mesh in meshes), torch.get_default_device())
-        asked = "cpu" if torch.device(asked).type == "meta" else asked
-    device = torch.device(asked)
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"device must be cpu or cuda, not {device}")
-    return device

@@ -12,7 +12,7 @@ from shardinit import Algorithm, Constant, Distribution, ModelPlan, TensorPlan, 
 from shardinit._key import KeyLike
 from shardinit._model_plan import progress_bar
 from shardinit.torch import _compat
-from shardinit.torch._fill import _kernels
+from shardinit.torch._fill import _devices, _kernels
 from shardinit.torch._model import _writing
 from shardinit.torch._model._allocate import Allocator, Installation
 from shardinit.torch._model._entry import TensorEntry
@@ -50,6 +50,7 @@ def _describe(entry: TensorEntry) -> TensorPlan:
         local.itemsize,
         entry.rule or (None if recipe is None else _distribution(recipe)),
         0 if recipe is None or recipe.is_local else _whole.peak_bytes(recipe),
+        device=str(entry.device),
     )
 
 
@@ -57,6 +58,7 @@ def plan(
     model: Module,
     rules: _rules.Rules | None = None,
     *,
+    device: torch.device | str | int | None = None,
     init_fn: InitFn | None = None,
     prefix: str = "",
     aliases: Mapping[str, str] | None = None,
@@ -69,6 +71,7 @@ def plan(
     Args:
         model: The model, sharded or not.
         rules: Glob patterns and their distributions; the first match wins.
+        device: Where to allocate, as for `materialize`.
         init_fn: Called on each module, and recorded; what it writes is not computed.
         prefix: This module's path in the whole model.
         aliases: Other names for some tensors.
@@ -82,7 +85,10 @@ def plan(
         TypeError: As for `materialize`.
         RuntimeError: As for `materialize`.
     """
-    request = Request(rules, init_fn, prefix, aliases, only_missing, shardinit.key(0), is_dry=True)
+    key = shardinit.key(0)
+    request = Request(
+        rules, init_fn, prefix, aliases, only_missing, key, device=device, is_dry=True
+    )
     job = Job(model, request)
 
     def describe_all() -> ModelPlan:
@@ -102,7 +108,7 @@ def materialize(
     key: KeyLike,
     rules: _rules.Rules | None = None,
     *,
-    device: torch.device | str | None = None,
+    device: torch.device | str | int | None = None,
     init_fn: InitFn | None = None,
     prefix: str = "",
     aliases: Mapping[str, str] | None = None,
@@ -122,7 +128,9 @@ def materialize(
         key: A key, or an integer seed.
         rules: Glob patterns and their distributions; the first match wins. Without a recording or
             `init_fn` they must match every parameter.
-        device: Where to allocate. By default the mesh's device type, or PyTorch's default device.
+        device: Where to allocate, whatever the model's code asks for. By default each tensor goes
+            where that code would have put it; if it names no device, to the mesh's, or else to
+            PyTorch's default device.
         init_fn: Called on each module, as by `model.apply(init_fn)`. It sees global shapes.
         prefix: This module's path in the whole model, for a pipeline stage built alone.
         aliases: Other names for some tensors, such as the one that a weight is tied to in a stage
@@ -168,8 +176,8 @@ def _write_all(job: Job, progress: bool) -> None:
         wanted.sort(key=lambda each: each.rule is not None)
         made: dict[TensorEntry, torch.Tensor] = {}
         total = sum(each.local.nbytes for each in wanted) if progress else 0
-        with progress_bar(total, progress) as advance:
-            allocator = Allocator(wanted, job.device)
+        with progress_bar(total, progress) as advance, _devices.spot_checks():
+            allocator = Allocator(wanted)
             for entry in wanted:
                 if not entry.is_real:
                     made[entry] = allocator.allocate(entry)

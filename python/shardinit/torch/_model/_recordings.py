@@ -14,9 +14,10 @@ from shardinit.torch._model._names import Names
 from shardinit.torch._model._slots import ModuleRecord, Remembered
 from shardinit.torch._record import _initial_values, _recorded, _storages
 from shardinit.torch._record._recorded import Identity, Recording
+from shardinit.torch._record._twins import LeftBehind
 from shardinit.torch._tape import _steps, _unshard
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._steps import Fault, Moment, Unknown
+from shardinit.torch._tape._steps import Draw, Fault, Moment, Unknown
 
 
 def find(entry: TensorEntry, time: int) -> None:
@@ -61,6 +62,12 @@ def was_emptied(entry: TensorEntry) -> bool:
     remembered = _remembered(entry)
     is_emptied = remembered is not None and remembered.identity.emptied is not None
     return is_emptied and not _compat.version(entry.tensor)
+
+
+def was_loaded(entry: TensorEntry) -> bool:
+    """Whether this real tensor has taken the place of a recorded one."""
+    remembered = _remembered(entry)
+    return entry.is_real and remembered is not None and not remembered.is_materialized
 
 
 def _own_identity(entry: TensorEntry) -> Identity | None:
@@ -123,6 +130,26 @@ def refuse_equal_keys(entries: Sequence[TensorEntry], names: Names) -> None:
                     "build both models inside one deferred call"
                 )
         known.setdefault(recording, reached)
+
+
+def refuse_repeated_draws(entries: Sequence[TensorEntry]) -> None:
+    """Plain code's draw takes over the key of the values that it replaces, which a copy on another
+    device may have kept unseen."""
+    recipes = [(each.name, each.recipe) for each in entries if each.recipe and each.is_on_tape]
+    copies = [each for each in recipes if any(isinstance(s, LeftBehind) for s in each[1].steps)]
+    replacing = {
+        step.label: step.time
+        for _, recipe in (recipes if copies else ())
+        for step in recipe.steps
+        if isinstance(step, Draw) and step.replaces_shape is not None
+    }
+    for name, recipe in copies:
+        for step in recipe.random:
+            if step.label and replacing.get(step.label, step.time) != step.time:
+                raise ValueError(
+                    f"{name!r} has the values that {step.label.name!r} had on another device "
+                    "before it was drawn again, and the two would be equal: clone it as you move it"
+                )
 
 
 def remember(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]) -> None:

@@ -20,7 +20,7 @@ from shardinit.torch._model._entry import TensorEntry, is_dense
 from shardinit.torch._model._names import Names
 from shardinit.torch._model._slots import Kind, Slot, Snapshot
 from shardinit.torch._model._stand_ins import StandIn
-from shardinit.torch._record import _initial_values, _left_outside
+from shardinit.torch._record import _initial_values, _left_outside, _places
 from shardinit.torch._record._session import Session
 from shardinit.torch._record._storages import on_meta
 from shardinit.torch._sharding import _shards
@@ -137,13 +137,15 @@ class Reinit:
 
     def _put_on_tape(self, entry: TensorEntry) -> None:
         """With what the tensor holds before any code runs."""
-        device = entry.local.device if entry.is_real else self._device
+        if not entry.is_real:
+            self._storages.part_from_twins(entry.local)
+            self._storages.places[entry.local.untyped_storage()] = entry.place
         if entry.shard is None:
-            view = self._storages.add(entry.local, device)
+            view = self._storages.add(entry.local)
             self._storages.given.add(view.memory)
             view.memory.expected_version += _compat.version(entry.local)
         else:
-            self._stand_ins[entry] = StandIn(entry, self._functions, device)
+            self._stand_ins[entry] = StandIn(entry, self._functions)
             view = self._stand_ins[entry].whole
         self._views[entry] = view
         self._functions.protected.add(id(entry.tensor))
@@ -350,6 +352,7 @@ class Reinit:
             final = self._storages.view(current)
             if final != view and stand_in is None:
                 entry.local = on_meta(current)
+                _places.set_place(entry.local, self._storages.place_of(current))
             elif (final.layout.shape, final.dtype) != (view.layout.shape, view.dtype):
                 raise ValueError(
                     f"the model's code reshapes or casts the sharded {entry.name!r}: do that "
@@ -399,7 +402,8 @@ class Reinit:
         name = self._names.alias(slots[0].path) if replaced is None else replaced.name
         local = _shards.local_of(tensor)
         entry = TensorEntry(name, tensor, slots, local, _shards.shard_of(tensor, slots[0].module))
-        entry.is_kept = not is_dense(local) or local.device.type == self._device.type
+        is_in_place = not local.is_meta and (not local.is_cpu or self._device.type == "cpu")
+        entry.is_kept = not is_dense(local) or is_in_place
         if not entry.is_kept:
             stand_in = self._functions.in_place_of(tensor)
             view = self._storages.view(local if stand_in is tensor else stand_in)

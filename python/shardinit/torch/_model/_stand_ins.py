@@ -6,7 +6,7 @@ from shardinit.torch import _compat
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._record import _initial_values
 from shardinit.torch._record._function_mode import FunctionMode
-from shardinit.torch._record._storages import META
+from shardinit.torch._record._places import META
 from shardinit.torch._tape import _steps
 from shardinit.torch._tape._steps import Copy, Fault, Unknown
 
@@ -18,11 +18,11 @@ class StandIn:
     does the work.
     """
 
-    def __init__(self, entry: TensorEntry, functions: FunctionMode, device: torch.device) -> None:
+    def __init__(self, entry: TensorEntry, functions: FunctionMode) -> None:
         self._entry, self._functions = entry, functions
         storages = functions.storages
         whole = torch.empty(entry.shape, dtype=entry.local.dtype, device=META)
-        self.whole, self.local = storages.add(whole, device), storages.add(entry.local, device)
+        self.whole, self.local = storages.add(whole, entry.place), storages.add(entry.local)
         storages.given.update((self.whole.memory, self.local.memory))
         functions.stand_ins[id(entry.tensor)] = entry.tensor, whole
         self._tensor = whole

@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 from shardinit import _arrays, _callers
 from shardinit.torch import _compat
 from shardinit.torch._fill import _init
-from shardinit.torch._record import _recorded
+from shardinit.torch._record import _places, _recorded
 from shardinit.torch._record._operator_mode import OperatorMode
+from shardinit.torch._record._places import CPU, DEFAULT_CPU, META, Place
 from shardinit.torch._record._recorded import Identity, Recorded
-from shardinit.torch._record._storages import CPU, META
 from shardinit.torch._sharding import _layouts, _shards
 from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._sharding._shards import layout_of
@@ -31,6 +31,9 @@ Handler = Callable[["FunctionMode", Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _FACTORIES = _compat.factories()
 _handlers: dict[Any, Handler] = {}
+
+needed_in_plain_code: set[Any] = set()
+"""The functions that would lose a step on any meta tensor. The others only make one look real."""
 
 # What concerns a tensor object and not its values is never passed on to a stand-in.
 _OF_THE_OBJECT = frozenset(
@@ -45,9 +48,10 @@ _CHANGE_GEOMETRY = frozenset(
 _FAKE_ADDRESS_BASE = 1 << 62
 
 
-def _handles(*functions: Any) -> Callable[[Handler], Handler]:
+def handles(*functions: Any, in_plain_code: bool = False) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
         _handlers.update(dict.fromkeys(functions, handler))
+        needed_in_plain_code.update(functions if in_plain_code else ())
         return handler
 
     return register
@@ -59,6 +63,8 @@ class FunctionMode(TorchFunctionMode):
         self.operators, self.storages = operators, operators.storages
         self._probe: torch.Tensor | None = None  # made only to learn the default device
         self.asked_for_meta: set[Memory] = set()
+        self.default_at_start: torch.device | None = None
+        """If this is the CPU, a tensor that is made by default names no device."""
         self.is_loading: Callable[[], bool] = lambda: False
         """Whether a library is loading a checkpoint, and builds on meta for that reason."""
         self.carries_over = False
@@ -107,7 +113,40 @@ class FunctionMode(TorchFunctionMode):
         if func in _FACTORIES:
             return self._make(func, args, kwargs)
         handler = _handlers.get(func)
-        return func(*args, **kwargs) if handler is None else handler(self, func, args, kwargs)
+        self.operators.has_lost_a_device = False
+        result = func(*args, **kwargs) if handler is None else handler(self, func, args, kwargs)
+        if kwargs.get("device") is not None:
+            self.note_if_on_the_cpu(result, kwargs["device"], args)
+        elif self.operators.has_lost_a_device:
+            operands = _operators.tensors_in([*args, *kwargs.values()])
+            self.place_new(result, _places.of_result((t, self.place_of(t)) for t in operands), args)
+        return result
+
+    def note_if_on_the_cpu(self, result: Any, asked: Any, args: tuple[Any, ...]) -> None:
+        """To an operator, a default CPU looks like one that the code has asked for."""
+        if self.names_the_cpu(asked):
+            self.place_new(result, Place(CPU), args)
+
+    def names_the_cpu(self, asked: Any) -> bool:
+        is_default = asked is None or asked is DEFAULT_CPU or asked is self.default_at_start
+        if is_default or not isinstance(asked, str | torch.device):
+            return False
+        return str(asked).partition(":")[0] == "cpu"
+
+    def place_new(self, result: Any, place: Place, args: tuple[Any, ...]) -> None:
+        """Places the results that have no device yet, unless they are views of the arguments."""
+        if place.device is None:
+            return
+        with _compat.without_function_hooks():
+            given, made = (
+                list(map(_compat.unwrap_dtensor, _operators.tensors_in(each)))
+                for each in (args, result)
+            )
+            old = [each.untyped_storage() for each in given if each.layout == torch.strided]
+            for tensor in made:
+                is_new = self.storages.find(tensor) and tensor.untyped_storage() not in old
+                if is_new and tensor.is_meta and self.storages.place_of(tensor).device is None:
+                    _places.set_place(tensor, place)
 
     def _has_stand_in(self, dtensor: torch.Tensor) -> bool:
         """An alias of a DTensor, however it was made, shares that one's stand-in."""
@@ -128,13 +167,11 @@ class FunctionMode(TorchFunctionMode):
         return self.stand_ins.get(id(tensor), (tensor, tensor))[1]
 
     def device_of(self, tensor: torch.Tensor) -> torch.device:
-        if tensor is self._probe:
-            return META
+        return META if tensor is self._probe else self.place_of(tensor).reported
+
+    def place_of(self, tensor: torch.Tensor) -> Place:
         with _compat.without_function_hooks():
-            local = _compat.unwrap_dtensor(tensor)
-            memory = self.storages.find(local)
-            device = local.device if memory is None else memory.device
-        return CPU if device == META else device
+            return self.storages.place_of(_compat.unwrap_dtensor(tensor))
 
     def values(self, tensor: torch.Tensor) -> torch.Tensor:
         if _compat.is_dtensor(tensor):
@@ -173,6 +210,9 @@ class FunctionMode(TorchFunctionMode):
 
     def _swap_in(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         with _compat.without_modes():
+            if not tensor.is_meta and not value.is_meta:
+                tensor.data = value
+                return
             alias = _recorded.plain_alias(value)
             if isinstance(tensor, Recorded):
                 tensor.data = self.as_recorded(alias)
@@ -180,25 +220,25 @@ class FunctionMode(TorchFunctionMode):
                 if identity is not None and identity.shape != tensor.shape:
                     reshaped = Identity(identity.recording, identity.name, tuple(tensor.shape))
                     _recorded.set_identity(tensor, reshaped)
-            elif tensor.is_meta == value.is_meta:
+            elif tensor.is_meta:
                 tensor.data = alias
             else:
                 _compat.become(tensor, alias)
 
     def _make(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = kwargs.get("device")
-        asks_for_meta = (
-            _compat.default_device() if device is None else torch.device(device)
-        ) == META
+        asked = _compat.default_device() if device is None else device
+        asks_for_meta = asked is not None and torch.device(asked) == META
         if asks_for_meta and _is_probe(args) and self.is_loading():
             self._probe = func(*args, **kwargs)
             return self._probe
         if asks_for_meta:
-            kwargs = kwargs | {"device": CPU}
+            kwargs = kwargs | {"device": DEFAULT_CPU}
         handler = _handlers.get(func)
         result = func(*args, **kwargs) if handler is None else handler(self, func, args, kwargs)
         if asks_for_meta and (memory := self.storages.find(result)) is not None:
             self.asked_for_meta.add(memory)
+        self.note_if_on_the_cpu(result, asked, args)
         return result
 
 
@@ -210,12 +250,12 @@ def _is_probe(args: tuple[Any, ...]) -> bool:
     return len(args) == 1 and isinstance(args[0], list) and not args[0]
 
 
-@_handles(SET_DATA)
+@handles(SET_DATA, in_plain_code=True)
 def _assign_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> None:
     self.set_data(*args)
 
 
-@_handles(_compat.CAN_TAKE_DATA)
+@handles(_compat.CAN_TAKE_DATA)
 def _can_take_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> bool:
     """If not, a cast would replace a parameter and undo its ties."""
     if all(_recorded.has_own_memory(type(each)) for each in args):
@@ -223,15 +263,7 @@ def _can_take_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> boo
     return bool(func(*args))
 
 
-@_handles(T.share_memory_)
-def _share_memory(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    if not args[0].is_meta or (memory := self.storages.find(args[0])) is None:
-        return func(*args)
-    memory.is_shared = True
-    return args[0]
-
-
-@_handles(*_compat.SOBOL_FUNCTIONS)
+@handles(*_compat.SOBOL_FUNCTIONS)
 def _on_exported(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     with _compat.without_modes():
         real_args = _operators.replace(args, torch.Tensor, self.storages.export)
@@ -241,7 +273,7 @@ def _on_exported(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
         return _operators.replace(result, torch.Tensor, lambda t: self.storages.constant(t.clone()))
 
 
-@_handles(torch.tensor_split, T.tensor_split)
+@handles(torch.tensor_split, T.tensor_split)
 def _split_at(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """PyTorch reads the positions where no mode sees it."""
     rest, kwargs = _operators.replace(
@@ -250,28 +282,20 @@ def _split_at(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     return func(args[0], *rest, **kwargs)
 
 
-@_handles(
+@handles(
     torch.sparse_coo_tensor, torch.sparse_csr_tensor, torch.sparse_csc_tensor,
     torch.sparse_bsr_tensor, torch.sparse_bsc_tensor, torch.sparse_compressed_tensor,
 )  # fmt: skip
 def _on_values(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """A sparse tensor is real, since its parts are tensors whose storages we never meet."""
+    place = _places.of_result((each, self.place_of(each)) for each in _operators.tensors_in(args))
+    device = kwargs.get("device") or place.device or _compat.default_device() or CPU
     args, kwargs = _operators.replace((args, kwargs), torch.Tensor, self.values)
     with _compat.without_modes():
-        return func(*args, **kwargs)
+        return func(*args, **kwargs).to(CPU if device == META else device)
 
 
-@_handles(T.device.__get__)
-def _device(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> torch.device:
-    return self.device_of(args[0])
-
-
-@_handles(T.is_meta.__get__, T.is_cpu.__get__, T.is_cuda.__get__)
-def _is_on(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> bool:
-    return bool(func.__self__.__name__ == f"is_{self.device_of(args[0]).type}")
-
-
-@_handles(T.data_ptr)
+@handles(T.data_ptr)
 def _address(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> int:
     """Code compares addresses to find ties, and on meta they are all 0."""
     address: int = func(*args)
@@ -279,7 +303,7 @@ def _address(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> int:
     return address if memory is None else _FAKE_ADDRESS_BASE + (id(memory) << 12) + address
 
 
-@_handles(
+@handles(
     T.tolist, T.item, T.__bool__, T.__int__, T.__float__, T.__complex__, T.__index__,
     T.__repr__, T.__format__, T.__reduce_ex__,
 )  # fmt: skip
@@ -291,64 +315,30 @@ def _look(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
         return func(values, *args[1:], **kwargs)
 
 
-@_handles(T.numpy, T.__array__, T.__dlpack__, T.__dlpack_device__, _arrays.export_own_memory)
+@handles(T.numpy, T.__array__, T.__dlpack__, T.__dlpack_device__, _arrays.export_own_memory)
 def _export(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     with _compat.without_modes():
         return func(self.storages.export(args[0]), *args[1:], **kwargs)
 
 
-@_handles(T.untyped_storage)
+@handles(T.untyped_storage)
 def _storage(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """Most callers only compare storages, but one that is being saved needs its bytes."""
     return _export(self, func, args, kwargs) if _compat.is_saving_a_tensor() else func(*args)
 
 
-@_handles(T.apply_, T.map_, T.map2_)
+@handles(T.apply_, T.map_, T.map2_)
 def _run_python(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     _export(self, func, (args[0], *_operators.replace(args[1:], torch.Tensor, self.values)), kwargs)
     return args[0]
 
 
-@_handles(_init.fill_now)
+@handles(_init.fill_now, in_plain_code=True)
 def _fill(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> None:
     self.operators.fill(*args)
 
 
-@_handles(T.to, T.cpu, T.cuda, T.type, T.type_as)
-def _convert(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """Leaving meta is always a copy, but a tensor that is on that device already is not copied."""
-    tensor, result = args[0], func(*args, **kwargs)
-    if isinstance(result, str):
-        return result.replace(".meta", "" if self.device_of(tensor) == CPU else ".cuda")
-    if kwargs.get("copy") or (func is T.to and args[-1] is True and isinstance(args[-2], bool)):
-        return result
-    is_same = (
-        result.dtype == tensor.dtype
-        and self.device_of(result) == self.device_of(tensor)
-        and (kwargs.get("memory_format") is None or result.stride() == tensor.stride())
-    )
-    return tensor if is_same else result
-
-
-@_handles(torch.tensor, torch.as_tensor, torch.asarray)
-def _from_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """PyTorch reads the tensors in a list where no mode sees it."""
-    if args and isinstance(args[0], torch.Tensor):
-        return func(*args, **kwargs) if func is torch.tensor else _convert(self, func, args, kwargs)
-    return func(*_operators.replace(args, torch.Tensor, self.values), **kwargs)
-
-
-@_handles(T.new_tensor, T.new)
-def _from_data_like(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """A meta tensor would make another, and drop the data."""
-    if args[1:] and isinstance(args[1], torch.Tensor | torch.Size):
-        return func(*args, **kwargs)
-    with _compat.without_modes():
-        like = torch.empty(0, dtype=args[0].dtype)
-    return func(like, *_operators.replace(args[1:], torch.Tensor, self.values), **kwargs)
-
-
-@_handles(T.__getitem__, T.__setitem__)
+@handles(T.__getitem__, T.__setitem__, in_plain_code=True)
 def _subscript(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """A list of indices would go to meta with the tensor, and lose its values."""
 
@@ -367,7 +357,7 @@ def _subscript(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     return func(args[0], index, *args[2:])
 
 
-@_handles(T.__deepcopy__)
+@handles(T.__deepcopy__, in_plain_code=True)
 def _deepcopy(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """PyTorch copies a real tensor through its storage, which no mode sees, and a meta one apart
     from the other views of its storage."""
@@ -395,11 +385,3 @@ def _on_copied_storage(tensor: torch.Tensor, memo: dict[Any, Any]) -> torch.Tens
         copied = (tensor if is_all else tensor.as_strided((count,), (1,), 0)).clone()
         memo[key] = copied, storage  # Keeping the storage keeps its id.
     return _shards.at(memo[key][0], layout_of(tensor)).detach()
-
-
-NEEDED_IN_PLAIN_CODE = frozenset(
-    function
-    for function, handler in _handlers.items()
-    if handler in (_assign_data, _fill, _from_data_like, _subscript, _deepcopy, _share_memory)
-)
-"""The functions that would lose a step on any meta tensor. The others only make one look real."""

@@ -44,4 +44,4 @@ def from_rule(view: View, key: Key, dist: Distribution) -> None:
 
 def new_view(shape: tuple[int, ...], dtype: torch.dtype) -> View:
     layout = row_major(shape)
-    return View(Memory(dtype, layout, torch.device("cpu")), dtype, layout)
+    return View(Memory(dtype, layout), dtype, layout)

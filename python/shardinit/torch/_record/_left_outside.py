@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 import torch
 
 from shardinit.torch import _compat
-from shardinit.torch._record import _holders
+from shardinit.torch._record import _holders, _places
 from shardinit.torch._record._recorded import Recorded
 from shardinit.torch._record._storages import Storages, on_storage
 from shardinit.torch._sharding._layouts import Layout
@@ -41,7 +41,7 @@ def make_real(
         if not is_wanted(recipe) or recipe.fault:
             left += [each for each in tensors if not _compat.is_held_by_pytorch(each)]
             continue
-        values = storages.compute(recipe).to(recipe.view.memory.device)
+        values = storages.compute(recipe).to(_places.of_storage(storage).reported)
         for tensor in tensors:
             _compat.become(tensor, on_storage(values.untyped_storage(), tensor))
     return left

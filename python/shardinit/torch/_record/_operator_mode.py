@@ -12,8 +12,9 @@ from shardinit import Algorithm, Distribution, Key, Normal, Uniform, _rules
 from shardinit.torch import _compat
 from shardinit.torch._compat import aten
 from shardinit.torch._fill import _init, _kernels
-from shardinit.torch._record import _inverse_cdf, _recorded
-from shardinit.torch._record._storages import CPU, META, Storages, on_meta
+from shardinit.torch._record import _inverse_cdf, _places, _recorded, _twins
+from shardinit.torch._record._places import CPU, META, UNNAMED, Place
+from shardinit.torch._record._storages import Storages, on_meta
 from shardinit.torch._sharding import _shards
 from shardinit.torch._tape import _operators, _steps
 from shardinit.torch._tape._operators import Operator, tensors_in
@@ -83,6 +84,8 @@ class OperatorMode(_compat.DispatchMode):
         self.with_gpu_generator: set[Step] = set()
         self.after_reseeding: set[Step] = set()
         """The draws that follow a `torch.manual_seed`, which has no effect on them."""
+        self.has_lost_a_device = False
+        """PyTorch has made a tensor on the device of one of ours, and told us only "meta"."""
         self._seed = torch.default_generator.initial_seed()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -139,6 +142,8 @@ class OperatorMode(_compat.DispatchMode):
             source = self.storages.view(args[1])
             self._copy(self.storages.view(args[0], is_write=True), source, described)
             return args[0]
+        if (twin := self._moved(func, args, kwargs)) is not None:
+            return twin
         if name == "clone" or func.overloadpacket is _compat.TO_COPY:
             source = self.storages.view(args[0])
             result, view = self._make(func, described, args, kwargs)
@@ -195,17 +200,30 @@ class OperatorMode(_compat.DispatchMode):
             kwargs["generator"] = None
         return func(*args, **_placed(described, kwargs, META))
 
-    def _device(self, args: Args, kwargs: Kwargs) -> torch.device:
-        """Where a result would be. Inside PyTorch our tensors do say meta, and it asks for that."""
+    def _place(self, args: Args, kwargs: Kwargs) -> Place:
+        """Where a result would be. Only `FunctionMode` can tell whether the code named the CPU."""
         device: torch.device | None = kwargs.get("device")
+        if kwargs.get("pin_memory"):
+            return Place(CPU, is_pinned=True)
         if device is not None and device != META:
-            return device
-        for tensor in tensors_in(args):
-            memory = self.storages.find(tensor)
-            device = tensor.device if memory is None else memory.device
-            if device not in (CPU, META):
-                return device
-        return CPU
+            return UNNAMED if device.type == "cpu" else Place(_places.with_index(device))
+        tensors = tensors_in(args)
+        self.has_lost_a_device |= not tensors
+        return _places.of_result((each, self.storages.place_of(each)) for each in tensors)
+
+    def _moved(self, func: Any, args: Args, kwargs: Kwargs) -> torch.Tensor | None:
+        """The result of a call that changes a tensor's device and nothing else."""
+        if func.overloadpacket is not _compat.TO_COPY or kwargs.get("device") in (None, META):
+            return None
+        tensor, place = args[0], self._place(args, kwargs)
+        keeps_format = kwargs.get("memory_format") in (None, torch.preserve_format)
+        if kwargs.get("dtype") not in (None, tensor.dtype) or not keeps_format:
+            return None
+        twin = self.storages.twin_of(tensor, place)
+        is_there = self.storages.place_of(tensor).reported == place.reported
+        if twin is not None and is_there and not _compat.is_converting_a_module():
+            _twins.note_doubt(twin)
+        return twin
 
     def _make(
         self, func: Any, described: Operator, args: Args, kwargs: Kwargs
@@ -216,9 +234,9 @@ class OperatorMode(_compat.DispatchMode):
         result = self._on_meta(func, described, args, kwargs)
         if (out := kwargs.get("out")) is not None:
             return out, self.storages.view(out, is_write=True)
-        view = self.storages.add(result, self._device(args, kwargs))
+        view = self.storages.add(result, self._place(args, kwargs))
         if described.name in _MAKE_SHARDS and self.storages.find(args[0]):
-            view.memory.made_from = Moment(self.storages.add(args[0], CPU), _steps.now())
+            view.memory.made_from = Moment(self.storages.add(args[0]), _steps.now())
         return result, view
 
     def _pad(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
@@ -355,8 +373,8 @@ class OperatorMode(_compat.DispatchMode):
             return returned  # views, by an operator whose schema does not say so
 
         views = {id(each): self.storages.view(each, is_write=True) for each in written}
-        device = self._device(args, kwargs)
-        results = tuple(self.storages.add(each, device) for each in outputs)
+        place = self._place(args, kwargs)
+        results = tuple(self.storages.add(each, place) for each in outputs)
         writes = [*views.values(), *results]
         if described.ignores_first and not written and results:
             args = (results[0], *args[1:])
@@ -419,6 +437,12 @@ class OperatorMode(_compat.DispatchMode):
         is_collective = _operators.is_collective(func)
         written = described.written(described.arguments(args, kwargs))
         reals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        place = self._place(args, kwargs)
+        # The CPU gives the same bits for every device, but it will not always do.
+        needs_device = is_collective or any(
+            not each.is_cpu and not each.is_meta and self.storages.find(each) is None
+            for each in tensors_in(args)
+        )
 
         def real(tensor: torch.Tensor) -> torch.Tensor:
             if (outside := self.storages.real_behind(tensor)) is not None:
@@ -427,11 +451,12 @@ class OperatorMode(_compat.DispatchMode):
                 view = self.storages.view(tensor)
                 may_be_blank = is_collective or any(tensor is each for each in written)
                 values = self.storages.values(view, may_be_blank)
-                reals[id(tensor)] = tensor, values.to(view.memory.device)
+                device = self.storages.place_of(tensor).reported if needs_device else CPU
+                reals[id(tensor)] = tensor, values.to(device)
             return reals[id(tensor)][1]
 
         real_args, real_kwargs = _operators.replace((args, kwargs), torch.Tensor, real)
-        if real_kwargs.get("device") == META:
+        if real_kwargs.get("device") == META or ("device" in real_kwargs and not needs_device):
             real_kwargs["device"] = CPU
         returned = func(*real_args, **real_kwargs)
         if is_collective:
@@ -452,8 +477,8 @@ class OperatorMode(_compat.DispatchMode):
             if id(values) in originals:
                 return originals[id(values)]
             if values.layout != torch.strided or values.is_quantized:
-                return values
-            return self.storages.constant(values.clone())
+                return values.to(place.reported)
+            return self.storages.constant(values.clone(), place)
 
         return _operators.replace(returned, torch.Tensor, recorded)
 

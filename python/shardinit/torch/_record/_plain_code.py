@@ -14,11 +14,12 @@ from typing import Any
 import torch
 
 from shardinit.torch import _compat
-from shardinit.torch._record import _function_mode, _holders, _recorded
+from shardinit.torch._record import _function_mode, _holders, _places, _recorded, _too_early
 from shardinit.torch._record._function_mode import GET_DATA, SET_DATA, FunctionMode
 from shardinit.torch._record._operator_mode import Args, Kwargs, OperatorMode
+from shardinit.torch._record._places import META, Place
 from shardinit.torch._record._recorded import Identity, Recorded
-from shardinit.torch._record._storages import META, Storages, note_emptied, refuse_to_look
+from shardinit.torch._record._storages import Storages, note_emptied, refuse_to_look
 from shardinit.torch._tape import _operators, _steps
 from shardinit.torch._tape._operators import Operator, tensors_in
 from shardinit.torch._tape._steps import Carry, Copy, Draw, Fault, Random, Unknown, View
@@ -55,7 +56,8 @@ class PlainOperators(OperatorMode):
             return _before_taking_data(*args)
         tensors = tensors_in([*args, *kwargs.values()])
         device = kwargs.get("device")
-        if device is not None and device != META:
+        is_move = func.overloadpacket is _compat.TO_COPY and args[0].is_meta
+        if device is not None and device != META and not is_move:
             result = func(*args, **kwargs)
             if described.name == "empty_like" and isinstance(args[0], Recorded):
                 note_emptied(result, args[0])
@@ -63,8 +65,8 @@ class PlainOperators(OperatorMode):
         reals = [each for each in tensors if not each.is_meta]
         if device is None and len(reals) == len(tensors):
             return func(*args, **kwargs)
-        if reals and _compat.is_in_a_forward_pass():
-            func(*args, **kwargs)  # Real inputs to a model on meta get PyTorch's usual error.
+        if not described.is_view and not self._is_sharding:
+            _too_early.check(func, described, tensors, args, kwargs)
 
         if described.is_view and not isinstance(tensors[0], Recorded):
             memory = self.storages.find(tensors[0])
@@ -107,6 +109,8 @@ class PlainOperators(OperatorMode):
         args: Args,
         kwargs: Kwargs,
     ) -> Any:
+        if (twin := self._moved(func, args, kwargs)) is not None:
+            return twin
         written = described.written(described.arguments(args, kwargs))
         for tensor in reversed(tensors):
             memory = self.storages.find(tensor)
@@ -176,7 +180,7 @@ class PlainOperators(OperatorMode):
         is_in_place = described.name.endswith("_")
         for tensor in tensors_in(result) + (operands if is_in_place else []):
             if tensor.is_meta and (is_in_place or self.storages.find(tensor) is None):
-                view, sent = self.storages.add(tensor, META), self.storages.view(operands[0])
+                view, sent = self.storages.add(tensor), self.storages.view(operands[0])
                 view.memory.gathers = sent.memory.gathers or sent
                 _steps.append(Unknown(view, Fault.COLLECTIVE))
         return result
@@ -196,6 +200,8 @@ class _Follower:
         with _compat.without_subclass_functions():
             if func == T.is_meta.__get__:
                 return _is_meta(sys._getframe(2), args[0])
+            if func == T.device.__get__:
+                _note_skipped_move(sys._getframe(2), args[0])
             if func is _compat.CAN_TAKE_DATA:
                 return all(isinstance(each, Recorded) for each in args)
             if func == T.grad.__set__ and isinstance(args[1], Recorded):
@@ -213,7 +219,7 @@ class _Follower:
                 None if is_operator else _compat.sharder_of(sys._getframe(2))
             )
             with _compat.NotFollowing(), operators:
-                if func in _function_mode.NEEDED_IN_PLAIN_CODE:
+                if func in _function_mode.needed_in_plain_code:
                     result = FunctionMode(operators).run(func, args, kwargs)
                 else:
                     result = func(*args, **kwargs)
@@ -229,13 +235,22 @@ class _Follower:
 
 
 def _is_meta(caller: Any, tensor: torch.Tensor) -> bool:
-    """PyTorch asks in two places only so as to skip a step, which the tape must have."""
+    """PyTorch asks in some places only so as to skip a step, which the tape must have."""
+    _note_skipped_move(caller, tensor)
     if _compat.is_an_init_function(caller):
         return False
     if (received := _compat.skipped_scatter(caller)) is not None:
         with torch.no_grad(), _compat.NotFollowing(), PlainOperators(_compat.DTENSOR):
             tensor.copy_(received)
     return True
+
+
+def _note_skipped_move(caller: Any, tensor: torch.Tensor) -> None:
+    if (device := _compat.skipped_move(caller)) is None:
+        return
+    before = _places.place_of(tensor).device
+    if before is None or before.type != device.type or device.index is not None:
+        _places.set_place(tensor, Place(_places.with_index(device)))
 
 
 def _before_taking_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:

@@ -165,7 +165,10 @@ def has_own_memory(kind: type[Any]) -> bool:
     """Whether it is a class of tensors that wrap no others."""
     return issubclass(kind, Recorded) or (
         issubclass(kind, torch.Tensor)
-        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and (
+            kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+            or _compat.is_device_class(kind)
+        )
     )
 
 
@@ -232,6 +235,17 @@ def restore_class(tensor: Any) -> None:
         attributes.pop(_compat.PARAMETER_FLAG, None)
     for name in (_IDENTITY, _BASE, _IS_KEPT):
         attributes.pop(name, None)
+
+
+def take_device_class(tensor: Any, real: torch.Tensor) -> None:
+    """For a tensor that now has the memory of `real`, on a device with a class of its own."""
+    kind = type(real)
+    if kind is torch.Tensor or not _compat.is_device_class(kind):
+        return
+    if isinstance(tensor, torch.nn.Parameter):
+        vars(tensor)[_compat.PARAMETER_FLAG] = True
+    vars(tensor).update(vars(real))
+    tensor.__class__ = kind
 
 
 def differentiable_base(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -13,9 +13,10 @@ import torch
 from shardinit import _rules
 from shardinit._warnings import LostWriteWarning, Note, RandomSourceWarning
 from shardinit.torch import _compat
-from shardinit.torch._record import _init_hooks
+from shardinit.torch._record import _device_functions, _init_hooks
 from shardinit.torch._record._function_mode import FunctionMode
 from shardinit.torch._record._operator_mode import OperatorMode
+from shardinit.torch._record._places import CPU
 from shardinit.torch._record._recorded import Recorded
 from shardinit.torch._record._storages import Storages
 from shardinit.torch._tape import _steps
@@ -91,7 +92,9 @@ class Session:
     def recording(self, device: torch.device) -> Iterator[None]:
         """Records this thread, with `device` as the default."""
         before = _host_generators()
-        default = contextlib.nullcontext() if torch.get_default_device() == device else device
+        is_default = (_compat.default_device() or CPU) == device
+        default = contextlib.nullcontext() if is_default else device
+        _device_functions.handle_all_devices()
         _compat.thread.session = self
         try:
             with (
@@ -101,6 +104,7 @@ class Session:
                 self.functions,
                 self.operators,
             ):
+                self.functions.default_at_start = _compat.default_device()
                 yield
         finally:
             _compat.thread.session = None

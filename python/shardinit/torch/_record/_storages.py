@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from shardinit.torch import _compat
-from shardinit.torch._record import _recorded
+from shardinit.torch._record import _places, _recorded, _twins
+from shardinit.torch._record._places import META, UNNAMED, Place
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, row_major
 from shardinit.torch._sharding._shards import layout_of
@@ -17,8 +18,6 @@ from shardinit.torch._tape import _needs, _real_values, _replay, _steps
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._replay import Keys
 from shardinit.torch._tape._steps import Carry, Fault, Memory, Moment, Step, Unknown, Values, View
-
-CPU, META = torch.device("cpu"), torch.device("meta")
 
 # Attributes of a storage, which outlast any session.
 _EMPTIED, _SNAPSHOT = "_shardinit_emptied", "_shardinit_snapshot"
@@ -145,6 +144,8 @@ class Storages:
         self._carried: set[View] = set()
         self.borrowed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         """Real memory that the code itself has made tensors on, such as a NumPy array's."""
+        self.places: dict[torch.UntypedStorage, Place] = {}
+        """Where `materialize` is going to put some storages, which hold for this session alone."""
         self.before_use: dict[Memory, Callable[[bool], None]] = {}
         """Called with whether the use is a write."""
         self.on_outside_write: Callable[[torch.Tensor, Recipe], None] = lambda tensor, recipe: None
@@ -162,14 +163,46 @@ class Storages:
         """The storages that the code has made, and that are still alive."""
         return [each for each in list(self._memories.items()) if each[1] not in self.given]
 
-    def add(self, tensor: torch.Tensor, device: torch.device) -> View:
+    def place_of(self, tensor: torch.Tensor) -> Place:
+        is_known = self.places and tensor.layout == torch.strided
+        decided = self.places.get(tensor.untyped_storage()) if is_known else None
+        return decided or _places.place_of(tensor)
+
+    def add(self, tensor: torch.Tensor, place: Place = UNNAMED) -> View:
         """A tensor's view. If it is the first on its storage, nothing has written that."""
         storage = tensor.untyped_storage()
         if (memory := self._memory_of(storage)) is not None:
             return _view_in(memory, tensor)
         layout = layout_of(tensor)
-        memory = self._memories[storage] = Memory(tensor.dtype, layout, device)
+        memory = self._memories[storage] = Memory(tensor.dtype, layout)
+        if place != UNNAMED:
+            _places.set_place(tensor, place)
         return View(memory, tensor.dtype, layout)
+
+    def twin_of(self, tensor: torch.Tensor, place: Place) -> torch.Tensor | None:
+        """The tensor on another device, if that needs no step. See `_twins`."""
+        if not tensor.is_meta or self.real_behind(tensor) is not None:
+            return None
+        memory = self.view(tensor).memory
+        # `init_fn`'s session, which names memories, and an export both hold on to this very one.
+        if memory.name or memory in self._mirrors or not _twins.keeps_layout(tensor):
+            return None
+        storage = torch.UntypedStorage(tensor.untyped_storage().nbytes(), device=META)
+        self._memories[storage] = memory
+        _twins.join(memory, tensor.untyped_storage(), storage)
+        twin = on_storage(storage, tensor)
+        _places.set_place(twin, place)
+        return twin
+
+    def part_from_twins(self, tensor: torch.Tensor, keeps_memory: bool = True) -> None:
+        """Afterwards no tensor on another device shares this one's memory."""
+        if (memory := self.find(tensor)) is None or memory.twins is None:
+            return
+        for storage, copy in _twins.part(memory, tensor.untyped_storage(), keeps_memory):
+            if storage in published:
+                published[storage] = copy
+            if storage in self._memories:
+                self._memories[storage] = copy
 
     def publish(self, tensor: torch.Tensor) -> Memory:
         """Ties a meta tensor's storage to the tape for good."""
@@ -179,7 +212,7 @@ class Storages:
     def carry_over(self, tensor: torch.Tensor) -> None:
         """Marks where this session takes up a tensor of an earlier recording. The rules for keys
         treat all of the tensor as one from there on."""
-        view = self.add(tensor, CPU)
+        view = self.add(tensor)
         is_simple = _layouts.is_nested(view.layout) and not view.memory.is_reinterpreted
         if is_simple and view.memory in self.inherited and view not in self._carried:
             self._carried.add(view)
@@ -197,11 +230,11 @@ class Storages:
             memory.name = memory.ignored_writes = None
         self.before_use.clear()
 
-    def constant(self, values: torch.Tensor) -> torch.Tensor:
+    def constant(self, values: torch.Tensor, place: Place | None = None) -> torch.Tensor:
         """A meta tensor with these values, which nobody may change afterwards."""
         tensor = torch.empty_like(values, device=META)
         kept = values if values.is_cpu and not values.requires_grad else values.detach().cpu()
-        self._add_values(self.add(tensor, values.device), kept)
+        self._add_values(self.add(tensor, place or _places.place_of(values)), kept)
         return tensor
 
     def _add_values(self, view: View, values: torch.Tensor) -> None:
@@ -227,17 +260,18 @@ class Storages:
         memory = self._memory_of(tensor.untyped_storage())
         if memory is None:
             if (real := self.real_behind(tensor)) is not None:
-                view = self.add(self.constant(_snapshot(real)), real.device)
-                view.memory.device = real.device
+                view = self.add(self.constant(_snapshot(real)))
                 if is_write:
                     self._outside[view.memory] = real
                 return view
-            whole = self.add(all_of(tensor.untyped_storage(), tensor.dtype), CPU)
+            whole = self.add(all_of(tensor.untyped_storage(), tensor.dtype))
             _steps.append(Unknown(whole, Fault.NOT_RECORDED))
             memory = whole.memory
             memory.expected_version = _compat.version(tensor)
             self.given.add(memory)
         if is_write:
+            if memory.twins is not None:
+                self.part_from_twins(tensor)
             memory.expected_version += 1
             if memory in self.inherited or memory in self.given:
                 self.written.add(memory)
@@ -282,6 +316,7 @@ class Storages:
         """A real tensor that acts as this one's memory, for reading and for writing."""
         if (real := self.real_behind(tensor)) is not None:
             return real
+        self.part_from_twins(tensor, keeps_memory=False)  # Most exports only read.
         memory = self.view(tensor).memory
         if memory in self.before_use:
             self.before_use[memory](True)
@@ -319,7 +354,7 @@ class Storages:
             self._take_back(memory)
         self._mirrors.clear()
         for meta, (real, dtype) in self._proxied.items():
-            view = self.add(all_of(meta, dtype), CPU)
+            view = self.add(all_of(meta, dtype))
             view.memory.expected_version = (
                 sys.maxsize
             )  # Its writes went to the real storage, uncounted.

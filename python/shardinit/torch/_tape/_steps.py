@@ -7,6 +7,7 @@ never searched.
 import bisect
 import enum
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,33 +37,32 @@ class Memory:
         "continues",
         "cut_from",
         "cuts",
-        "device",
         "dtype",
         "expected_version",
         "gathers",
         "ignored_writes",
         "is_its_own",
         "is_reinterpreted",
-        "is_shared",
         "last_read",
         "layout",
         "made_from",
         "name",
         "named_after",
+        "twins",
         "unsharded",
         "writes",
     )  # fmt: skip
 
-    def __init__(self, dtype: torch.dtype, layout: Layout, device: torch.device) -> None:
+    def __init__(self, dtype: torch.dtype, layout: Layout) -> None:
         self.dtype, self.layout = dtype, layout  # of the tensor that it was made for
-        self.device = device  # where it would be, had the code run for real
         self.writes: list[Write] = []
         self.name: str | None = None  # for messages
         self.continues: Memory | None = None  # where its tensor was before a cast, say
         self.ignored_writes: list[Write] | None = None
         """While this is a list, something else decides the values, and writes go here."""
         self.is_reinterpreted = False  # Some view reads its bytes as other numbers.
-        self.is_shared = False  # between processes
+        self.twins: weakref.WeakSet[torch.UntypedStorage] | None = None
+        """The storages on several devices that share it, until one of them is written."""
         self.named_after: Any = None  # the `Identity` whose name keys plain code's draws into it
         self.is_its_own = False  # It is that very tensor's memory, or a shard of it.
         self.last_read = -1

@@ -68,7 +68,7 @@ def recipe_of(local: Moment, shard: Shard | None, since: int | None = None) -> R
     # No step decides an empty shard, yet its rank must fail with the others.
     steps = alone.steps if walks else [write.step for write in local.view.memory.writes]
     if any(isinstance(step, Random | Seeded) and step.time > cut_at for step in steps):
-        refused = whole._replace(memory=Memory(whole.dtype, whole.layout, whole.memory.device))
+        refused = whole._replace(memory=Memory(whole.dtype, whole.layout))
         _steps.append(Unknown(refused, Fault.SHARD_EDITED))
         return Recipe(refused, _steps.now())
     return alone
@@ -173,7 +173,7 @@ class _Unsharded:
         self._local, self._walks, self._shape = local, walks, shape
         self._count = sum(positions.count for positions, _ in walks)
         layout = row_major(shape)
-        self.whole = View(Memory(local.dtype, layout, local.memory.device), local.dtype, layout)
+        self.whole = View(Memory(local.dtype, layout), local.dtype, layout)
         self._next_write, self._start = 0, -1
         self._pieces: tuple[View, int] | None = None  # a whole, and how much was copied from it
         # Other elements of a whole are no shard of it, though the same steps wrote them.

@@ -1,0 +1,82 @@
+"""Fills a tensor on any device with the CPU kernels' values, a bounded piece at a time."""
+
+import collections
+import functools
+import threading
+from collections.abc import Callable
+
+import torch
+
+from shardinit.torch._sharding import _layouts
+from shardinit.torch._sharding._layouts import Layout
+from shardinit.torch._sharding._shards import at, layout_of
+
+Launch = Callable[[torch.Tensor, Layout], None]
+"""Has the kernels write the values of some global indices into a tensor of that shape."""
+
+_PIECE_BYTES = 8 * 2**20
+_PIECES_IN_FLIGHT = 4
+
+
+def fill(out: torch.Tensor, index: Layout, launch: Launch) -> None:
+    positions = layout_of(out)
+    if not _layouts.is_nested(positions):
+        raise ValueError(
+            f"the output overlaps itself or interleaves its dimensions: shape {positions.shape} "
+            f"with strides {positions.strides}; fill a tensor with memory for every element"
+        )
+    out = out.detach()
+    if index.shape != positions.shape:
+        raise AssertionError(f"{index} does not index a tensor of shape {positions.shape}")
+    send = _pinned_buffers().send if _has_streams(out.device) else _send_and_wait
+    for part, indices in _layouts.chunks((positions, index), _PIECE_BYTES // out.itemsize):
+        send(out if part == positions else at(out, part), indices, launch)
+
+
+def _has_streams(device: torch.device) -> bool:
+    module = getattr(torch, device.type, None)
+    return hasattr(module, "current_stream") and hasattr(module, "Event")
+
+
+def _send_and_wait(out: torch.Tensor, index: Layout, launch: Launch) -> None:
+    piece = torch.empty(out.shape, dtype=out.dtype, device="cpu")
+    launch(piece, index)
+    out.copy_(piece)
+
+
+class _PinnedBuffers:
+    """The CPU fills one while the device copies from the others.
+
+    They are our own, because PyTorch's allocator would keep a set for each size of piece.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._in_flight: collections.deque[tuple[torch.Tensor, torch.Event]] = collections.deque()
+
+    def send(self, out: torch.Tensor, index: Layout, launch: Launch) -> None:
+        module = torch.get_device_module(out.device)
+        if getattr(module, "is_current_stream_capturing", bool)():
+            raise RuntimeError(
+                f"a graph cannot capture a fill on {out.device}, whose values come from the CPU: "
+                "fill the tensor outside the graph"
+            )
+        with self._lock:
+            buffer = self._free_buffer()
+            piece = buffer[: out.nbytes].view(out.dtype).view(out.shape)
+            launch(piece, index)
+            out.copy_(piece, non_blocking=True)
+            copied = module.Event()
+            copied.record(module.current_stream(out.device))
+            self._in_flight.append((buffer, copied))
+
+    def _free_buffer(self) -> torch.Tensor:
+        if len(self._in_flight) < _PIECES_IN_FLIGHT:
+            with torch.inference_mode(False):
+                return torch.empty(_PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        buffer, copied = self._in_flight.popleft()
+        copied.synchronize()
+        return buffer
+
+
+_pinned_buffers = functools.cache(_PinnedBuffers)

@@ -1,0 +1,80 @@
+"""Which device each of a model's meta tensors is allocated on."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn import Module
+
+from shardinit.torch import _compat
+from shardinit.torch._model import _recordings
+from shardinit.torch._model._entry import TensorEntry
+from shardinit.torch._model._slots import Kind
+from shardinit.torch._record import _places
+from shardinit.torch._record._places import CPU, META, Place
+
+
+def default_device(
+    entries: Sequence[TensorEntry], asked: torch.device | str | int | None
+) -> torch.device:
+    """For the tensors whose device no code has named."""
+    if asked is None:
+        meshes = (each.tensor.device_mesh for each in entries if _compat.is_dtensor(each.tensor))  # type: ignore[attr-defined]
+        asked = next((mesh.device_type for mesh in meshes), _compat.default_device() or CPU)
+        asked = CPU if torch.device(asked) == META else asked
+    if (device := torch.device(asked)).type == "meta":
+        raise ValueError("device must be one with memory, such as cpu or cuda, not meta")
+    return _places.with_index(device)
+
+
+def place_all(
+    named: Sequence[tuple[str, Module]],
+    entries: Sequence[TensorEntry],
+    default: torch.device,
+    overrides: bool,
+) -> None:
+    """Sets each entry's place. With `overrides`, the default holds for all but offloaded shards,
+    which FSDP2 would refuse anywhere else."""
+    offloaded = {
+        id(shard): is_pinned
+        for _, module in named
+        for shard, is_pinned in _compat.offloaded_shards(module)
+    }
+    homeless = []
+    for entry in entries:
+        place = _places.place_of(entry.local)
+        if entry.is_real:
+            place = Place(entry.local.device)
+        elif id(entry.tensor) in offloaded:
+            place = Place(CPU, is_pinned=offloaded[id(entry.tensor)])
+        elif overrides or place.device is None:
+            if place.device is None and not _compat.is_dtensor(entry.tensor):
+                homeless.append(entry)
+            place = place._replace(device=default) if default == CPU else Place(default)
+        entry.place = place
+    if default == CPU and not overrides and any(each.device != CPU for each in entries):
+        _put_beside_neighbours(entries, homeless)
+
+
+def _put_beside_neighbours(entries: Sequence[TensorEntry], homeless: list[TensorEntry]) -> None:
+    """An adapter that was built on meta joins its base. A recorded one would eagerly be on the CPU,
+    and joins only weights that have been loaded in the place of recorded ones."""
+    placed = {each for each in entries if each.kind is Kind.PARAMETER}.difference(homeless)
+    in_order = [each for each in entries if each in placed]
+    of_any = _devices_by_module(in_order)
+    of_loaded = _devices_by_module(list(filter(_recordings.was_loaded, in_order)))
+    for entry in homeless:
+        devices = of_loaded if entry.is_on_tape else of_any
+        nearest = next((devices[path] for path in _enclosing(entry) if path in devices), CPU)
+        if nearest != CPU:
+            entry.place = Place(nearest)
+
+
+def _devices_by_module(entries: Sequence[TensorEntry]) -> dict[str, torch.device]:
+    """By a module's path, the device of the first of these tensors within it."""
+    return {path: each.device for each in reversed(entries) for path in _enclosing(each)}
+
+
+def _enclosing(entry: TensorEntry) -> list[str]:
+    """The paths of the modules around a tensor, the nearest first."""
+    parts = entry.slots[0].path.split(".")
+    return [".".join(parts[:length]) for length in reversed(range(len(parts)))]

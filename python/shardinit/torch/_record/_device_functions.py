@@ -1,0 +1,179 @@
+"""The function mode's handlers for the calls that name, report or change a tensor's device."""
+
+import functools
+from typing import Any
+
+import torch
+
+from shardinit.torch import _compat
+from shardinit.torch._record import _places, _recorded
+from shardinit.torch._record._function_mode import FunctionMode, T, handles
+from shardinit.torch._record._places import CPU, DEFAULT_CPU, Place
+from shardinit.torch._record._recorded import Recorded
+from shardinit.torch._tape import _operators
+
+_DEVICE_TYPES = ("cpu", "cuda", "meta", "mps", "mtia", "xla", "xpu")
+_PLACING_ARGUMENTS = ("device", "pin_memory", "requires_grad")
+
+
+def handle_all_devices() -> None:
+    """A package that adds a device gives tensors its methods, perhaps after our import."""
+    for name in (*_DEVICE_TYPES, _compat.plugged_in_backend()):
+        if hasattr(T, f"is_{name}"):
+            handles(getattr(T, f"is_{name}").__get__)(functools.partial(_is_on, name))
+        if hasattr(T, name):
+            handles(getattr(T, name), in_plain_code=True)(_convert)
+
+
+def _is_on(device_type: str, self: FunctionMode, func: Any, args: Any, kwargs: Any) -> bool:
+    if device_type == "cuda" and _compat.is_flattening_an_rnn():
+        return False  # `materialize` has the layer do that once its weights are real.
+    return self.device_of(args[0]).type == device_type
+
+
+@handles(T.device.__get__)
+def _device(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> torch.device:
+    return self.device_of(args[0])
+
+
+@handles(T.get_device, torch.get_device)
+def _device_index(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> int:
+    index = self.device_of(args[0]).index
+    return -1 if index is None else index
+
+
+@handles(torch.device, _compat.PARSE_TO)
+def _pass_the_default_on(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    """They would answer with another object, and that would name the CPU."""
+    result, given = func(*args, **kwargs), [*args, *kwargs.values()]
+    devices = [self.device_of(each) for each in _operators.tensors_in(given)]
+    if func is _compat.PARSE_TO and devices:
+        return devices[0], *result[1:]
+    if any(each is DEFAULT_CPU for each in given):
+        return (DEFAULT_CPU, *result[1:]) if func is _compat.PARSE_TO else DEFAULT_CPU
+    return result
+
+
+@handles(T.is_pinned)
+def _is_pinned(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    return self.place_of(args[0]).is_pinned if _is_on_meta(args[0]) else func(*args, **kwargs)
+
+
+@handles(T.pin_memory, in_plain_code=True)
+def _pin(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    tensor, place = args[0], self.place_of(args[0])
+    if place.reported != CPU:
+        raise RuntimeError(f"cannot pin a tensor on {place.device}: only CPU tensors can be pinned")
+    if _is_pinned(self, T.is_pinned, (tensor,), {}):
+        return tensor
+    pinned = tensor.to(CPU, copy=True)
+    with _compat.without_function_hooks():
+        _places.set_place(_compat.unwrap_dtensor(pinned), Place(CPU, is_pinned=True))
+    return pinned
+
+
+@handles(T.share_memory_, in_plain_code=True)
+def _share_memory(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    if not args[0].is_meta or self.storages.find(args[0]) is None:
+        return func(*args)
+    _places.set_place(args[0], _places.place_of(args[0])._replace(is_shared=True))
+    return args[0]
+
+
+@handles(T.type)
+def _type(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    if any(each is not None for each in (*args[1:], *kwargs.values())):
+        return _convert(self, func, args, kwargs)
+    device = self.device_of(args[0])
+    return func(*args).replace(".meta", "" if device == CPU else f".{device.type}")
+
+
+@handles(T.to, T.type_as, in_plain_code=True)
+def _convert(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    """Leaving meta is always a copy, but a tensor that is on that device already is not copied."""
+    tensor, options = args[0], [*args[1:], *kwargs.values()]
+    like = next(iter(_operators.tensors_in(options)), None)
+    asked = CPU if func is T.cpu else kwargs.get("device", args[1] if args[1:] else None)
+    if like is not None and self.device_of(like) != self.device_of(tensor):
+        # PyTorch would read "meta" off it.
+        func, asked = T.to, self.device_of(like)
+        args = tensor, asked, like.dtype, *args[2:]
+        kwargs = {name: each for name, each in kwargs.items() if each is not like}
+    result = func(*args, **kwargs)
+
+    names_the_cpu = func is not T.type and self.names_the_cpu(asked)
+    is_same = (
+        result.dtype == tensor.dtype
+        and self.device_of(result) == self.device_of(tensor)
+        and (kwargs.get("memory_format") is None or result.stride() == tensor.stride())
+    )
+    if kwargs.get("copy") or (func is T.to and args[-1] is True and isinstance(args[-2], bool)):
+        result = result.clone() if _has_twins(self, result) else result
+    elif is_same and (_is_on_meta(result) == _is_on_meta(tensor) or _compat.thread.session):
+        if names_the_cpu and _is_put_there(tensor):
+            self.place_new(tensor, Place(CPU), ())
+        return tensor
+    elif isinstance(tensor, Recorded) and _has_twins(self, result) and not result.requires_grad:
+        result = self.as_recorded(result)
+        if (identity := _recorded.identity_of(tensor)) is not None:
+            _recorded.set_identity(result, identity)
+    if names_the_cpu:
+        self.place_new(result, Place(CPU), args)
+    return result
+
+
+def _is_on_meta(tensor: torch.Tensor) -> bool:
+    with _compat.without_function_hooks():
+        return tensor.is_meta
+
+
+def _has_twins(self: FunctionMode, tensor: torch.Tensor) -> bool:
+    with _compat.without_function_hooks():
+        memory = self.storages.find(_compat.unwrap_dtensor(tensor))
+    return memory is not None and memory.twins is not None
+
+
+def _is_put_there(tensor: torch.Tensor) -> bool:
+    """Whether a `.cpu()` that has nothing to do says where the tensor belongs. One on a weight, or
+    on an alias of anything, is only a step to looking at the values."""
+    if _compat.is_converting_a_module():
+        return True
+    with _compat.without_function_hooks():
+        is_temporary = type(tensor) is T and tensor.layout == torch.strided
+        return is_temporary and _compat.holder_count(tensor.untyped_storage()) == 1
+
+
+@handles(torch.tensor, torch.as_tensor, torch.asarray)
+def _from_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    """PyTorch reads the tensors in a list where no mode sees it."""
+    if not args or not isinstance(args[0], torch.Tensor):
+        args = _operators.replace(args, torch.Tensor, self.values)
+        return _by_way_of_the_cpu(self, func, args, kwargs, _compat.default_device())
+    return func(*args, **kwargs) if func is torch.tensor else _convert(self, func, args, kwargs)
+
+
+@handles(T.new_tensor, T.new, in_plain_code=True)
+def _from_data_like(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    """A meta tensor would make another, and drop the data."""
+    if args[1:] and isinstance(args[1], torch.Tensor | torch.Size):
+        return func(*args, **kwargs)
+    with _compat.without_modes():
+        like = torch.empty(0, dtype=args[0].dtype)
+    rest = _operators.replace(args[1:], torch.Tensor, self.values)
+    return _by_way_of_the_cpu(self, func, (like, *rest), kwargs, self.place_of(args[0]).device)
+
+
+def _by_way_of_the_cpu(
+    self: FunctionMode, func: Any, args: Any, kwargs: Any, default: torch.device | None
+) -> Any:
+    """PyTorch would copy the data to a real device, where no mode sees it."""
+    device = default if kwargs.get("device") is None else kwargs["device"]
+    is_pinned = kwargs.get("pin_memory")
+    if not is_pinned and (device is None or torch.device(device).type in ("cpu", "meta")):
+        made = func(*args, **kwargs)
+        self.note_if_on_the_cpu(made, device, ())
+        return made
+    rest = {name: each for name, each in kwargs.items() if name not in _PLACING_ARGUMENTS}
+    made = func(*args, **rest, device=CPU)
+    made = _pin(self, T.pin_memory, (made,), {}) if is_pinned else made.to(device)
+    return made.requires_grad_(bool(kwargs.get("requires_grad")))
