@@ -28,6 +28,7 @@ include(cmake/flags.cmake)
 
 # The tests and the Python extension use the library's insides, so they link this one.
 add_library(shardinit STATIC
+  core/finish.cc
   core/float_mode.cc
   core/key.cc
   core/layout.cc
@@ -36,6 +37,7 @@ add_library(shardinit STATIC
   core/resolve.cc
   core/rounding.cc
   core/shard.cc
+  core/value_range.cc
   core/philox/normal_mass.cc
   core/philox/planning.cc
   core/threefry/planning.cc
@@ -72,7 +74,8 @@ endif()
 set_source_files_properties(cpu/scalar_kernels.cc PROPERTIES COMPILE_OPTIONS -fno-plt)
 
 if(SHARDINIT_HAS_CUDA)
-  target_sources(shardinit PRIVATE cuda/driver.cc cuda/fill.cc cuda/launch.cu cuda/status.cc)
+  target_sources(shardinit PRIVATE cuda/driver.cc cuda/fill.cc cuda/finish_kernels.cu cuda/launch.cu
+    cuda/status.cc)
   # The static runtime loads the driver on first use, so the library runs where there is none.
   list(APPEND linked_libraries CUDA::cudart_static)
 else()

@@ -7,13 +7,6 @@
 
 namespace shardinit::detail {
 
-/// What follows a draw: a product and a sum, each rounded to the draw's dtype, and then a cast.
-struct Finish {
-  bool is_set = false;
-  DType dtype = DType::kFloat32;
-  Line line{1, -0.0F};
-};
-
 /// A plan as a back end takes it. Under JAX the keys and the shard's position are results of the
 /// running program, so they are read where they lie: on a GPU, by the kernel, and the host never
 /// waits.
@@ -23,12 +16,6 @@ struct BoundPlan {
   const std::uint32_t* origin = nullptr;  ///< If set, adds to the first index: low word, high word.
   std::int64_t copies = 1;                ///< The layout repeats in memory, once for each key.
   std::int64_t copy_stride = 0;           ///< If set, the bytes between copies; else they abut.
-  Finish finish{};
-
-  /// The dtype in memory.
-  [[nodiscard]] SHARDINIT_PORTABLE DType dtype() const {
-    return finish.is_set ? finish.dtype : plan.spec.dtype;
-  }
 
   /// All devices run one program, so one that holds no part of a draw gets an origin past 2^63.
   [[nodiscard]] SHARDINIT_PORTABLE bool is_elsewhere() const {
@@ -45,7 +32,7 @@ struct BoundPlan {
   }
 
   [[nodiscard]] SHARDINIT_PORTABLE std::int64_t bytes_in_copy() const {
-    return plan.layout.count * size_of(dtype());
+    return plan.layout.count * size_of(plan.spec.dtype);
   }
 
   [[nodiscard]] SHARDINIT_PORTABLE std::int64_t offset_of(std::int64_t copy) const {

@@ -28,22 +28,21 @@ struct DTypeInfo {
   std::string_view name{};  ///< NumPy's.
   FloatFormat format{};     ///< Empty for the dtype of raw words.
   bool has_threefry = false;
-  bool is_castable = false;  ///< Whether a finish may cast to it: we round to it as XLA does.
 };
 
 /// Empty for a number that is no dtype.
 constexpr DTypeInfo info_of(DType dtype) {
   switch (dtype) {
     case DType::kFloat32:
-      return {"float32", kFloat32Format, /*has_threefry=*/true, /*is_castable=*/true};
+      return {"float32", kFloat32Format, /*has_threefry=*/true};
     case DType::kBfloat16:
-      return {"bfloat16", {7, FLT_MIN, 0x1.fep127F}, /*has_threefry=*/true, /*is_castable=*/true};
+      return {"bfloat16", {7, FLT_MIN, 0x1.fep127F}, /*has_threefry=*/true};
     case DType::kFloat16:
-      return {"float16", {10, 0x1p-14F, 65504}, /*has_threefry=*/true, /*is_castable=*/true};
+      return {"float16", {10, 0x1p-14F, 65504}, /*has_threefry=*/true};
     case DType::kFloat64:
-      return {"float64", kFloat32Format, /*has_threefry=*/false, /*is_castable=*/true};
+      return {"float64", kFloat32Format, /*has_threefry=*/false};
     case DType::kUint32:
-      return {"uint32", {}, /*has_threefry=*/true, /*is_castable=*/false};
+      return {"uint32", {}, /*has_threefry=*/true};
     case DType::kFloat8E4m3fn:
       return {"float8_e4m3fn", {3, 0x1p-6F, 448, /*has_infinity=*/false, /*saturates=*/true}};
     case DType::kFloat8E5m2:
@@ -54,7 +53,6 @@ constexpr DTypeInfo info_of(DType dtype) {
 
 constexpr std::string_view dtype_name(DType dtype) { return info_of(dtype).name; }
 constexpr bool is_float(DType dtype) { return info_of(dtype).format.mantissa_bits > 0; }
-constexpr bool is_castable(DType dtype) { return info_of(dtype).is_castable; }
 
 /// Whether the dtype is coarser than the float32 that kernels compute in.
 constexpr bool is_narrow(DType dtype) { return size_of(dtype) < 4; }
@@ -66,7 +64,6 @@ constexpr bool can_draw(Algorithm algorithm, DType dtype) {
 
 inline constexpr auto kDTypes = list_enumerators<DType, dtype_name>();
 inline constexpr auto kFloatDTypes = filter_list<kDTypes, is_float>();
-inline constexpr auto kCastableDTypes = filter_list<kDTypes, is_castable>();
 
 /// "float32, bfloat16, ... or ...", for messages.
 [[nodiscard]] std::string float_dtype_names();

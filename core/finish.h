@@ -1,60 +1,52 @@
 #pragma once
 
-// The steps that a compiled JAX program may fold into a fill, each rounded as it would be alone.
+// Steps with constants that follow a draw, and their planning into the draw's own kernel. The
+// result has the bits of the separate steps: each computes in float32, exactly rounded, and then
+// rounds to the dtype that the values have at that point.
 
-#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
 
-#include "core/bound_plan.h"
-#include "core/conversions.h"
-#include "core/kernel_list.h"
-#include "core/names.h"
-#include "core/portable.h"
-#include "core/scalar.h"
+#include "core/kernel_spec.h"
+#include "core/resolve.h"
 
 namespace shardinit::detail {
 
-/// A finish computes in float32, so it cannot follow a draw of float64.
-constexpr bool can_be_finished(DType drawn) { return is_castable(drawn) && size_of(drawn) <= 4; }
+struct FinishStep {
+  enum class Kind { kTimes, kDividedBy, kPlus, kClamped, kCast };
 
-inline constexpr auto kFinishableDTypes = filter_list<kDTypes, can_be_finished>();
-
-/// A value of dtype `kDrawn` after the finish's arithmetic, but before its cast.
-template <DType kDrawn>
-SHARDINIT_PORTABLE float finished(float drawn, Line line) {
-  return round_to<kDrawn>(scalar::apply_unfused<kDrawn, false>(line, drawn));
-}
-
-/// One word's value for any plan with a finish. It is called and not inlined, because a kernel for
-/// each formula and pair of dtypes would triple the library's code.
-SHARDINIT_CALLED inline float finished_value(const BoundPlan& bound, std::uint32_t word) {
-  const KernelSpec& spec = bound.plan.spec;
-  return visit_among<kFinishableDTypes>(spec.dtype, [&](auto dtype) {
-    constexpr DType kDrawn = decltype(dtype)::value;
-    const float value = visit_among<kFormulas>(spec.formula, [&](auto formula) {
-      using Tag = KernelTag<decltype(formula)::value, kDrawn>;
-      return scalar::transform<Tag>(word, spec.coefficients);
-    });
-    return finished<kDrawn>(round_to<kDrawn>(value), bound.finish.line);
-  });
-}
-
-/// Names the kernel for every plan that has a finish into this dtype.
-template <Algorithm kAlgorithmOfKernel, DType kDTypeOfKernel>
-struct FinishTag {
-  static constexpr DType kDType = kDTypeOfKernel;
-  static constexpr Algorithm kAlgorithm = kAlgorithmOfKernel;
+  Kind kind = Kind::kTimes;
+  float constant = 0;             ///< A clamp's lower bound, or the other operand.
+  float high = 0;                 ///< A clamp's upper bound.
+  DType dtype = DType::kFloat32;  ///< A cast's result.
 };
 
-/// Calls `visitor` with the KernelTag or FinishTag of the GPU kernel that carries out a plan.
-template <class Visitor>
-auto visit_kernel(const BoundPlan& bound, Visitor visitor) {
-  if (!bound.finish.is_set) return visit_kernel(bound.plan.spec, visitor);
-  return visit_among<kAlgorithms>(algorithm_of(bound.plan.spec.formula), [&](auto algorithm) {
-    constexpr Algorithm kAlgorithm = decltype(algorithm)::value;
-    return visit_among<kCastableDTypes>(bound.finish.dtype, [&](auto dtype) {
-      return visitor(FinishTag<kAlgorithm, decltype(dtype)::value>{});
-    });
-  });
-}
+/// A finish as a front end asks for it.
+struct FinishSteps {
+  DType drawn = DType::kFloat32;
+  std::vector<FinishStep> steps;
+
+  /// The dtype after the last step.
+  [[nodiscard]] DType dtype() const;
+};
+
+/// Reads the text that python/shardinit/_finish.py writes: the drawn dtype, and then each step's
+/// name and operands, with a float32 as its bits in hexadecimal. For example,
+/// "float32 times 3f000000 clamped bf800000 3f800000 cast bfloat16".
+[[nodiscard]] FinishSteps parse_finish(std::string_view text);
+
+/// Whether the kernels have a place for each step.
+[[nodiscard]] bool fits(const FinishSteps& finish);
+
+/// The kernel for a draw and its finish. There is none if the steps do not fit, or if some value
+/// of this draw could overflow or come near the subnormals. Throws if the draw itself is invalid.
+[[nodiscard]] std::optional<KernelSpec> try_plan_kernel(const ResolvedDistribution& resolved,
+                                                        const FinishSteps& finish,
+                                                        Algorithm algorithm);
+
+/// The same, but it throws where there is no kernel, or where the result is not of dtype `stored`.
+[[nodiscard]] KernelSpec plan_kernel(const ResolvedDistribution& resolved,
+                                     const FinishSteps& finish, DType stored, Algorithm algorithm);
 
 }  // namespace shardinit::detail

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+#include <optional>
 #include <string_view>
 
 #include "core/enumerators.h"
@@ -86,11 +88,37 @@ struct Coefficients {
   bool flush = false;        ///< The JAX formulas: whether a subnormal can arise, for XLA to flush.
 };
 
+/// What follows a draw in its kernel, as core/finish.cc arranges it: up to three steps, a clamp,
+/// and the rounding to the stored dtype. Each line is a product or a sum, never both, and the
+/// defaults change no value.
+struct Finish {
+  DType working = DType::kFloat32;  ///< The draw and each step are rounded to it.
+  Line first{1, -0.0F};
+  Line middle{1, -0.0F};  ///< Only where the working dtype is float32.
+  Line last{1, -0.0F};
+
+  /// Where the middle step is a division, these correct its product. Elsewhere `reciprocal` is
+  /// zero, and `divisor` has the sign of the middle slope, so that the correction keeps a zero's
+  /// sign.
+  float divisor = 1;
+  float reciprocal = 0;
+
+  float min = -HUGE_VALF;  ///< Values of the working dtype, and never zero.
+  float max = HUGE_VALF;
+  bool has_first = false;
+  bool has_middle = false;
+  bool has_last = false;
+  bool clamps = false;
+
+  [[nodiscard]] bool computes() const { return has_first || has_middle || clamps; }
+};
+
 /// All that decides an element's bits, but for its key and index.
 struct KernelSpec {
   Formula formula = Formula::kPhiloxBits;
-  DType dtype = DType::kUint32;
+  DType dtype = DType::kUint32;  ///< In memory.
   Coefficients coefficients;
+  std::optional<Finish> finish{};
 };
 
 /// Every element equal to `value`, rounded to float32 and then to the dtype.

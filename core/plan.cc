@@ -69,6 +69,13 @@ Plan plan_fill(const View& out, Key key, const Distribution& distribution, const
   return {key, plan_kernel(resolved, out.dtype, algorithm), plan_layout(out, shard)};
 }
 
+Plan plan_fill(const View& out, Key key, const Distribution& distribution, const Shard& shard,
+               Algorithm algorithm, const FinishSteps& finish) {
+  const ResolvedDistribution resolved =
+      resolve(distribution, shard.global_shape(), finish.drawn, algorithm);
+  return {key, plan_kernel(resolved, finish, out.dtype, algorithm), plan_layout(out, shard)};
+}
+
 std::vector<Plan> plan_model(std::span<const View> buffers, Key key,
                              std::span<const Parameter> parameters, const Mesh& mesh,
                              std::int64_t rank, Algorithm algorithm) {

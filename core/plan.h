@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "core/finish.h"
 #include "core/kernel_spec.h"
 #include "core/layout.h"
 #include "core/resolve.h"
@@ -26,6 +27,10 @@ struct Plan {
 
 [[nodiscard]] Plan plan_fill(const View& out, Key key, const Distribution& distribution,
                              const Shard& shard, Algorithm algorithm);
+
+/// The same for a draw of `finish.drawn` and the steps after it, which end in the dtype of `out`.
+[[nodiscard]] Plan plan_fill(const View& out, Key key, const Distribution& distribution,
+                             const Shard& shard, Algorithm algorithm, const FinishSteps& finish);
 
 /// One plan for each parameter. An error names the parameter that caused it.
 [[nodiscard]] std::vector<Plan> plan_model(std::span<const View> buffers, Key key,

@@ -11,12 +11,6 @@
 #define SHARDINIT_PORTABLE inline __attribute__((always_inline))
 #endif
 
-#ifdef __CUDACC__
-#define SHARDINIT_CALLED __host__ __device__ __noinline__
-#else
-#define SHARDINIT_CALLED
-#endif
-
 #if defined(__CUDA_ARCH__)
 #define SHARDINIT_UNROLL _Pragma("unroll")
 #define SHARDINIT_NO_UNROLL _Pragma("unroll 1")

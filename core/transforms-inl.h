@@ -45,6 +45,7 @@ SHARDINIT_PORTABLE Reduced reduce(Floats x) {
   return {subtract(as_float(as_bits(x) - exponent_bits), 1.0F), to_float(exponent_bits)};
 }
 
+#include "core/finish-inl.h"
 #include "core/philox/transforms-inl.h"
 #include "core/threefry/transforms-inl.h"
 

@@ -26,7 +26,7 @@ void advise_huge_pages(const detail::BoundPlan& bound) {
   if (!enabled || bytes < 2 * kHugePage) return;
 
   std::int64_t begin = 0;
-  std::int64_t end = size_of(bound.dtype()) + bound.offset_of(bound.copies - 1);
+  std::int64_t end = size_of(bound.plan.spec.dtype) + bound.offset_of(bound.copies - 1);
   for (const detail::Axis& axis : std::span(layout.axes, static_cast<std::size_t>(layout.rank))) {
     (axis.byte_stride < 0 ? begin : end) += axis.byte_stride * (axis.extent - 1);
   }

@@ -21,25 +21,24 @@ struct Destination {
   bool streaming = false;  ///< Whether to bypass the caches, which needs `data` on a cache line.
 };
 
-/// The inner loops for one formula, dtype and instruction set.
+/// The inner loops for one kernel spec and instruction set. They apply any finish themselves.
 struct Kernels {
   std::int64_t step = 0;  ///< The words made at a time: a power of two, and at most kMaxStep.
   std::int64_t pack = 0;  ///< The words transformed at a time: whole quads, and a step's divisor.
 
   /// Writes the values from global index 4 * first_quad on. They must not cross a multiple of 2^32.
-  void (*consecutive)(const detail::Coefficients&, Key, std::uint64_t first_quad,
+  void (*consecutive)(const detail::KernelSpec&, Key, std::uint64_t first_quad,
                       Destination) = nullptr;
 
   /// Writes the values of any quads, one after another.
-  void (*listed)(const detail::Coefficients&, Key, const std::uint64_t* quads,
-                 Destination) = nullptr;
+  void (*listed)(const detail::KernelSpec&, Key, const std::uint64_t* quads, Destination) = nullptr;
 
   /// Writes their words, in whole steps, from the start of a cache line.
   void (*listed_words)(Key, const std::uint64_t* quads, std::uint32_t* words,
                        std::int64_t count) = nullptr;
 
   /// Writes the values of given words.
-  void (*transform)(const detail::Coefficients&, const std::uint32_t* words, Destination) = nullptr;
+  void (*transform)(const detail::KernelSpec&, const std::uint32_t* words, Destination) = nullptr;
 
   /// Lists the quads that some rows touch and returns the list's end. It may write a step further.
   std::uint64_t* (*list_quads)(const Rows&, std::uint64_t* list) = nullptr;

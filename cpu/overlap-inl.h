@@ -24,28 +24,30 @@ SHARDINIT_PORTABLE Floats as_pack(FloatVector vector) {
 }
 }  // namespace single
 
-/// Stores vector `i` of a step. Unless it is float32, it waits in `pack` until that is full.
-template <DType kDType>
-SHARDINIT_PORTABLE void store_in_turn(FloatVector values, int i, Floats& pack, Destination& out) {
-  if constexpr (kDType == DType::kFloat32) {
-    store_vector(values, out.data, out.streaming);
+/// Puts out vector `i` of a step. Unless the output takes it alone, it waits in `pack` until that
+/// is full.
+template <class Output>
+SHARDINIT_PORTABLE void put_in_turn(FloatVector values, int i, Floats& pack, Output& out) {
+  if constexpr (Output::kTakesVectors) {
+    out.put_vector(values, i);
   } else {
     pack.v[i % kPack] = values;
-    if (i % kPack == kPack - 1) store<kDType>(pack, out.data, out.streaming);
+    if (i % kPack == kPack - 1) out.put(pack, i / kPack);
   }
 }
 
 /// Makes each step's words while it writes the values of the step before.
-template <class Tag, class Source, class Start>
-void generate_uniform(const Coefficients& coefficients, Key key, Start start, Destination out) {
-  const Coefficients c = coefficients;
+template <class Tag, class Output, class Source, class Start>
+void generate_uniform(const KernelSpec& spec, Key key, Start start, Destination destination) {
+  const Coefficients c = spec.coefficients;
+  Output out(spec, destination);
   Source source(key, start);
   alignas(kCacheLine) std::uint32_t buffers[2][kStep];
   std::uint32_t* words = buffers[0];
   std::uint32_t* next_words = buffers[1];
 
   call_next(source, words);
-  for (std::int64_t made = kStep; made < out.count; made += kStep) {
+  for (std::int64_t made = kStep; made < destination.count; made += kStep) {
     Floats pack;
     source.next(next_words, [&](int i) SHARDINIT_INLINE_LAMBDA {
       const single::Words word = single::load(words + i * kLanes);
@@ -53,12 +55,13 @@ void generate_uniform(const Coefficients& coefficients, Key key, Start start, De
         pack.v[i % kPack] = unbounded_uniform(word, c).v[0];
         if (i % kPack == kPack - 1) store_float8_uniform<Tag::kDType>(pack, c, out);
       } else {
-        store_in_turn<Tag::kDType>(single::transform<Tag>(word, c).v[0], i, pack, out);
+        put_in_turn(single::transform<Tag>(word, c).v[0], i, pack, out);
       }
     });
+    out.flush();
     std::swap(words, next_words);
   }
-  transform_words<Tag>(coefficients, words, {out.data, kStep, out.streaming});
+  transform_words<Tag, Output>(spec, words, out.next(kStep));
 }
 
 /// The operations of `normal` or `central_normal` for a step, in two halves. Between them, each
@@ -153,42 +156,46 @@ class Fractions {
 };
 
 /// Makes each step's words while it starts the step before and finishes the one before that.
-template <class Tag, class Source, class Start>
-void generate_normal(const Coefficients& coefficients, Key key, Start start, Destination out) {
+template <class Tag, class Output, class Source, class Start>
+void generate_normal(const KernelSpec& spec, Key key, Start start, Destination destination) {
   Source source(key, start);
   alignas(kCacheLine) std::uint32_t buffers[2][kStep];
   std::uint32_t* words = buffers[0];
   std::uint32_t* next_words = buffers[1];
 
   static_assert(kLeastOverlappedNormals >= 2 * kStep);
-  if (out.count < kLeastOverlappedNormals) {
-    for (std::int64_t done = 0; done < out.count; done += kStep) {
+  if (destination.count < kLeastOverlappedNormals) {
+    for (std::int64_t done = 0; done < destination.count; done += kStep) {
       call_next(source, words);
-      transform_words<Tag>(coefficients, words,
-                           {out.data + done * size_of(Tag::kDType), kStep, out.streaming});
+      transform_words<Tag, Output>(
+          spec, words,
+          {destination.data + done * size_of(spec.dtype), kStep, destination.streaming});
     }
     return;
   }
 
-  const Coefficients c = coefficients;
+  const Coefficients c = spec.coefficients;
+  Output out(spec, destination);
   Fractions<Tag::kFormula> fractions(c);
   call_next(source, words);
-  fractions.start_all(words, coefficients);
+  fractions.start_all(words, spec.coefficients);
   call_next(source, words);
 
-  for (std::int64_t made = 2 * kStep; made < out.count; made += kStep) {
+  for (std::int64_t made = 2 * kStep; made < destination.count; made += kStep) {
     Floats pack;
     source.next(next_words, [&](int i) SHARDINIT_INLINE_LAMBDA {
-      store_in_turn<Tag::kDType>(fractions.finish(i, c), i, pack, out);
+      put_in_turn(fractions.finish(i, c), i, pack, out);
       fractions.start(words, i, c);
     });
     fractions.mend_tails(words);
+    out.flush();
     std::swap(words, next_words);
   }
 
   Floats packs[kPacks];
-  fractions.finish_all(packs, coefficients);
+  fractions.finish_all(packs, spec.coefficients);
   SHARDINIT_NO_UNROLL
-  for (const Floats& pack : packs) store<Tag::kDType>(pack, out.data, out.streaming);
-  transform_words<Tag>(coefficients, words, {out.data, kStep, out.streaming});
+  for (std::int64_t i = 0; i < kPacks; ++i) out.put(packs[i], i);
+  out.flush();
+  transform_words<Tag, Output>(spec, words, out.next(kStep));
 }

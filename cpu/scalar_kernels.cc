@@ -11,15 +11,41 @@
 namespace shardinit::cpu {
 namespace {
 
-using detail::Coefficients;
+using detail::KernelSpec;
 using detail::kQuad;
 
+template <DType kDType>
+void store(float value, std::byte* first, std::int64_t position) {
+  const auto element = detail::to_stored<kDType>(value);
+  std::memcpy(first + position * size_of(kDType), &element, sizeof element);
+}
+
 template <class Tag>
-void transform(const Coefficients& c, const std::uint32_t* words, Destination out) {
+void transform(const KernelSpec& spec, const std::uint32_t* words, Destination out) {
+  for (std::int64_t i = 0; i < out.count; ++i)
+    store<Tag::kDType>(detail::scalar::transform<Tag>(words[i], spec.coefficients), out.data, i);
+}
+
+template <DType kWorking, DType kStored>
+void store_finished(const detail::Finish& finish, const float* values, Destination out) {
   for (std::int64_t i = 0; i < out.count; ++i) {
-    const auto element =
-        detail::to_stored<Tag::kDType>(detail::scalar::transform<Tag>(words[i], c));
-    std::memcpy(out.data + i * size_of(Tag::kDType), &element, sizeof element);
+    store<kStored>(detail::scalar::finished<kWorking, kStored, true>(values[i], finish), out.data,
+                   i);
+  }
+}
+
+template <class Tag>
+void transform_and_finish(const KernelSpec& spec, const std::uint32_t* words, Destination out) {
+  const auto store_values =
+      detail::visit_dtypes(spec.finish->working, spec.dtype, [](auto working, auto stored) {
+        return &store_finished<decltype(working)::value, decltype(stored)::value>;
+      });
+  float values[kMaxStep];
+  for (std::int64_t done = 0; done < out.count; done += kMaxStep) {
+    const std::int64_t count = std::min(kMaxStep, out.count - done);
+    for (std::int64_t i = 0; i < count; ++i)
+      values[i] = detail::scalar::transform<Tag>(words[done + i], spec.coefficients);
+    store_values(*spec.finish, values, {out.data + done * size_of(spec.dtype), count});
   }
 }
 
@@ -46,29 +72,31 @@ void consecutive_words(Key key, std::uint64_t quad, std::uint32_t* words, std::i
 
 /// Words are made many at a time, because each multiply-add of a transform may be a call that
 /// spills the generator's registers. `make_words` takes the number of quads that are done.
-template <class Tag, class MakeWords>
-void generate(const Coefficients& c, Destination out, MakeWords make_words) {
+template <class Tag, auto kTransform, class MakeWords>
+void generate(const KernelSpec& spec, Destination out, MakeWords make_words) {
   std::uint32_t words[kMaxStep]{};
   for (std::int64_t done = 0; done < out.count; done += kMaxStep) {
     const std::int64_t count = std::min(kMaxStep, out.count - done);
     if constexpr (Tag::kFormula != detail::Formula::kConstant)
       make_words(static_cast<std::uint64_t>(done / kQuad), words, count);
-    transform<Tag>(c, words, {out.data + done * size_of(Tag::kDType), count});
+    kTransform(spec, words, {out.data + done * size_of(spec.dtype), count});
   }
 }
 
-template <class Tag>
-void listed(const Coefficients& c, Key key, const std::uint64_t* quads, Destination out) {
-  generate<Tag>(c, out, [=](std::uint64_t done, std::uint32_t* words, std::int64_t count) {
-    listed_words<Tag::kAlgorithm>(key, quads + done, words, count);
-  });
+template <class Tag, auto kTransform>
+void listed(const KernelSpec& spec, Key key, const std::uint64_t* quads, Destination out) {
+  generate<Tag, kTransform>(spec, out,
+                            [=](std::uint64_t done, std::uint32_t* words, std::int64_t count) {
+                              listed_words<Tag::kAlgorithm>(key, quads + done, words, count);
+                            });
 }
 
-template <class Tag>
-void consecutive(const Coefficients& c, Key key, std::uint64_t quad, Destination out) {
-  generate<Tag>(c, out, [=](std::uint64_t done, std::uint32_t* words, std::int64_t count) {
-    consecutive_words<Tag::kAlgorithm>(key, quad + done, words, count);
-  });
+template <class Tag, auto kTransform>
+void consecutive(const KernelSpec& spec, Key key, std::uint64_t quad, Destination out) {
+  generate<Tag, kTransform>(spec, out,
+                            [=](std::uint64_t done, std::uint32_t* words, std::int64_t count) {
+                              consecutive_words<Tag::kAlgorithm>(key, quad + done, words, count);
+                            });
 }
 
 std::uint64_t* list_quads(const Rows& rows, std::uint64_t* list) {
@@ -81,14 +109,27 @@ std::uint64_t* list_quads(const Rows& rows, std::uint64_t* list) {
   return list;
 }
 
+template <class Tag, auto kTransform>
+Kernels kernels_of() {
+  return {kQuad,
+          kQuad,
+          consecutive<Tag, kTransform>,
+          listed<Tag, kTransform>,
+          listed_words<Tag::kAlgorithm>,
+          kTransform,
+          list_quads};
+}
+
 }  // namespace
 
-Kernels scalar_kernels(const detail::KernelSpec& spec) {
-  return detail::visit_kernel(spec, []<class Tag>(Tag) {
-    return Kernels{
-        kQuad,          kQuad,     consecutive<Tag>, listed<Tag>, listed_words<Tag::kAlgorithm>,
-        transform<Tag>, list_quads};
-  });
+Kernels scalar_kernels(const KernelSpec& spec) {
+  if (spec.finish) {
+    return detail::visit_draw(spec.formula, spec.finish->working, []<class Tag>(Tag) {
+      return kernels_of<Tag, transform_and_finish<Tag>>();
+    });
+  }
+  return detail::visit_kernel(spec,
+                              []<class Tag>(Tag) { return kernels_of<Tag, transform<Tag>>(); });
 }
 
 }  // namespace shardinit::cpu

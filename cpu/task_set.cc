@@ -30,7 +30,7 @@ TaskSet::TaskSet(const detail::BoundPlan& bound, InstructionSet set)
     : bound_(bound),
       kernels_(kernels_for(bound.plan.spec, set)),
       streaming_(bound.bytes_in_copy() * bound.copies >= kLeastStreamingBytes),
-      transposed_(is_transposed(bound.plan.layout, size_of(bound.dtype()))),
+      transposed_(is_transposed(bound.plan.layout, size_of(bound.plan.spec.dtype))),
       task_size_(elements_in_task(element_count())),
       tasks_in_copy_(divide_up(bound.plan.layout.count, task_size_)) {
   const detail::Layout& layout = bound.plan.layout;
@@ -71,7 +71,7 @@ void TaskSet::run(std::int64_t task) const {
 
 void TaskSet::write(const detail::Plan& plan, std::int64_t task) const {
   const detail::StandardFloatMode mode;
-  Writer writer(plan, bound_.finish, kernels_, streaming_);
+  Writer writer(plan, kernels_, streaming_);
   if (transposed_) {
     writer.write_strip(strip(plan.layout, task));
   } else {

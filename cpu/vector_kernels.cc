@@ -44,8 +44,10 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 using detail::Coefficients;
+using detail::Finish;
 using detail::Formula;
 using detail::is_narrow;
+using detail::KernelSpec;
 using detail::Line;
 using detail::Masses;
 
@@ -58,6 +60,7 @@ using detail::Masses;
 #include "cpu/float8-inl.h"
 #include "cpu/stores-inl.h"
 #include "core/transforms-inl.h"
+#include "cpu/outputs-inl.h"
 #include "cpu/steps-inl.h"
 // clang-format on
 
@@ -104,11 +107,12 @@ HWY_NOINLINE void call_next(Source& source, std::uint32_t* HWY_RESTRICT words) {
 // The kernels copy their coefficients: the stores could alias the originals, which would then be
 // loaded again for every pack.
 
-template <class Tag, class Source, class Start>
-void generate(const Coefficients& coefficients, Key key, Start start, Destination out) {
-  const Coefficients c = coefficients;
+template <class Tag, class Output, class Source, class Start>
+void generate(const KernelSpec& spec, Key key, Start start, Destination destination) {
+  const Coefficients c = spec.coefficients;
+  Output out(spec, destination);
   Source source(key, start);
-  for (std::int64_t done = 0; done < out.count; done += kStep) {
+  for (std::int64_t done = 0; done < destination.count; done += kStep) {
     alignas(kCacheLine) std::uint32_t words[kStep];
     if constexpr (kFuses<Tag::kAlgorithm> || Tag::kFormula == Formula::kConstant) {
       source.next(words);  // A constant ignores them, and the compiler drops this.
@@ -119,12 +123,15 @@ void generate(const Coefficients& coefficients, Key key, Start start, Destinatio
   }
 }
 
-template <class Tag>
-HWY_NOINLINE void transform_words(const Coefficients& coefficients, const std::uint32_t* words,
-                                  Destination out) {
-  const Coefficients c = coefficients;
-  for (std::int64_t done = 0; done < out.count; done += kLanesInPack)
-    store<Tag::kDType>(transform_at<Tag>(words + done, c), out.data, out.streaming);
+template <class Tag, class Output>
+HWY_NOINLINE void transform_words(const KernelSpec& spec, const std::uint32_t* words,
+                                  Destination destination) {
+  const Coefficients c = spec.coefficients;
+  Output out(spec, destination);
+  for (std::int64_t done = 0; done < destination.count; done += kLanesInPack) {
+    out.put(transform_at<Tag>(words + done, c), 0);
+    out.flush(1);
+  }
 }
 
 #if HWY_TARGET == HWY_AVX3
@@ -132,17 +139,17 @@ HWY_NOINLINE void transform_words(const Coefficients& coefficients, const std::u
 #endif
 
 /// `generate`, or a loop that overlaps its steps where the formula and the target have one.
-template <class Tag, class Source, class Start>
+template <class Tag, class Output, class Source, class Start>
 constexpr auto fastest_generate() {
 #if HWY_TARGET == HWY_AVX3
   if constexpr (Tag::kFormula == Formula::kUniform)
-    return generate_uniform<Tag, Source, Start>;
+    return generate_uniform<Tag, Output, Source, Start>;
   else if constexpr (Tag::kFormula == Formula::kNormal || Tag::kFormula == Formula::kCentralNormal)
-    return generate_normal<Tag, Source, Start>;
+    return generate_normal<Tag, Output, Source, Start>;
   else
-    return generate<Tag, Source, Start>;
+    return generate<Tag, Output, Source, Start>;
 #else
-  return generate<Tag, Source, Start>;
+  return generate<Tag, Output, Source, Start>;
 #endif
 }
 
@@ -169,18 +176,26 @@ std::uint64_t* list_quads(const Rows& given, std::uint64_t* list) {
   return list;
 }
 
+template <class Tag, class Output>
+Kernels kernels_of() {
+  return {kStep,
+          kLanesInPack,
+          fastest_generate<Tag, Output, Consecutive<Tag::kAlgorithm>, std::uint64_t>(),
+          fastest_generate<Tag, Output, Listed<Tag::kAlgorithm>, const std::uint64_t*>(),
+          listed_words<Tag::kAlgorithm>,
+          transform_words<Tag, Output>,
+          list_quads};
+}
+
 }  // namespace
 
-Kernels kernels_for(const detail::KernelSpec& spec) {
-  return detail::visit_kernel(spec, []<class Tag>(Tag) {
-    return Kernels{kStep,
-                   kLanesInPack,
-                   fastest_generate<Tag, Consecutive<Tag::kAlgorithm>, std::uint64_t>(),
-                   fastest_generate<Tag, Listed<Tag::kAlgorithm>, const std::uint64_t*>(),
-                   listed_words<Tag::kAlgorithm>,
-                   transform_words<Tag>,
-                   list_quads};
-  });
+Kernels kernels_for(const KernelSpec& spec) {
+  if (spec.finish) {
+    return detail::visit_draw(spec.formula, spec.finish->working,
+                              []<class Tag>(Tag) { return kernels_of<Tag, FinishingOutput>(); });
+  }
+  return detail::visit_kernel(
+      spec, []<class Tag>(Tag) { return kernels_of<Tag, PlainOutput<Tag::kDType>>(); });
 }
 
 }  // namespace shardinit::cpu::HWY_NAMESPACE

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/finish.h"
+#include "core/dtypes.h"
 
 namespace shardinit::cpu {
 namespace {
@@ -74,22 +74,20 @@ const std::byte* scatter(const std::byte* from, const Rows& rows, const detail::
 
 }  // namespace
 
-Writer::Writer(const detail::Plan& plan, const detail::Finish& finish, const Kernels& kernels,
-               bool streaming)
+Writer::Writer(const detail::Plan& plan, const Kernels& kernels, bool streaming)
     : plan_(plan),
       layout_(plan.layout),
-      finish_(finish),
       kernels_(kernels),
-      element_size_(size_of(finish.is_set ? finish.dtype : plan.spec.dtype)),
+      element_size_(size_of(plan.spec.dtype)),
       streaming_(streaming),
-      dense_(!finish.is_set && is_dense(layout_, element_size_)),
+      dense_(is_dense(layout_, element_size_)),
       whole_quads_(has_whole_quads(layout_)) {}
 
 void Writer::write_range(std::int64_t first, std::int64_t count) {
   Cursor cursor(layout_, first);
   const bool has_long_runs = layout_.run().byte_stride == element_size_ &&
                              layout_.run().extent >= std::min(kLongRun, layout_.count);
-  if (has_long_runs && !finish_.is_set) {
+  if (has_long_runs) {
     while (count > 0) {
       const Rows run = cursor.take(std::min(count, cursor.left_in_run()));
       write_run(run.index, run.address, run.length);
@@ -132,8 +130,7 @@ void Writer::write_run(std::uint64_t index, std::byte* address, std::int64_t cou
       write_edge({index, address, length});
     } else {
       length = round_down_to(room, kernels_.step);
-      kernels_.consecutive(plan_.spec.coefficients, plan_.key, index / kQuad,
-                           destination(address, length));
+      kernels_.consecutive(plan_.spec, plan_.key, index / kQuad, destination(address, length));
     }
     index += static_cast<std::uint64_t>(length);
     address += length * element_size_;
@@ -153,8 +150,7 @@ void Writer::write_tile(Cursor& cursor, std::int64_t count) {
                 [&](const Rows& rows) { list_end = kernels_.list_quads(rows, list_end); });
   if (dense_ && list_end - quads_ == count / kQuad && count % kernels_.step == 0) {
     // The quads hold these elements and no others.
-    kernels_.listed(plan_.spec.coefficients, plan_.key, quads_,
-                    destination(start.address(), count));
+    kernels_.listed(plan_.spec, plan_.key, quads_, destination(start.address(), count));
     return;
   }
 
@@ -173,8 +169,7 @@ void Writer::write_tile(Cursor& cursor, std::int64_t count) {
   }
   transform_to_stage(words, count);
   const auto copy = detail::visit_among<detail::kDTypes>(
-      finish_.is_set ? finish_.dtype : plan_.spec.dtype,
-      [](auto dtype) { return &scatter<size_of(decltype(dtype)::value)>; });
+      plan_.spec.dtype, [](auto dtype) { return &scatter<size_of(decltype(dtype)::value)>; });
   Cursor again = start;
   const std::byte* from = stage_;
   for_each_rows(again, count, [&](const Rows& rows) { from = copy(from, rows, layout_); });
@@ -245,8 +240,8 @@ void Writer::generate_words(std::uint64_t* list_end) {
 }
 
 void Writer::transform_to(const std::uint32_t* words, std::byte* address, std::int64_t count) {
-  const std::int64_t body = finish_.is_set ? 0 : round_down_to(count, kernels_.pack);
-  if (body > 0) kernels_.transform(plan_.spec.coefficients, words, destination(address, body));
+  const std::int64_t body = round_down_to(count, kernels_.pack);
+  if (body > 0) kernels_.transform(plan_.spec, words, destination(address, body));
   if (body == count) return;
   transform_to_stage(words + body, count - body);
   std::memcpy(address + body * element_size_, stage_,
@@ -254,9 +249,7 @@ void Writer::transform_to(const std::uint32_t* words, std::byte* address, std::i
 }
 
 void Writer::transform_to_stage(const std::uint32_t* words, std::int64_t count) {
-  std::byte* const drawn = finish_.is_set ? unfinished_ : stage_;
-  kernels_.transform(plan_.spec.coefficients, words, {drawn, round_up_to(count, kernels_.pack)});
-  if (finish_.is_set) apply(finish_, plan_.spec.dtype, drawn, stage_, count);
+  kernels_.transform(plan_.spec, words, {stage_, round_up_to(count, kernels_.pack)});
 }
 
 std::int64_t Writer::elements_to_line(const std::byte* address) const {

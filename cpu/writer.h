@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/bound_plan.h"
+#include "core/plan.h"
 #include "cpu/cursor.h"
 #include "cpu/kernels.h"
 
@@ -13,8 +13,7 @@ namespace shardinit::cpu {
 /// to memory. All else passes through a tile on the stack, so that short runs fill whole vectors.
 class Writer {
  public:
-  Writer(const detail::Plan& plan, const detail::Finish& finish, const Kernels& kernels,
-         bool streaming);
+  Writer(const detail::Plan& plan, const Kernels& kernels, bool streaming);
 
   /// Writes `count` elements from position `first` on, in the layout's order.
   void write_range(std::int64_t first, std::int64_t count);
@@ -44,7 +43,6 @@ class Writer {
 
   const detail::Plan& plan_;
   const detail::Layout& layout_;
-  const detail::Finish& finish_;
   const Kernels& kernels_;
   std::int64_t element_size_;
   bool streaming_;
@@ -57,7 +55,6 @@ class Writer {
   alignas(kCacheLine) std::uint32_t words_[kTile * detail::kQuad + 2 * kMaxStep];
   alignas(kCacheLine) std::uint32_t ordered_words_[kTile + kMaxStep];
   alignas(kCacheLine) std::byte stage_[kTile * sizeof(double)];
-  alignas(kCacheLine) std::byte unfinished_[kTile * sizeof(float)];
 };
 
 }  // namespace shardinit::cpu

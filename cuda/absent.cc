@@ -21,6 +21,8 @@ void fill(std::span<const View>, Key, std::span<const Parameter>, const Mesh&, s
   refuse_gpu_work();
 }
 
+void launch_all(std::span<const detail::Plan>, Stream) { refuse_gpu_work(); }
+
 void launch(BoundPlan, Stream) { refuse_gpu_work(); }
 
 void launch(const detail::FoldInBatch&, Stream) { refuse_gpu_work(); }

@@ -6,13 +6,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <type_traits>
 
-#include "core/finish.h"
+#include "cuda/finish_tags.h"
 #include "cuda/generator.h"
 #include "cuda/grid_plan.h"
 #include "cuda/lanes.h"
 #include "cuda/opaque.h"
+#include "cuda/shared_finish.h"
 
 namespace shardinit::cuda {
 
@@ -36,6 +36,19 @@ SHARDINIT_PORTABLE auto to_pair(float first, float second) {
 
 template <DType kDType>
 using Pair = decltype(to_pair<kDType>(0, 0));
+
+/// `to_pair` after a clamp. For 16-bit floats that takes one instruction for each bound. They put
+/// -0 below +0, so a bound that rounds to a zero still acts as it would have before the rounding.
+template <DType kDType>
+SHARDINIT_PORTABLE Pair<kDType> to_clamped_pair(float first, float second, float min, float max) {
+#ifdef __CUDA_ARCH__
+  if constexpr (size_of(kDType) == 2)
+    return __hmin2(__hmax2(to_pair<kDType>(first, second), to_pair<kDType>(min, min)),
+                   to_pair<kDType>(max, max));
+  else
+#endif
+    return to_pair<kDType>(fminf(fmaxf(first, min), max), fminf(fmaxf(second, min), max));
+}
 
 /// One or more chunks, evenly spaced, the first at a multiple of a vector.
 struct Chunks {
@@ -63,12 +76,7 @@ class ElementWriter {
 
   [[nodiscard]] SHARDINIT_PORTABLE std::array<Element, detail::kQuad> elements_of(
       std::uint64_t quad) const {
-    const lanes::Floats values = values_of(Generator<Tag::kAlgorithm>(key_).words_of(quad));
-    std::array<Element, detail::kQuad> elements{};
-    SHARDINIT_UNROLL
-    for (unsigned i = 0; i < detail::kQuad; ++i)
-      elements[i] = detail::to_stored<Tag::kDType>(values.v[i]);
-    return elements;
+    return elements_of(Generator<Tag::kAlgorithm>(key_).words_of(quad));
   }
 
   SHARDINIT_PORTABLE void store(std::byte* address, Element element) {
@@ -89,19 +97,59 @@ class ElementWriter {
     std::byte* address = chunks.address;
     SHARDINIT_NO_UNROLL
     while (true) {
-      lanes::Words words[kQuads + 1];
-      SHARDINIT_UNROLL
-      for (unsigned q = 0; q < kQuads + (kStraddles ? 1 : 0); ++q)
-        words[q] = generator.words_of(quad + q);
-      lanes::Floats values[kQuads];
-      SHARDINIT_UNROLL
-      for (unsigned q = 0; q < kQuads; ++q)
-        values[q] = values_of(kStraddles ? between(words[q], words[q + 1], phase) : words[q]);
-      store_chunk(address, values);
+      if constexpr (kHasSharedFinish<Tag> && kQuads > 1) {
+        write_quad_by_quad<kStraddles>(generator, quad, phase, address);
+      } else {
+        write_chunk<kStraddles>(generator, quad, phase, address);
+      }
       quad += step.quads;
       if (quad >= chunks.end / detail::kQuad) return;
       address += step.bytes;
     }
+  }
+
+  template <bool kStraddles>
+  SHARDINIT_PORTABLE void write_chunk(const Generator<Tag::kAlgorithm>& generator,
+                                      std::uint64_t quad, unsigned phase, std::byte* address) {
+    lanes::Words words[kQuads + 1];
+    SHARDINIT_UNROLL
+    for (unsigned q = 0; q < kQuads + (kStraddles ? 1 : 0); ++q)
+      words[q] = generator.words_of(quad + q);
+    lanes::Floats values[kQuads];
+    SHARDINIT_UNROLL
+    for (unsigned q = 0; q < kQuads; ++q)
+      values[q] = values_of(kStraddles ? between(words[q], words[q + 1], phase) : words[q]);
+    store_chunk(address, values);
+  }
+
+  /// A chunk in a loop, so that a kernel with every formula holds each only once. The vector's
+  /// words move down, because an index would put them in local memory.
+  template <bool kStraddles>
+  SHARDINIT_PORTABLE void write_quad_by_quad(const Generator<Tag::kAlgorithm>& generator,
+                                             std::uint64_t quad, unsigned phase,
+                                             std::byte* address) {
+    Vector vector{};
+    lanes::Words before = kStraddles ? generator.words_of(quad++) : lanes::Words(0);
+    SHARDINIT_NO_UNROLL
+    for (unsigned q = 0; q < kQuads; ++q) {
+      const lanes::Words words = generator.words_of(quad + q);
+      const auto elements = elements_of(kStraddles ? between(before, words, phase) : words);
+      before = words;
+      constexpr unsigned kKept = (kVectorBytes - sizeof elements) / sizeof(std::uint32_t);
+      SHARDINIT_UNROLL
+      for (unsigned i = 0; i < kKept; ++i) vector.words[i] = vector.words[i + 4 - kKept];
+      memcpy(&vector.words[kKept], elements.data(), sizeof elements);
+    }
+    memory_.store(address, vector);
+  }
+
+  [[nodiscard]] SHARDINIT_PORTABLE std::array<Element, detail::kQuad> elements_of(
+      lanes::Words words) const {
+    const lanes::Floats values = values_of(words);
+    const Pair<Tag::kDType> pairs[] = {pair_of(values, 0), pair_of(values, 2)};
+    std::array<Element, detail::kQuad> elements{};
+    memcpy(elements.data(), pairs, sizeof pairs);
+    return elements;
   }
 
   /// The four words from `phase`, which is 1 to 3, on. It selects them, because an index known only
@@ -115,15 +163,27 @@ class ElementWriter {
     return words;
   }
 
+  /// A FinishTag's clamp is left to `pair_of`.
   [[nodiscard]] SHARDINIT_PORTABLE lanes::Floats values_of(lanes::Words words) const {
-    if constexpr (std::is_same_v<Tag, detail::FinishTag<Tag::kAlgorithm, Tag::kDType>>) {
-      lanes::Floats values;
-      SHARDINIT_UNROLL
-      for (unsigned i = 0; i < detail::kQuad; ++i)
-        values.v[i] = detail::finished_value(bound_, words.v[i]);
-      return values;
+    const detail::KernelSpec& spec = bound_.plan.spec;
+    if constexpr (kHasOwnFinish<Tag>) {
+      const lanes::Floats drawn = lanes::transform<typename Tag::Draw>(words, spec.coefficients);
+      return lanes::finish_arithmetic<Tag::kWorking, false>(drawn, *spec.finish);
+    } else if constexpr (kHasSharedFinish<Tag>) {
+      return shared_finish_values<Tag::kAlgorithm, Tag::kDType>(words, spec);
     } else {
-      return lanes::transform<Tag>(words, bound_.plan.spec.coefficients);
+      return lanes::transform<Tag>(words, spec.coefficients);
+    }
+  }
+
+  [[nodiscard]] SHARDINIT_PORTABLE Pair<Tag::kDType> pair_of(const lanes::Floats& values,
+                                                             unsigned first) const {
+    if constexpr (kHasOwnFinish<Tag>) {
+      const detail::Finish& finish = *bound_.plan.spec.finish;
+      return to_clamped_pair<Tag::kDType>(values.v[first], values.v[first + 1], finish.min,
+                                          finish.max);
+    } else {
+      return to_pair<Tag::kDType>(values.v[first], values.v[first + 1]);
     }
   }
 
@@ -131,8 +191,8 @@ class ElementWriter {
     Pair<Tag::kDType> pairs[kChunk / 2];
     SHARDINIT_UNROLL
     for (unsigned q = 0; q < kQuads; ++q) {
-      pairs[2 * q] = to_pair<Tag::kDType>(values[q].v[0], values[q].v[1]);
-      pairs[2 * q + 1] = to_pair<Tag::kDType>(values[q].v[2], values[q].v[3]);
+      pairs[2 * q] = pair_of(values[q], 0);
+      pairs[2 * q + 1] = pair_of(values[q], 2);
     }
     Vector vectors[sizeof pairs / kVectorBytes];
     memcpy(vectors, pairs, sizeof vectors);

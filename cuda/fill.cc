@@ -50,6 +50,8 @@ std::optional<int> choose_device(std::span<const detail::Plan> plans) {
   return owner ? owner : for_shared;
 }
 
+}  // namespace
+
 void launch_all(std::span<const detail::Plan> plans, Stream stream) {
   for (const detail::Plan& plan : plans) {
     if (plan.layout.count != 0) check_alignment(plan);
@@ -59,8 +61,6 @@ void launch_all(std::span<const detail::Plan> plans, Stream stream) {
   const DeviceScope scope(*device);
   for (const detail::Plan& plan : plans) launch(BoundPlan{plan}, stream);
 }
-
-}  // namespace
 
 void fill(const View& out, Key key, const Distribution& distribution, const Shard& shard,
           Stream stream, const Options& options) {

@@ -14,8 +14,9 @@ GridPlan plan_grid(const BoundPlan& bound, LaunchShape shape) {
   grid.threads = {shape.grid.x * shape.block.x, shape.grid.y * shape.block.y,
                   shape.grid.z * shape.block.z};
 
-  const std::int64_t width = grid.threads.x * elements_in_chunk(bound.dtype());
-  grid.along = {static_cast<std::uint64_t>(width / detail::kQuad), width * size_of(bound.dtype())};
+  const std::int64_t width = grid.threads.x * elements_in_chunk(bound.plan.spec.dtype);
+  grid.along = {static_cast<std::uint64_t>(width / detail::kQuad),
+                width * size_of(bound.plan.spec.dtype)};
   if (width >= grid.run.extent && grid.threads.y < grid.rows.extent) {
     const std::uint64_t indices = grid.threads.y * grid.rows.index_stride;
     grid.down = {indices / detail::kQuad, grid.threads.y * grid.rows.byte_stride};

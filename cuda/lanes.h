@@ -13,6 +13,7 @@ namespace shardinit::cuda::lanes {
 
 namespace scalar = detail::scalar;
 using detail::Coefficients;
+using detail::Finish;
 using detail::Formula;
 using detail::is_narrow;
 using detail::Line;
@@ -114,9 +115,30 @@ SHARDINIT_PORTABLE Floats to_float(Words a) {
   SHARDINIT_RETURN_EACH(Floats, scalar::to_float(a.v[i]));
 }
 
+/// The instructions that round a pair save half of those that round and widen each value alone.
 template <DType kDType>
 SHARDINIT_PORTABLE Floats round_to(Floats a) {
+#ifdef __CUDA_ARCH__
+  if constexpr (kDType == DType::kBfloat16) {
+    // A bfloat16 above a zero is already its float32.
+    for (float& x : a.v) {
+      std::uint32_t bits;
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(x), "f"(0.0F));
+      x = detail::as_float(bits);
+    }
+  } else if constexpr (kDType == DType::kFloat16) {
+    for (int i = 0; i < detail::kQuad; i += 2) {
+      const float2 pair = __half22float2(__floats2half2_rn(a.v[i], a.v[i + 1]));
+      a.v[i] = pair.x;
+      a.v[i + 1] = pair.y;
+    }
+  } else {
+    static_assert(kDType == DType::kFloat32, "a dtype has no case");
+  }
+  return a;
+#else
   SHARDINIT_RETURN_EACH(Floats, detail::round_to<kDType>(a.v[i]));
+#endif
 }
 
 #undef SHARDINIT_RETURN_EACH

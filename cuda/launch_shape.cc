@@ -58,7 +58,7 @@ void prefer_long_rows(detail::Layout& layout, DType dtype) {
 
 LaunchShape choose_launch_shape(const BoundPlan& bound) {
   const detail::Layout& layout = bound.plan.layout;
-  const DType dtype = bound.dtype();
+  const DType dtype = bound.plan.spec.dtype;
   const std::int64_t chunks = divide_up(layout.run().extent, elements_in_chunk(dtype));
   const std::int64_t rows = layout.rows().extent;
   const std::int64_t planes = plane_count(bound);

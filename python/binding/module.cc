@@ -6,11 +6,14 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <tuple>
 
 #include "core/plan.h"
 #include "core/refuse.h"
+#include "cpu/dispatch.h"
+#include "cpu/schedule.h"
 #include "cuda/launch.h"
 #include "python/binding/arguments.h"
 #include "python/binding/arrays.h"
@@ -35,26 +38,40 @@ int to_threads(py::handle threads) {
 
 void fill(py::handle array, Words words, const py::tuple& fields, py::handle global_shape,
           py::handle offset, py::handle step, std::string_view algorithm, py::handle threads,
-          std::uintptr_t stream) {
+          std::uintptr_t stream, std::optional<std::string_view> finish) {
   const auto [out, on_gpu] = to_output(array);
   const Distribution distribution = to_distribution(fields);
   const Shard shard = to_shard(out.shape, global_shape, offset, step);
-  const cpu::Options options{algorithm_named(algorithm), to_threads(threads)};
+  const Algorithm known = algorithm_named(algorithm);
+  const int thread_count = to_threads(threads);
   const py::gil_scoped_release unlocked;
+  const detail::Plan plan = finish ? detail::plan_fill(out, {words}, distribution, shard, known,
+                                                       detail::parse_finish(*finish))
+                                   : detail::plan_fill(out, {words}, distribution, shard, known);
   if (on_gpu) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): Python frameworks hand streams out as integers.
-    cuda::fill(out, {words}, distribution, shard, reinterpret_cast<cuda::Stream>(stream),
-               {options.algorithm});
+    cuda::launch_all({&plan, 1}, reinterpret_cast<cuda::Stream>(stream));
   } else {
-    cpu::fill(out, {words}, distribution, shard, options);
+    const cpu::TaskSet tasks({plan}, cpu::chosen_instruction_set());
+    cpu::run_tasks({&tasks, 1}, thread_count);
   }
+}
+
+detail::ResolvedDistribution to_resolved(const ResolvedFields& fields) {
+  const auto [family, lower, upper, scale, shift] = fields;
+  return {static_cast<detail::Family>(family), lower, upper, scale, shift};
+}
+
+bool finish_is_safe(const ResolvedFields& fields, std::string_view finish,
+                    std::string_view algorithm) {
+  return detail::try_plan_kernel(to_resolved(fields), detail::parse_finish(finish),
+                                 algorithm_named(algorithm))
+      .has_value();
 }
 
 detail::KernelSpec spec_of(const ResolvedFields& fields, std::string_view dtype,
                            std::string_view algorithm) {
-  const auto [family, lower, upper, scale, shift] = fields;
-  return detail::plan_kernel({static_cast<detail::Family>(family), lower, upper, scale, shift},
-                             to_dtype(dtype), algorithm_named(algorithm));
+  return detail::plan_kernel(to_resolved(fields), to_dtype(dtype), algorithm_named(algorithm));
 }
 
 void check_resolved(const ResolvedFields& fields, std::string_view dtype,
@@ -107,7 +124,12 @@ PYBIND11_MODULE(_core, module) {
   module.def("validate", [](const py::tuple& fields) { validate(to_distribution(fields)); });
   module.def("checked_shape",
              [](py::handle shape) { return Shard::whole(to_shape(shape, "shape")).shape(); });
-  module.def("fill", fill);
+  using namespace py::literals;
+  module.def("fill", fill, "array"_a, "words"_a, "fields"_a, "global_shape"_a, "offset"_a, "step"_a,
+             "algorithm"_a, "threads"_a, "stream"_a, "finish"_a = py::none());
+  module.def("finish_fits",
+             [](std::string_view finish) { return detail::fits(detail::parse_finish(finish)); });
+  module.def("finish_is_safe", finish_is_safe);
   module.def("resolve", resolve);
   module.def("check_resolved", check_resolved);
   module.def("bounds", bounds);

@@ -10,6 +10,10 @@ namespace {
 
 namespace py = pybind11;
 
+constexpr bool saturates(DType dtype) { return detail::info_of(dtype).format.saturates; }
+
+constexpr auto kSaturatingDTypes = detail::filter_list<detail::kDTypes, saturates>();
+
 py::dict numbers_by_name(const auto& values, auto name_of_value) {
   py::dict numbers;
   for (const auto value : values) numbers[py::str(name_of_value(value))] = static_cast<int>(value);
@@ -32,7 +36,7 @@ py::dict algorithms_by_float_dtype() {
 
 void export_tables(py::module_& module) {
   module.attr("float_dtypes") = algorithms_by_float_dtype();
-  module.attr("cast_dtypes") = py::tuple(numbers_by_name(detail::kCastableDTypes, name_of));
+  module.attr("saturating_dtypes") = py::tuple(numbers_by_name(kSaturatingDTypes, name_of));
   module.attr("families") = numbers_by_name(detail::kFamilies, detail::family_name);
   module.attr("distribution_numbers") = distribution_numbers();
   module.attr("scaling_modes") = numbers_by_name(detail::kScalingModes, detail::mode_name);

@@ -12,7 +12,7 @@ cuda_build_advice: str
 cuda_fallback_reason: str  # why SHARDINIT_CUDA=AUTO left the kernels out, or empty
 
 float_dtypes: dict[str, tuple[str, ...]]  # the algorithms that draw each
-cast_dtypes: tuple[str, ...]  # what a cast that is folded into a fill may read and write
+saturating_dtypes: tuple[str, ...]  # where a draw beyond the largest value gives that value
 families: dict[str, int]
 distribution_numbers: dict[str, int]
 scaling_modes: dict[str, int]
@@ -32,8 +32,11 @@ def fill(
     algorithm: str,
     threads: int | None,
     stream: int,
+    finish: str | None = None,  # `Finish.text`
     /,
 ) -> None: ...
+def finish_fits(finish: str, /) -> bool: ...
+def finish_is_safe(resolved: _Resolved, finish: str, algorithm: str, /) -> bool: ...
 def resolve(fields: _Fields, shape: _Sizes, dtype: str, algorithm: str, /) -> _Resolved: ...
 def check_resolved(resolved: _Resolved, dtype: str, algorithm: str, /) -> None: ...
 def bounds(resolved: _Resolved, dtype: str, /) -> tuple[float, float]: ...

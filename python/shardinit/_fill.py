@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardinit import _arrays, _core, _index, _key
 from shardinit._distributions import Bits, Distribution, fields_of
+from shardinit._finish import Finish
 
 Algorithm = Literal["philox", "threefry"]
 Array = TypeVar("Array")
@@ -114,10 +115,18 @@ def fill_block(
     ranges: Sequence[range],
     algorithm: Algorithm,
     threads: int | None = None,
+    finish: Finish | None = None,
 ) -> None:
-    """`fill` for the block that takes a rising range of indices in each dimension."""
+    """`fill` for the block that takes a rising range of indices in each dimension.
+
+    With a `finish`, the draw is of `finish.drawn` and `out` is of `finish.dtype`. It is still one
+    kernel call. A finish that is not safe for the draw raises ValueError, and nothing is written.
+    """
     offset = [taken.start if taken else 0 for taken in ranges]
     step = [taken.step if len(taken) > 1 else 1 for taken in ranges]
     fields = fields_of(dist)
     memory, stream = _arrays.export(out)
-    _core.fill(memory, key.words, fields, global_shape, offset, step, algorithm, threads, stream)
+    steps = None if finish is None else finish.text
+    _core.fill(
+        memory, key.words, fields, global_shape, offset, step, algorithm, threads, stream, steps
+    )

@@ -100,33 +100,15 @@ std::vector<ResultAxis> axes_of(const ffi::AnyBuffer& out, const ffi::Dictionary
   return axes;
 }
 
-/// Sets the kernel spec and the finish.
-void set_arithmetic(detail::BoundPlan& bound, DType stored, const ffi::Dictionary& attributes) {
+detail::KernelSpec spec_of(DType stored, const ffi::Dictionary& attributes) {
   const detail::ResolvedDistribution resolved{
       static_cast<detail::Family>(attribute<std::int32_t>(attributes, "family")),
       attribute<double>(attributes, "lower"), attribute<double>(attributes, "upper"),
       attribute<double>(attributes, "scale"), attribute<double>(attributes, "shift")};
   const Algorithm algorithm = algorithm_named(attribute<std::string_view>(attributes, "algorithm"));
-  if (!attributes.contains("drawn")) {
-    bound.plan.spec = detail::plan_kernel(resolved, stored, algorithm);
-    return;
-  }
-  const DType drawn = dtype_named(attribute<std::string_view>(attributes, "drawn"));
-  const detail::Line line{attribute<float>(attributes, "factor"),
-                          attribute<float>(attributes, "addend")};
-  const bool only_casts = line.slope == 1 && line.intercept == 0;
-  if (!detail::is_castable(drawn) || !detail::is_castable(stored) ||
-      (!detail::can_be_finished(drawn) && !only_casts)) {
-    refuse("a draw of ", name_of(drawn), " cannot be finished into ", name_of(stored));
-  }
-  bound.plan.spec = detail::plan_kernel(resolved, drawn, algorithm);
-  if (only_casts && algorithm == Algorithm::kPhilox && !detail::is_narrow(drawn)) {
-    // These kernels compute in float32 and round as they store, so only the bounds tell a cast
-    // from a draw in the stored dtype.
-    bound.plan.spec.dtype = stored;
-  } else {
-    bound.finish = {true, stored, line};
-  }
+  if (!attributes.contains("finish")) return detail::plan_kernel(resolved, stored, algorithm);
+  const auto finish = detail::parse_finish(attribute<std::string_view>(attributes, "finish"));
+  return detail::plan_kernel(resolved, finish, stored, algorithm);
 }
 
 /// One key's plan, repeated for the keys that `batch` selects.
@@ -181,7 +163,7 @@ std::vector<detail::BoundPlan> plans_for(const ffi::AnyBuffer& out, const std::u
   }
 
   detail::BoundPlan bound{{}, keys, origin == nullptr ? nullptr : origin->typed_data()};
-  set_arithmetic(bound, view.dtype, attributes);
+  bound.plan.spec = spec_of(view.dtype, attributes);
   // The block is planned at the array's corner and moved by the origin. So a last shard that XLA
   // has padded needs no care: its padding gets the values of other indices, which XLA drops.
   const auto global = attribute<ffi::Span<const std::int64_t>>(attributes, "shape");

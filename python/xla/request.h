@@ -22,7 +22,7 @@ using WordBuffer = ffi::Buffer<ffi::U32>;
 /// - `rows`: for each of several results, its one key in a list;
 /// - `order`: the result's axis for each axis of the keys, and then of `shape`;
 /// - `start` and `extent`: the block of the result to write, and so of the keys to read;
-/// - `drawn`, `factor` and `addend`: the dtype of the draw, and the steps of a Finish.
+/// - `finish`: the dtype of the draw and the steps after it, as `parse_finish` reads them.
 [[nodiscard]] std::vector<detail::BoundPlan> plans_of(const WordBuffer& keys,
                                                       const WordBuffer* origin,
                                                       const ffi::RemainingRets& results,

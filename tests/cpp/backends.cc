@@ -13,7 +13,7 @@ namespace shardinit::test {
 namespace {
 
 void fill_with_cuda_body(const Request& request, std::span<std::byte> /*buffer*/) {
-  detail::BoundPlan bound = request.bound_plan();
+  detail::BoundPlan bound{request.plan()};
   if (bound.plan.layout.count == 0) return;
   cuda::prefer_long_rows(bound.plan.layout, request.out.dtype);
   run_grid(bound, cuda::choose_launch_shape(bound));
@@ -28,8 +28,9 @@ void fill_on_gpu(const Request& request, std::span<std::byte> buffer) {
   Request moved = request;
   moved.out.data =
       device.data() + skew + (static_cast<std::byte*>(request.out.data) - buffer.data());
-  if (moved.finish.is_set) {
-    cuda::launch(moved.bound_plan(), nullptr);  // Only XLA's handlers ask for a finish.
+  if (moved.finish) {
+    const detail::Plan plan = moved.plan();
+    cuda::launch_all({&plan, 1}, nullptr);  // Only the front ends ask for a finish.
   } else {
     cuda::fill(moved.out, moved.key, moved.distribution, moved.shard, nullptr, {moved.algorithm});
   }
@@ -40,16 +41,15 @@ void fill_on_gpu(const Request& request, std::span<std::byte> buffer) {
 }  // namespace
 
 detail::Plan Request::plan() const {
-  if (!finish.is_set) return detail::plan_fill(out, key, distribution, shard, algorithm);
-  const auto resolved = detail::resolve(distribution, shard.global_shape(), drawn, algorithm);
-  return {key, detail::plan_kernel(resolved, drawn, algorithm), detail::plan_layout(out, shard)};
+  return finish ? detail::plan_fill(out, key, distribution, shard, algorithm, *finish)
+                : detail::plan_fill(out, key, distribution, shard, algorithm);
 }
 
 std::vector<Backend> backends() {
   std::vector<Backend> all;
   for (const cpu::InstructionSet set : cpu::supported_instruction_sets()) {
     all.push_back({std::string(name_of(set)), [set](const Request& request, std::span<std::byte>) {
-                     const cpu::TaskSet tasks(request.bound_plan(), set);
+                     const cpu::TaskSet tasks({request.plan()}, set);
                      cpu::run_tasks({&tasks, 1}, 0);
                    }});
   }

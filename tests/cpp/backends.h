@@ -4,12 +4,13 @@
 
 #include <cstddef>
 #include <functional>
+#include <optional>
 #include <ostream>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "core/bound_plan.h"
+#include "core/plan.h"
 #include "shardinit/shardinit.h"
 
 namespace shardinit::test {
@@ -21,11 +22,9 @@ struct Request {
   Distribution distribution;
   Shard shard;
   Algorithm algorithm = Algorithm::kPhilox;
-  detail::Finish finish{};
-  DType drawn = DType::kFloat32;  ///< Under a finish, the dtype of the draw.
+  std::optional<detail::FinishSteps> finish{};
 
   [[nodiscard]] detail::Plan plan() const;
-  [[nodiscard]] detail::BoundPlan bound_plan() const { return {.plan = plan(), .finish = finish}; }
 };
 
 /// One way to carry out a request whose output lies in `buffer`.

@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "core/finish.h"
+#include "core/kernel_list.h"
 #include "cpu/dispatch.h"
 #include "cpu/task_set.h"
 #include "cuda/grid_plan.h"
@@ -125,21 +125,22 @@ TEST(CudaBody, SkipsADrawThatLiesElsewhereAndStridesBetweenCopies) {
   EXPECT_EQ(pairs, expected);
 }
 
-TEST(CudaBody, FinishesAsTheCpuDoes) {
+TEST(CudaBody, FinishesAsTheCpuDoesInAnyLayout) {
+  using Kind = detail::FinishStep::Kind;
+  int compared = 0;
   for (std::uint64_t seed = 7000; seed < 7600; ++seed) {
     Trial trial = random_trial(seed);
-    const Request& r = trial.request;
-    detail::BoundPlan bound{r.plan()};
-    if (bound.plan.layout.count == 0 || !detail::is_castable(r.out.dtype)) continue;
-    const DType drawn = detail::kFinishableDTypes[seed % detail::kFinishableDTypes.size()];
-    const detail::ResolvedDistribution resolved =
-        detail::resolve(r.distribution, r.shard.global_shape(), drawn, r.algorithm);
+    Request& r = trial.request;
+    r.finish = detail::FinishSteps{
+        detail::kWorkingDTypes[seed % detail::kWorkingDTypes.size()],
+        {{Kind::kTimes, -0.3F}, {Kind::kPlus, 0.7F}, {Kind::kCast, 0, 0, r.out.dtype}}};
+    detail::BoundPlan bound;
     try {
-      bound.plan.spec = detail::plan_kernel(resolved, drawn, r.algorithm);
+      bound.plan = r.plan();
     } catch (const std::invalid_argument&) {
-      continue;  // The distribution was chosen for another dtype.
+      continue;  // The distribution was chosen for another dtype, or the finish is not safe for it.
     }
-    bound.finish = {true, r.out.dtype, {-0.3F, 0.7F}};
+    if (bound.plan.layout.count == 0) continue;
     run_grid(bound, kShapes[seed % kShapes.size()]);
 
     const std::vector<std::byte> from_body = trial.buffer;
@@ -147,7 +148,9 @@ TEST(CudaBody, FinishesAsTheCpuDoes) {
     const cpu::TaskSet tasks(bound, cpu::chosen_instruction_set());
     for (std::int64_t task = 0; task < tasks.task_count(); ++task) tasks.run(task);
     ASSERT_TRUE(from_body == trial.buffer) << seed;
+    ++compared;
   }
+  EXPECT_GT(compared, 200);
 }
 
 TEST(CudaLaunchShape, GivesEachThreadALongColumnOfAColumnShard) {

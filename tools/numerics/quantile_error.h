@@ -23,7 +23,7 @@ inline std::vector<float> values_of(std::span<const std::uint32_t> words,
       detail::plan_kernel(resolved, DType::kFloat32, Algorithm::kPhilox);
   std::vector<float> out(words.size());
   cpu::kernels_for(spec, set).transform(
-      spec.coefficients, words.data(), {reinterpret_cast<std::byte*>(out.data()), std::ssize(out)});
+      spec, words.data(), {reinterpret_cast<std::byte*>(out.data()), std::ssize(out)});
   return out;
 }
 

@@ -7,15 +7,18 @@ made a part of the call's description, and the kernel writes each value where it
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardinit import _core
+from shardinit._finish import Finish
 from shardinit.jax._fill_spec import FillSpec
 
 MOST_AXES = 16
+
+# In float32, XLA makes one step of these: it joins the constants, or fuses a multiply-add.
+_MERGED = frozenset({("times", "times"), ("plus", "plus"), ("times", "plus")})
 
 
 class Span(NamedTuple):
@@ -29,22 +32,17 @@ class Span(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A block that holds one draw for each of an array of keys, times `factor`, plus `addend`."""
+    """A block that holds one draw for each of an array of keys, after the steps of `finish`."""
 
     spec: FillSpec
     spans: tuple[Span, ...]
-    factor: float = 1
-    addend: float = 0
+    finish: Finish
     child: int | None = None
     """A number to fold into each key first."""
 
     @property
     def key_axes(self) -> list[int]:
         return [axis for axis, span in enumerate(self.spans) if span.of_keys]
-
-    @property
-    def has_arithmetic(self) -> bool:
-        return (self.factor, self.addend) != (1, 0)
 
     def source_axes(self, *, of_keys: bool) -> list[int]:
         """The array's axes that run through the keys, or through the draw, in its own order."""
@@ -56,7 +54,7 @@ class Piece(NamedTuple):
 
 
 class Filling(NamedTuple):
-    """Pieces that cover an array, each cast to its dtype. A method gives None where it cannot."""
+    """Pieces that cover an array, each ending in its dtype. A method gives None where it cannot."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -68,7 +66,9 @@ class Filling(NamedTuple):
     def of(cls, spec: FillSpec, batch: Sequence[int] = ()) -> "Filling":
         """`draw` for each key of an array of shape `batch`."""
         spans = (*_dense(batch, of_keys=True), *_dense(spec.shape))
-        return cls((*batch, *spec.shape), spec.dtype, (Piece(spec, spans),))
+        return cls(
+            (*batch, *spec.shape), spec.dtype, (Piece(spec, spans, Finish(spec.dtype.name)),)
+        )
 
     @property
     def keyed(self) -> list[Piece]:
@@ -81,7 +81,7 @@ class Filling(NamedTuple):
         piece, *others = self.pieces
         if others or piece.spec.is_constant or piece.child is not None:
             return False
-        if piece.spec.dtype != self.dtype or piece.has_arithmetic:
+        if piece.finish.steps:
             return False
         order = piece.key_axes + piece.source_axes(of_keys=False)
         return order == sorted(order)
@@ -124,29 +124,52 @@ class Filling(NamedTuple):
         return Filling(tuple(shape), self.dtype, tuple(pieces))
 
     def cast(self, dtype: np.dtype[Any]) -> "Filling | None":
-        """The kernels cast once, between the floats for which their cast is XLA's."""
         if dtype == self.dtype:
             return self
-        if {dtype.name, self.dtype.name}.issubset(_core.cast_dtypes) and self._is_as_drawn:
-            return self._replace(dtype=dtype)
-        return None
+        filling = self._then("cast", lambda finish: finish.cast(dtype.name))
+        return filling and filling._replace(dtype=dtype)
 
-    def with_arithmetic(self, *, factor: float = 1, addend: float = 0) -> "Filling | None":
-        """One step alone, because XLA may fuse two and round once."""
-        if (factor, addend) == (1, 0):
-            return self
-        if factor == 0 or not all(x == 0 or 2**-30 < abs(x) < 2**30 for x in (factor, addend)):
-            return None
-        if not self._is_as_drawn or any(piece.has_arithmetic for piece in self.pieces):
-            return None
-        if self.dtype.name not in _core.cast_dtypes or self.dtype.itemsize > 4:
-            return None
-        pieces = tuple(piece._replace(factor=factor, addend=addend) for piece in self.pieces)
-        return self._replace(pieces=pieces)
+    def negated(self) -> "Filling | None":
+        return self._then("negated", lambda finish: finish.times(-1))
 
-    @property
-    def _is_as_drawn(self) -> bool:
-        return all(each.spec.dtype == self.dtype and each.spec.is_ordinary for each in self.pieces)
+    def times(self, factor: float) -> "Filling | None":
+        return self if factor == 1 else self._then("times", lambda finish: finish.times(factor))
+
+    def plus(self, addend: float) -> "Filling | None":
+        """XLA drops a sum with either zero, which would change the sign of -0.0."""
+        return self if addend == 0 else self._then("plus", lambda finish: finish.plus(addend))
+
+    def clamped(self, low: float, high: float) -> "Filling | None":
+        return self._then("clamped", lambda finish: finish.clamped(low, high))
+
+    def may_merge_with(self, step: str) -> bool:
+        """Whether XLA may skip the last rounding so far, if the method of this name comes next.
+
+        The kernels round every step, so they would then give other bits than XLA does.
+        """
+        if step in ("negated", "clamped"):
+            return False
+        for piece in self.pieces:
+            earlier = [each.name for each in piece.finish.steps if not each.is_negation]
+            if self.dtype.itemsize < 4:  # XLA may keep float32 from one step to the next.
+                if any(name != "clamped" for name in earlier):
+                    return True
+            elif earlier and (earlier[-1], step) in _MERGED:
+                return True
+        return False
+
+    def _then(self, step: str, extend: Callable[[Finish], Finish | None]) -> "Filling | None":
+        if self.may_merge_with(step):
+            return None
+        pieces = []
+        for piece in self.pieces:
+            spec, finish = piece.spec, extend(piece.finish)
+            if finish is None or not spec.is_ordinary:
+                return None
+            if not finish.is_safe_for_resolved(spec.resolved, spec.algorithm):
+                return None
+            pieces.append(piece._replace(finish=finish))
+        return self._replace(pieces=tuple(pieces))
 
 
 def concatenated(parts: Sequence[Filling], axis: int) -> Filling:

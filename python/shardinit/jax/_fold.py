@@ -1,8 +1,9 @@
-"""Folds the casts, transposes, reshapes and concatenations that follow draws into their fills.
+"""Folds what follows a draw into its fill: arithmetic, casts, transposes, reshapes and joins.
 
 The program must be pruned, since a step is folded only where nothing else reads its operand.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,14 @@ from shardinit.jax._fill import fill_equation, fill_p
 from shardinit.jax._fill_spec import FillSpec
 from shardinit.jax._filling import MOST_AXES, Filling, common_refinement, concatenated, share_keys
 
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg"})
+# For each operation with a constant, the method of a Filling that rounds as it does.
+_ARITHMETIC = {
+    **dict.fromkeys(["add", "sub"], "plus"),
+    **dict.fromkeys(["mul", "div"], "times"),
+    **dict.fromkeys(["max", "min", "clamp"], "clamped"),
+    "neg": "negated",
+}
+_STEPS = {**_ARITHMETIC, "convert_element_type": "cast"}
 _MOVES = _jaxprs.TRANSPARENT | {"transpose", "reshape", "squeeze", "broadcast_in_dim"}
 
 
@@ -52,8 +60,14 @@ def _has_fill(equation: Any) -> bool:
     return any(each.primitive is fill_p for each in _jaxprs.walk([equation]))
 
 
+def _only_clips(program: Any) -> bool:
+    """As the body of `jnp.clip` does."""
+    names = {each.primitive.name for each in _jaxprs.body_of(program).eqns}
+    return names - {"convert_element_type"} in ({"max"}, {"min"}, {"max", "min"})
+
+
 def _opened(equations: Sequence[Any]) -> list[Any]:
-    """The equations with one result to a fill, and with the bodies of calls that hold fills."""
+    """The equations with one result to a fill, and the bodies of calls that fill or clip."""
     opened = []
     for equation in equations:
         name, params = equation.primitive.name, equation.params
@@ -65,7 +79,11 @@ def _opened(equations: Sequence[Any]) -> list[Any]:
                 fillings, share_keys(fillings, equation.invars), equation.outvars, strict=True
             )
             opened += [fill_equation(equation, *part) for part in parts]
-        elif is_call and _jaxprs.can_inline(params["jaxpr"]) and _has_fill(equation):
+        elif (
+            is_call
+            and _jaxprs.can_inline(params["jaxpr"])
+            and (_has_fill(equation) or _only_clips(params["jaxpr"]))
+        ):
             body, results = _jaxprs.inlined(params["jaxpr"], equation.invars)
             opened += _opened(body)
             opened += [
@@ -176,35 +194,27 @@ class _Folder:
                 self._folded.add(equation.outvars[0])
 
     def _arithmetic(self, equation: Any, parts: Sequence[_Drawn | None]) -> _Drawn | None:
-        name = equation.primitive.name
         position, drawn = next((i, part) for i, part in enumerate(parts) if part is not None)
-        if equation.invars[position].aval != equation.outvars[0].aval:
+        (result,), operands = equation.outvars, equation.invars
+        if operands[position].aval != result.aval:
             return None
-        if name == "neg":
-            filling = drawn.filling.with_arithmetic(factor=-1)
-        elif (known := self._constants.get(equation.invars[1 - position])) is None:
+        others = [self._constants.get(atom) for i, atom in enumerate(operands) if i != position]
+        constants = [each.value for each in others if each is not None]
+        if len(constants) < len(others):
             return None
-        elif name == "mul":
-            filling = drawn.filling.with_arithmetic(factor=float(known.value))
-        elif name == "add" or (name, position) == ("sub", 0):
-            addend = float(known.value)
-            filling = drawn.filling.with_arithmetic(addend=addend if name == "add" else -addend)
-        elif (name, position, known.value.dtype) == ("div", 0, np.float32):
-            with np.errstate(all="ignore"):  # XLA multiplies by a constant's reciprocal.
-                filling = drawn.filling.with_arithmetic(factor=float(1 / known.value))
-        else:
+        filling = _with_operation(drawn.filling, equation.primitive.name, position, constants)
+        if filling is None:
             return None
-        if filling != drawn.filling and name != "neg" and self._may_fuse(equation.outvars[0]):
+        following = self._next_step(result)
+        if filling != drawn.filling and following and filling.may_merge_with(following):
             return None
-        return filling and drawn._replace(filling=filling)
+        return drawn._replace(filling=filling)
 
-    def _may_fuse(self, value: Any) -> bool:
-        """Whether XLA may skip this value's rounding, by fusing it with the step that follows."""
-        is_narrow = value.aval.dtype.itemsize < 4
+    def _next_step(self, value: Any) -> str | None:
+        """What is done with a value, once it has been moved, as a method of a Filling."""
         while (user := self._users.get(value)) is not None and user.primitive.name in _MOVES:
             value = user.outvars[0]
-        name = None if user is None else user.primitive.name
-        return name in _ARITHMETIC - {"neg"} or (is_narrow and name == "convert_element_type")
+        return None if user is None else _STEPS.get(user.primitive.name)
 
     def _joined(self, equation: Any, parts: Sequence[_Drawn | None]) -> _Drawn | None:
         (result,), is_stack = equation.outvars, equation.primitive.name == "stack"
@@ -238,6 +248,36 @@ class _Folder:
             return None
         constant = Constant(float(known.value))
         return Filling.of(FillSpec.of(constant, atom.aval.shape, atom.aval.dtype, "philox"))
+
+
+def _with_operation(
+    filling: Filling, name: str, position: int, constants: Sequence[Any]
+) -> Filling | None:
+    """After an operation that takes the filling at `position`, and otherwise NumPy scalars."""
+    match name, position, [float(each) for each in constants]:
+        case "neg", _, []:
+            return filling.negated()
+        case "mul", _, [factor]:
+            return filling.times(factor)
+        case "div", 0, [_]:
+            # XLA multiplies by a constant's reciprocal, which for bfloat16 it keeps in float32.
+            dtype = np.float16 if filling.dtype == np.float16 else np.float32
+            with np.errstate(all="ignore"):
+                return filling.times(float(1 / dtype(constants[0])))
+        case "add", _, [addend]:
+            return filling.plus(addend)
+        case "sub", 0, [subtrahend]:
+            return filling.plus(-subtrahend)
+        case "sub", 1, [minuend] if minuend != 0:
+            negated = filling.negated()
+            return negated and negated.plus(minuend)
+        case "max", _, [low]:
+            return filling.clamped(low, math.inf)
+        case "min", _, [high]:
+            return filling.clamped(-math.inf, high)
+        case "clamp", 1, [low, high]:
+            return filling.clamped(low, high)
+    return None
 
 
 def _rearranged(equation: Any, drawn: _Drawn) -> _Drawn | None:

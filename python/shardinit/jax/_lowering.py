@@ -66,7 +66,7 @@ def _emit(
         elif is_local or (is_alone and not filling.is_plain):
             results[i] = _whole(filling, own)
         elif filling.is_plain and (is_alone or len(fillings) == 1 or not has_shardy):
-            attributes = _attributes(filling.pieces[0], filling.dtype)
+            attributes = _attributes(filling.pieces[0])
             (results[i],) = _partitioned(
                 _ffi.FILL, [filling], [own[0].words], [0], attributes, lanes
             )
@@ -120,16 +120,14 @@ def _arranged(words: Any, piece: Piece, shape: Sequence[int]) -> Any:
     return words
 
 
-def _attributes(piece: Piece, dtype: np.dtype[Any]) -> dict[str, Any]:
+def _attributes(piece: Piece) -> dict[str, Any]:
     """All that the handler is told of a piece, but for its key and the block to write."""
     source = piece.source_axes(of_keys=False)
     attributes = {**piece.spec.attributes(), "shape": np.array(piece.extents(source), np.int64)}
     if (order := piece.key_axes + source) != sorted(order):
         attributes["order"] = np.array(order, np.int64)
-    if piece.has_arithmetic or piece.spec.dtype != dtype:
-        attributes["drawn"] = piece.spec.dtype.name
-        attributes["factor"] = np.float32(piece.factor)
-        attributes["addend"] = np.float32(piece.addend or -0.0)  # -0 + 0 would be +0.
+    if piece.finish.steps:
+        attributes["finish"] = piece.finish.text
     return attributes
 
 
@@ -141,7 +139,7 @@ def _whole(filling: Filling, keys: Sequence[_Keys]) -> Any:
     written: list[Any] = []
     for piece in filling.pieces:
         words, row = _Keys(zeros) if piece.spec.is_constant else next(remaining)
-        attributes = _attributes(piece, filling.dtype)
+        attributes = _attributes(piece)
         if row is not None:
             attributes["rows"] = np.array([row], np.int64)
         attributes["start"] = np.array([span.start for span in piece.spans], np.int64)
@@ -168,8 +166,8 @@ def _described(
         positions.append(position)
 
     @functools.cache
-    def text(piece: Piece, dtype: np.dtype[Any]) -> str:
-        return _ffi.attributes_text(_attributes(piece, dtype))
+    def text(piece: Piece) -> str:
+        return _ffi.attributes_text(_attributes(piece))
 
     sources = zip(positions, (each.row for each in keys), strict=True)
     arrays: list[list[PieceText]] = []
@@ -178,7 +176,7 @@ def _described(
         may_share = is_returned and len(filling.pieces) == 1
         for piece in filling.pieces:
             operand, row = (None, None) if piece.spec.is_constant else next(sources)
-            attributes = text(piece._replace(child=None), filling.dtype)
+            attributes = text(piece._replace(child=None))
             arrays[-1].append(PieceText(attributes, piece.spans, operand, row, may_share))
     return _partitioned(_ffi.FILL_MANY, fillings, operands, positions, json.dumps(arrays), lanes)
 

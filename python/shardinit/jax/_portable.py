@@ -16,6 +16,7 @@ from jax import lax
 from jax.scipy.special import ndtri
 
 from shardinit import _core
+from shardinit._finish import Step
 from shardinit.jax._fill_spec import Family, FillSpec, ResolvedDistribution
 from shardinit.jax._filling import Filling, Piece, share_keys
 
@@ -48,7 +49,7 @@ def _array(sample: Sampler, filling: Filling, *keys: jax.Array) -> jax.Array:
         (piece, _block(sample, piece, None if piece.spec.is_constant else next(remaining)))
         for piece in filling.pieces
     ]
-    return _joined([(piece, block.astype(filling.dtype)) for piece, block in blocks])
+    return _joined(blocks)
 
 
 def _joined(blocks: Sequence[tuple[Piece, jax.Array]]) -> jax.Array:
@@ -79,11 +80,18 @@ def _block(sample: Sampler, piece: Piece, keys: jax.Array | None) -> jax.Array:
         for _ in batch:
             draws = jax.vmap(draws)
         values = draws(keys.reshape(piece.extents(batch)))
-    if piece.factor != 1:
-        values *= piece.factor
-    if piece.addend != 0:
-        values += piece.addend
+    values = functools.reduce(_after, piece.finish.steps, values)
     return values.transpose(np.argsort(batch + source).tolist())
+
+
+def _after(values: jax.Array, step: Step) -> jax.Array:
+    if step.name == "cast":
+        return values.astype(step.operands[0])
+    if step.name == "clamped":
+        return jnp.clip(values, *map(float, step.constants))
+    operation = {"times": lax.mul, "plus": lax.add}[step.name]
+    # The reciprocal that stands for a division of bfloat16 is a float32.
+    return operation(values.astype(np.float32), *step.constants).astype(values.dtype)
 
 
 def _sample(piece: Piece, shape: tuple[int, ...], key: jax.Array) -> jax.Array:

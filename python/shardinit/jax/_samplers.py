@@ -68,7 +68,7 @@ def sample_then(
 
 def _rounded(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
     """As the kernels round. XLA's cast to float8 overflows to NaN or infinity, and they do not."""
-    if dtype.name not in _core.cast_dtypes:
+    if dtype.name in _core.saturating_dtypes:
         largest = float(jnp.finfo(dtype).max)
         values = jnp.clip(values, -largest, largest)
     return values.astype(dtype)
