@@ -11,6 +11,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from shardinit import _core
+from shardinit._warnings import NoKernelsWarning, warn
 
 FILL = "shardinit_fill"
 FILL_MANY = "shardinit_fill_many"  # It has no handler: the partitioner always replaces it.
@@ -49,13 +50,24 @@ def register_lowering(
 ) -> None:
     """Lowers with `rule` where there are kernels, and elsewhere as the JAX function `portable`."""
 
-    def refuse(ctx: Any, *args: Any, **params: Any) -> Any:
-        raise RuntimeError(_core.cuda_build_advice)
+    by_jax = mlir.lower_fun(portable, multiple_results=primitive.multiple_results)
+
+    def without_cuda_kernels(ctx: Any, *args: Any, **params: Any) -> Any:
+        fillings = params.get("fillings", ())
+        algorithms = {piece.spec.algorithm for each in fillings for piece in each.keyed}
+        if "philox" in algorithms:  # JAX's operations would not give its bits.
+            raise RuntimeError(f"{_core.cuda_build_advice}, or use algorithm 'threefry'")
+        if algorithms:
+            warn(
+                NoKernelsWarning,
+                f"JAX itself makes these draws on the GPU, because {_core.cuda_build_advice}",
+            )
+        return by_jax(ctx, *args, **params)
 
     rules = {
-        None: mlir.lower_fun(portable, multiple_results=primitive.multiple_results),
+        None: by_jax,
         "cpu": rule,
-        "cuda": rule if _core.cuda_is_built() else refuse,
+        "cuda": rule if _core.cuda_is_built() else without_cuda_kernels,
     }
     for platform, each in rules.items():
         mlir.register_lowering(primitive, each, platform=platform, cacheable=cacheable)

@@ -311,6 +311,20 @@ def is_in_a_forward_pass() -> bool:
     return _callers.is_inside("_call_impl")
 
 
+def inputs_of_forward_pass() -> list[Any]:
+    """Those of the outermost module that is being called, if any is."""
+    calls = [each for each in _callers.frames() if each.f_code.co_name == "_call_impl"]
+    given = calls[-1].f_locals if calls else {}
+    return tree_leaves((given.get("args"), given.get("kwargs")))
+
+
+def is_writing_a_checkpoint() -> bool:
+    """These packages fetch a tensor to the CPU, and then read its memory."""
+    _, frame = _callers.first_outside("shardinit")
+    module = "" if frame is None else frame.f_globals.get("__name__", "")
+    return module in ("torch.distributed.checkpoint.filesystem", "safetensors.torch")
+
+
 def is_converting_a_module() -> bool:
     return _callers.is_inside("_apply", within=24)
 
@@ -359,6 +373,11 @@ def skipped_move(frame: FrameType) -> torch.device | None:
     if name in ("distribute_tensor", "from_local") and sharder_of(frame) == DTENSOR:
         return torch.device(frame.f_locals["device_mesh"].device_type)
     return None
+
+
+def is_starting_fsdp(frame: FrameType) -> bool:
+    """FSDP2 asks here whether a shard is on meta, just before it would advise `to_empty`."""
+    return frame.f_code.co_name == "reset_sharded_param" and _callers.is_inside("lazy_init", 8)
 
 
 def offloaded_shards(module: Any) -> list[tuple[torch.Tensor, bool]]:

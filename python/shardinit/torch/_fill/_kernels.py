@@ -1,13 +1,15 @@
 """The way from a tensor and its global indices to the kernels."""
 
 import functools
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
 
 from shardinit import Algorithm, Constant, Distribution, Key, _arrays, _core
 from shardinit._distributions import fields_of, integer_constant
 from shardinit._fill import fill_block
+from shardinit._finish import Finish
 from shardinit.torch._fill import _devices
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk
@@ -46,40 +48,46 @@ def fill(
     key: Key,
     dist: Distribution,
     algorithm: Algorithm,
+    finish: Finish | None = None,
 ) -> None:
     """Gives `out` the values at the row-major indices `index` of an array of `shape`."""
     if isinstance(dist, Constant) and _is_integer_constant(dist, out.dtype) and not out.is_meta:
         out.fill_(dist.value if out.is_complex() else integer_constant(dist, dtype_name(out.dtype)))
-    elif out.is_cpu or out.is_meta:
-        _launch(shape, key, dist, algorithm, out, index)
+        return
+    request = _Request(shape, key, dist, algorithm, finish)
+    if out.is_cpu or out.is_meta:
+        request.launch(out, index)
     elif out.numel():
-        _devices.fill(
-            out,
-            index,
-            functools.partial(_launch, shape, key, dist, algorithm),
-            lambda: (_resolve(fields_of(dist), shape, out.dtype, algorithm), out.dtype, algorithm),
-        )
+        _devices.fill(out, index, request.launch, lambda: request.kernel_for(out.dtype))
 
 
-def _launch(
-    shape: tuple[int, ...],
-    key: Key,
-    dist: Distribution,
-    algorithm: Algorithm,
-    out: torch.Tensor,
-    index: Layout,
-) -> None:
-    if index.strides == _layouts.row_major(index.shape).strides:
-        memory, stream = _arrays.export(out)
-        fields = fields_of(dist)
-        _core.fill(memory, key.words, fields, shape, index.offset, None, algorithm, None, stream)
-    else:
+class _Request(NamedTuple):
+    shape: tuple[int, ...]
+    key: Key
+    dist: Distribution
+    algorithm: Algorithm
+    finish: Finish | None
+
+    def kernel_for(self, dtype: torch.dtype) -> Hashable:
+        drawn = dtype if self.finish is None else getattr(torch, self.finish.drawn)
+        resolved = _resolve(fields_of(self.dist), self.shape, drawn, self.algorithm)
+        return resolved, dtype, self.algorithm, self.finish
+
+    def launch(self, out: torch.Tensor, index: Layout) -> None:
+        shape, key, dist, algorithm, finish = self
+        if index.strides == _layouts.row_major(index.shape).strides:
+            memory, stream = _arrays.export(out)
+            fields, start, steps = fields_of(dist), index.offset, finish and finish.text
+            _core.fill(
+                memory, key.words, fields, shape, start, None, algorithm, None, stream, steps
+            )
+            return
         rank = len(shape)
         axes = [Layout(shape, tuple(int(d == axis) for d in range(rank))) for axis in range(rank)]
         walks, _ = _layouts.divide((index, layout_of(out)), _layouts.row_major(shape), axes)
         for walk in walks:
             for positions, ranges in _blocks(walk[1:]):
-                fill_block(at(out, positions), key, dist, shape, ranges, algorithm)
+                fill_block(at(out, positions), key, dist, shape, ranges, algorithm, finish=finish)
 
 
 def _blocks(walk: Walk) -> list[tuple[Layout, list[range]]]:

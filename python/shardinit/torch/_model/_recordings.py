@@ -161,6 +161,7 @@ def remember(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]
             if entry.is_real:
                 _storages.forget_emptying(entry.local)
             name = entry.identity or Identity(Recording(), entry.name, entry.shape)
+            name.recording.materialized.add(name.name)
             identity = Identity(name.recording, name.name, entry.shape)
             remembered = Remembered(identity, entry.recorded.view, entry.recorded.time)
         elif (earlier := _remembered(entry)) is not None:

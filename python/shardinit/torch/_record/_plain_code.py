@@ -55,6 +55,8 @@ class PlainOperators(OperatorMode):
         if func is _compat.CAN_TAKE_DATA_OPERATOR:
             return _before_taking_data(*args)
         tensors = tensors_in([*args, *kwargs.values()])
+        if not self._is_sharding:
+            _too_early.refuse_training(described.name)
         device = kwargs.get("device")
         is_move = func.overloadpacket is _compat.TO_COPY and args[0].is_meta
         if device is not None and device != META and not is_move:
@@ -65,8 +67,8 @@ class PlainOperators(OperatorMode):
         reals = [each for each in tensors if not each.is_meta]
         if device is None and len(reals) == len(tensors):
             return func(*args, **kwargs)
-        if not described.is_view and not self._is_sharding:
-            _too_early.check(func, described, tensors, args, kwargs)
+        if reals and _compat.is_in_a_forward_pass():
+            _too_early.try_real_inputs(func, args, kwargs)
 
         if described.is_view and not isinstance(tensors[0], Recorded):
             memory = self.storages.find(tensors[0])
@@ -128,6 +130,8 @@ class PlainOperators(OperatorMode):
             memory = self.storages.find(tensor) if tensor.is_meta else None
             if memory is None or _compat.is_in_a_forward_pass():
                 continue
+            if not self._is_sharding:
+                _too_early.warn_if_left_behind(memory.named_after, tensors)
             # DTensor takes a slice of a gathered copy, so the write misses the DTensor.
             missed = memory.gathers
             while missed is not None:
@@ -202,6 +206,7 @@ class _Follower:
                 return _is_meta(sys._getframe(2), args[0])
             if func == T.device.__get__:
                 _note_skipped_move(sys._getframe(2), args[0])
+                _too_early.refuse_replication()
             if func is _compat.CAN_TAKE_DATA:
                 return all(isinstance(each, Recorded) for each in args)
             if func == T.grad.__set__ and isinstance(args[1], Recorded):
@@ -218,11 +223,16 @@ class _Follower:
             operators = PlainOperators(
                 None if is_operator else _compat.sharder_of(sys._getframe(2))
             )
-            with _compat.NotFollowing(), operators:
-                if func in _function_mode.needed_in_plain_code:
-                    result = FunctionMode(operators).run(func, args, kwargs)
-                else:
-                    result = func(*args, **kwargs)
+            _too_early.refuse_export(func)
+            try:
+                with _compat.NotFollowing(), operators:
+                    if func in _function_mode.needed_in_plain_code:
+                        result = FunctionMode(operators).run(func, args, kwargs)
+                    else:
+                        result = func(*args, **kwargs)
+            except RuntimeError:
+                _too_early.refuse_real_inputs(args, kwargs)
+                raise
             operators.finish()
             return result
 
@@ -237,6 +247,8 @@ class _Follower:
 def _is_meta(caller: Any, tensor: torch.Tensor) -> bool:
     """PyTorch asks in some places only so as to skip a step, which the tape must have."""
     _note_skipped_move(caller, tensor)
+    if _compat.is_starting_fsdp(caller):
+        raise _too_early.UsedTooEarlyError("FSDP2 is starting a forward pass")
     if _compat.is_an_init_function(caller):
         return False
     if (received := _compat.skipped_scatter(caller)) is not None:

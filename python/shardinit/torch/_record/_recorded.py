@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 
+from shardinit._warnings import UninitializedWarning, warn
 from shardinit.torch import _compat
 from shardinit.torch._tape._steps import Label, Moment, Random
 
@@ -30,6 +31,8 @@ class Recording:
     """The earlier ones whose draws it has taken into account."""
     edits: Counter[str] = field(default_factory=Counter)
     """How many draws plain code has made under each name. Later recordings share the count."""
+    materialized: set[str] = field(default_factory=set)
+    """The names whose tensors have been given values, in the model or in a copy of it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -139,6 +142,11 @@ class Recorded(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A tape cannot be pickled, so what comes back is a plain meta tensor."""
+        warn(
+            UninitializedWarning,
+            "a deferred model's tensors are being saved, and they have no values yet: call "
+            "shardinit.torch.materialize(model, key) first",
+        )
         with _compat.without_modes():
             twin = plain_alias(self).requires_grad_(self.requires_grad)
             vars(twin).update(vars(self))

@@ -1,16 +1,94 @@
 """Tells code that uses a deferred model, and does not just edit it, to materialize it first."""
 
+import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from shardinit import _callers
+from shardinit._warnings import UninitializedWarning, warn
 from shardinit.torch import _compat
-from shardinit.torch._tape._operators import Operator
+from shardinit.torch._record._recorded import Identity, Recorded
+
+T: Any = torch.Tensor
+
+_CURE = "call shardinit.torch.materialize(model, key) first"
+_EXPORTS = frozenset([T.numpy, T.tolist, T.__array__, T.__dlpack__])
+_NEAREST_CALLERS = 16
 
 
-def check(
-    func: Any, described: Operator, tensors: Sequence[torch.Tensor], args: Any, kwargs: Any
-) -> None:
-    if not all(each.is_meta for each in tensors) and _compat.is_in_a_forward_pass():
-        func(*args, **kwargs)
+class UsedTooEarlyError(RuntimeError):
+    def __init__(self, use: str) -> None:
+        super().__init__(f"{use}, but the model is still deferred and has no weights: {_CURE}")
+
+
+def refuse_export(func: Any) -> None:
+    if func in _EXPORTS:
+        raise UsedTooEarlyError(f"{func.__name__} needs a tensor's values")
+    if func in (T.to, T.cpu, T.data_ptr) and _compat.is_writing_a_checkpoint():
+        raise UsedTooEarlyError("a checkpoint is being saved")
+
+
+def refuse_training(operator_name: str) -> None:
+    """What these keep for each parameter would stay on meta after `materialize`."""
+    if operator_name.endswith("_like") and _is_called_by(torch.optim.Optimizer):
+        raise UsedTooEarlyError("an optimizer is making its state")
+
+
+def refuse_replication() -> None:
+    if _is_called_by(torch.nn.parallel.DistributedDataParallel, only_in="__init__"):
+        raise UsedTooEarlyError("DistributedDataParallel is wrapping the model")
+
+
+def _is_called_by(kind: type, only_in: str | None = None) -> bool:
+    for frame in itertools.islice(_callers.frames(), _NEAREST_CALLERS):
+        code = frame.f_code
+        is_method = code.co_varnames[:1] == ("self",) and only_in in (None, code.co_name)
+        if is_method and isinstance(frame.f_locals.get("self"), kind):
+            return True
+    return False
+
+
+def try_real_inputs(operator: Any, args: Any, kwargs: Any) -> None:
+    """PyTorch lets some layers on meta take real inputs, and code may want only the shapes."""
+    try:
+        operator(*args, **kwargs)
+    except RuntimeError:
+        refuse_real_inputs(args, kwargs)
+        raise
+    if _meets_real_inputs(args, kwargs):
+        text = f"a deferred model is run on real inputs, and its outputs have no values: {_CURE}"
+        warn(UninitializedWarning, text)
+
+
+def refuse_real_inputs(args: Any, kwargs: Any) -> None:
+    """For a call that has just failed."""
+    if not isinstance(sys.exception(), UsedTooEarlyError) and _meets_real_inputs(args, kwargs):
+        raise UsedTooEarlyError("a forward pass has real inputs")
+
+
+def _meets_real_inputs(args: Any, kwargs: Any) -> bool:
+    if not any(map(_is_real, _compat.tree_leaves((args, kwargs)))):
+        return False
+    inputs = [each for each in _compat.inputs_of_forward_pass() if isinstance(each, torch.Tensor)]
+    return any(map(_is_real, inputs)) and all(each.dim() == 0 or _is_real(each) for each in inputs)
+
+
+def _is_real(value: object) -> bool:
+    with _compat.without_function_hooks():
+        return isinstance(value, torch.Tensor) and not value.is_meta and value.dim() > 0
+
+
+def warn_if_left_behind(written: Identity | None, operands: Sequence[torch.Tensor]) -> None:
+    """As an averaged model is, which was copied before `materialize` and is updated after it."""
+    if written is None or written.name not in written.recording.materialized:
+        return
+    if any(each.dim() > 0 and not isinstance(each, Recorded) for each in operands):
+        warn(
+            UninitializedWarning,
+            "code writes weights to a copy of a deferred model that is still on meta, though the "
+            "model has been materialized: make the copy after shardinit.torch.materialize(model, "
+            "key), or materialize it too",
+        )
