@@ -4,7 +4,7 @@ import numpy as np
 
 
 def as_numpy(array):
-    if type(array).__module__.startswith("torch"):
+    if hasattr(array, "detach"):
         import torch
 
         array = array.detach().cpu()

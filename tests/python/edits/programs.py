@@ -237,14 +237,14 @@ class Program:
         is_tied = len(list(model.parameters())) < 2 * len(LAYERS)
         for statement in self.steps[route]:
             if statement is None:
-                _give_own_memory(model)
+                give_own_memory(model)
                 shard(model)
             elif not (route == "init_fn" and is_tied and statement.may_untie):
                 statement.run(model, draws)
         return model
 
 
-def _give_own_memory(model):
+def give_own_memory(model):
     """Sharding parts parameters that share memory, so they are parted where it is left out too."""
     seen = set()
     for weight in model.parameters():

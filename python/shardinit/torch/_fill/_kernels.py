@@ -54,14 +54,14 @@ def fill(
     if isinstance(dist, Constant) and _is_integer_constant(dist, out.dtype) and not out.is_meta:
         out.fill_(dist.value if out.is_complex() else integer_constant(dist, dtype_name(out.dtype)))
         return
-    request = _Request(shape, key, dist, algorithm, finish)
+    request = Request(shape, key, dist, algorithm, finish)
     if out.is_cpu or out.is_meta:
         request.launch(out, index)
     elif out.numel():
         _devices.fill(out, index, request.launch, lambda: request.kernel_for(out.dtype))
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     shape: tuple[int, ...]
     key: Key
     dist: Distribution

@@ -1,15 +1,14 @@
 """Fills a tensor on any device with the CPU kernels' values, a bounded piece at a time."""
 
 import collections
-import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout
-from shardinit.torch._sharding._shards import at, layout_of
+from shardinit.torch._sharding._shards import layout_of
 
 Launch = Callable[[torch.Tensor, Layout], None]
 """Has the kernels write the values of some global indices into a tensor of that shape."""
@@ -25,12 +24,21 @@ def fill(out: torch.Tensor, index: Layout, launch: Launch) -> None:
             f"the output overlaps itself or interleaves its dimensions: shape {positions.shape} "
             f"with strides {positions.strides}; fill a tensor with memory for every element"
         )
-    out = out.detach()
-    if index.shape != positions.shape:
-        raise AssertionError(f"{index} does not index a tensor of shape {positions.shape}")
-    send = _pinned_buffers().send if _has_streams(out.device) else _send_and_wait
-    for part, indices in _layouts.chunks((positions, index), _PIECE_BYTES // out.itemsize):
-        send(out if part == positions else at(out, part), indices, launch)
+    send = _pinned_buffers.send if _has_streams(out.device) else _send_and_wait
+    for part, indices in _parts(out.detach(), index):
+        send(part, indices, launch)
+
+
+def _parts(out: torch.Tensor, index: Layout) -> Iterator[tuple[torch.Tensor, Layout]]:
+    """These are cut by `narrow`: a device such as XLA's cannot write through `as_strided`."""
+    if out.nbytes <= _PIECE_BYTES:
+        yield out, index
+        return
+    dim, size = next((dim, size) for dim, size in enumerate(out.shape) if size > 1)
+    rows = max(1, _PIECE_BYTES // (out.nbytes // size))
+    for start in range(0, size, rows):
+        stop = min(start + rows, size)
+        yield from _parts(out.narrow(dim, start, stop - start), index.narrow(dim, start, stop))
 
 
 def _has_streams(device: torch.device) -> bool:
@@ -44,7 +52,7 @@ def _send_and_wait(out: torch.Tensor, index: Layout, launch: Launch) -> None:
     out.copy_(piece)
 
 
-class _PinnedBuffers:
+class PinnedBuffers:
     """The CPU fills one while the device copies from the others.
 
     They are our own, because PyTorch's allocator would keep a set for each size of piece.
@@ -79,4 +87,4 @@ class _PinnedBuffers:
         return buffer
 
 
-_pinned_buffers = functools.cache(_PinnedBuffers)
+_pinned_buffers = PinnedBuffers()

@@ -118,9 +118,12 @@ class FunctionMode(TorchFunctionMode):
         if kwargs.get("device") is not None:
             self.note_if_on_the_cpu(result, kwargs["device"], args)
         elif self.operators.has_lost_a_device:
-            operands = _operators.tensors_in([*args, *kwargs.values()])
-            self.place_new(result, _places.of_result((t, self.place_of(t)) for t in operands), args)
+            self.place_as_operands(result, args, kwargs)
         return result
+
+    def place_as_operands(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        operands = _operators.tensors_in([*args, *kwargs.values()])
+        self.place_new(result, _places.of_result((t, self.place_of(t)) for t in operands), args)
 
     def note_if_on_the_cpu(self, result: Any, asked: Any, args: tuple[Any, ...]) -> None:
         """To an operator, a default CPU looks like one that the code has asked for."""

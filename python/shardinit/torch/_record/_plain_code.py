@@ -17,7 +17,7 @@ from shardinit.torch import _compat
 from shardinit.torch._record import _function_mode, _holders, _places, _recorded, _too_early
 from shardinit.torch._record._function_mode import GET_DATA, SET_DATA, FunctionMode
 from shardinit.torch._record._operator_mode import Args, Kwargs, OperatorMode
-from shardinit.torch._record._places import META, Place
+from shardinit.torch._record._places import CPU, META, Place
 from shardinit.torch._record._recorded import Identity, Recorded
 from shardinit.torch._record._storages import Storages, note_emptied, refuse_to_look
 from shardinit.torch._tape import _operators, _steps
@@ -140,8 +140,15 @@ class PlainOperators(OperatorMode):
                 missed = missed.memory.cut_from or (unpadded and unpadded.view)
             if not isinstance(tensor, Recorded):
                 self._publish(tensor)
+                if _places.place_of(tensor).device is None:  # It was made with `device=old.device`.
+                    _places.set_place(tensor, self._place(args, {}))
                 self._adopted.append(tensor.untyped_storage())
         return result
+
+    def _place(self, args: Args, kwargs: Kwargs) -> Place:
+        """Our tensors say meta here, so a CPU is never just their own device passed on."""
+        place = super()._place(args, kwargs)
+        return place._replace(device=CPU) if kwargs.get("device") == CPU else place
 
     def _publish(self, tensor: torch.Tensor) -> None:
         memory = self.storages.publish(tensor)
@@ -233,6 +240,8 @@ class _Follower:
             except RuntimeError:
                 _too_early.refuse_real_inputs(args, kwargs)
                 raise
+            if operators.has_lost_a_device:
+                FunctionMode(operators).place_as_operands(result, args, kwargs)
             operators.finish()
             return result
 
