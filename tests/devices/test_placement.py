@@ -194,7 +194,7 @@ def test_a_draw_never_repeats_what_a_moved_copy_has_kept():
     model = st.deferred(lambda: Holder(weight=torch.randn(5)))
     model.old = nn.Buffer(model.weight.detach().to(TYPE))
     nn.init.normal_(model.weight)
-    with pytest.raises(ValueError, match="'old' has the values that 'weight' had .* clone it"):
+    with pytest.raises(ValueError, match=r"'old' has the values that 'weight' had .* clone it"):
         st.materialize(model, 0)
 
 
