@@ -45,6 +45,10 @@ class NotAcceleratedWarning(ShardinitWarning):
     """A draw stays with JAX. Its values are right, but it costs JAX's time and memory."""
 
 
+class OptimizerStateWarning(ShardinitWarning):
+    """A rule that is meant for weights gives an optimizer's state random values."""
+
+
 class PartedCopyWarning(ShardinitWarning):
     """A rule or an `init_fn` makes a tensor differ from one that it was a copy of."""
 

@@ -1,7 +1,9 @@
 """From a tree of shapes and shardings, a key and rules, to the arrays."""
 
+import dataclasses
 import functools
-import warnings
+import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,15 +14,15 @@ import numpy as np
 from jax.experimental.layout import Format, Layout
 from jax.sharding import AbstractMesh, NamedSharding
 
-from shardinit import Algorithm, Constant, ModelPlan, TensorPlan, _rules
+from shardinit import Algorithm, Bits, Constant, Distribution, Key, ModelPlan, TensorPlan, _rules
 from shardinit._distributions import integer_constant
 from shardinit._model_plan import progress_bar
-from shardinit._warnings import ExistingValuesWarning
-from shardinit.jax import _keys, _trees
+from shardinit.jax import _keys, _leaves
 from shardinit.jax._fill import fill_p
 from shardinit.jax._fill_spec import FillSpec
-from shardinit.jax._filling import Filling
+from shardinit.jax._filling import Filling, concatenated
 from shardinit.jax._grouping import MOST_IN_GROUP
+from shardinit.jax._leaves import Leaf, Role, Stacked
 
 # Ctrl-C and the progress bar act between batches, so a batch is this small, or one tensor.
 _BATCH_BYTES = 256 * 2**20
@@ -29,17 +31,19 @@ _BATCH_BYTES = 256 * 2**20
 class _Recipe(NamedTuple):
     """All that a program must know to make a tensor. Tensors that share it share a program."""
 
-    spec: FillSpec | None  # None for an integer or Boolean constant
-    constant: int
+    filling: Filling | None  # None for an integer or Boolean constant
+    constants: tuple[int, ...]  # and then one for each layer
+    layer_shape: tuple[int, ...]  # the tensor's, with 1 along each axis that counts no layers
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: Any
     sharding: Any
     layout: Layout | None
 
     @property
     def order(self) -> tuple[int, ...]:
         """The axes in memory, outermost first."""
-        return tuple(self.layout.major_to_minor if self.layout else range(len(self.shape)))
+        assert self.filling is not None
+        return tuple(self.layout.major_to_minor if self.layout else range(len(self.filling.shape)))
 
 
 def _sharding_of(leaf: Any) -> Any:
@@ -54,87 +58,140 @@ def _layout_of(leaf: Any) -> Layout | None:
     return layout if isinstance(layout, Layout) else None
 
 
-def _is_like_an_array(leaf: Any) -> bool:
-    return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+def _dtype_of(leaf: Leaf) -> Any:
+    dtype = leaf.value.dtype
+    return dtype if leaf.role is Role.KEY else np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-def _is_abstract(leaf: Any) -> bool:
-    has_values = isinstance(leaf, jax.Array) or hasattr(leaf, "__array__")
-    return _is_like_an_array(leaf) and not has_values
+class _Block(NamedTuple):
+    """Neighbouring layers of a leaf that have one distribution."""
+
+    layers: tuple[range, ...]  # along each axis that counts them
+    dist: Distribution
 
 
-def _plan(tree: Any, rules: _rules.Rules, only_missing: bool | None) -> tuple[ModelPlan, list[int]]:
-    """The tensors to draw, and their positions among the leaves."""
-    entries, _ = jax.tree.flatten_with_path(tree, is_leaf=_trees.is_box)
-    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in entries]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"several leaves are named {_rules.listed(repeated)}, and would be equal")
-    leaves = dict(zip(names, jax.tree.leaves(tree), strict=True))
-    drawn = {name: leaf for name, leaf in leaves.items() if not only_missing or _is_abstract(leaf)}
-    for name, leaf in drawn.items():
-        if not _is_like_an_array(leaf):
-            raise TypeError(
-                f"leaf {name!r} must be a jax.ShapeDtypeStruct, not {leaf!r}: "
-                "pass only_missing=True to keep it as it is"
-            )
-    real = [name for name, leaf in drawn.items() if not _is_abstract(leaf)]
-    if only_missing is None and 0 < len(real) < len(drawn):
-        warnings.warn(
-            f"materialize replaces the values of {_rules.listed(real)}, in a tree that also has "
-            "abstract leaves: pass only_missing=True to keep them, or only_missing=False if this "
-            "is meant",
-            ExistingValuesWarning,
-            stacklevel=3,
-        )
+def _blocks(leaf: Leaf) -> list[_Block]:
+    """Runs along the first axis of layers that are alike, each cut likewise along the next."""
+    table = np.empty(len(leaf.distributions), object)
+    table[:] = leaf.distributions
 
-    matched = _rules.match(rules, names, required=list(drawn))
-    tensors = []
-    for name, leaf in drawn.items():
-        with _rules.naming(name):
-            shape, sharding = tuple(leaf.shape), _sharding_of(leaf)
-            local = shape if sharding is None else sharding.shard_shape(shape)
-            dtype = np.dtype(jax.dtypes.canonicalize_dtype(leaf.dtype))
-        tensors.append(TensorPlan(name, shape, local, dtype.name, dtype.itemsize, matched[name]))
-    return ModelPlan(tensors), [i for i, name in enumerate(names) if name in drawn]
+    def cut(part: Any, outer: tuple[range, ...]) -> Iterator[_Block]:
+        if len(outer) == len(leaf.layer_axes):
+            yield _Block(outer, part)
+            return
+        for _, run in itertools.groupby(
+            range(len(part)), lambda i: repr(np.ravel(part[i]).tolist())
+        ):
+            numbers = list(run)
+            yield from cut(part[numbers[0]], (*outer, range(numbers[0], numbers[-1] + 1)))
+
+    return list(cut(table.reshape(leaf.layer_counts)[()], ()))
 
 
-def plan(abstract_tree: Any, rules: _rules.Rules, *, only_missing: bool | None = None) -> ModelPlan:
+def _describe(leaf: Leaf) -> Iterator[TensorPlan]:
+    with _rules.naming(leaf.name):
+        shape, sharding, dtype = tuple(leaf.value.shape), _sharding_of(leaf.value), _dtype_of(leaf)
+        local = shape if sharding is None else sharding.shard_shape(shape)
+    blocks = _blocks(leaf)
+    for layers, dist in blocks:
+        own, own_local = list(shape), list(local)
+        for axis, numbers in zip(leaf.layer_axes, layers, strict=True):
+            own[axis] = len(numbers)
+            own_local[axis] = math.ceil(len(numbers) * local[axis] / shape[axis])
+        ranges = ", ".join(f"{each.start}:{each.stop}" for each in layers)
+        name = leaf.name if len(blocks) == 1 else f"{leaf.name}[{ranges}]"
+        yield TensorPlan(name, tuple(own), tuple(own_local), dtype.name, dtype.itemsize, dist)
+
+
+def plan(
+    abstract_tree: Any,
+    rules: _rules.Rules,
+    *,
+    only_missing: bool | None = None,
+    stacked: Stacked | None = None,
+) -> ModelPlan:
     """What `materialize` would write. Nothing is allocated or compiled.
 
     Args:
         abstract_tree: Any pytree, such as `jax.eval_shape` gives.
         rules: Glob patterns and their distributions; the first match wins.
         only_missing: As for `materialize`.
+        stacked: As for `materialize`. A leaf whose layers have several distributions gets an entry
+            for each run of them.
 
     Returns:
         The tensors that would be drawn. `print` shows them as a table.
 
     Raises:
-        ValueError: A leaf has no rule, or two have one name.
+        ValueError: A leaf has no rule, two have one name, or `stacked` does not fit the tree.
         TypeError: A leaf has no shape and dtype, or a rule has the wrong type.
     """
-    return _plan(abstract_tree, rules, only_missing)[0]
+    leaves = _leaves.to_draw(abstract_tree, rules, only_missing, stacked or {})
+    return ModelPlan(each for leaf in leaves for each in _describe(leaf))
 
 
-def _recipe(
-    tensor: TensorPlan, sharding: Any, algorithm: Algorithm, layout: Layout | None = None
-) -> _Recipe:
-    dist, shape, dtype = tensor.distribution, tensor.global_shape, np.dtype(tensor.dtype)
-    assert dist is not None
-    with _rules.naming(tensor.name):
+def _recipe(leaf: Leaf, algorithm: Algorithm) -> _Recipe:
+    shape, dtype, sharding = tuple(leaf.value.shape), _dtype_of(leaf), _sharding_of(leaf.value)
+    layer_shape = tuple(size if axis in leaf.layer_axes else 1 for axis, size in enumerate(shape))
+    filling, constants = None, ()
+    with _rules.naming(leaf.name):
         if isinstance(getattr(sharding, "mesh", None), AbstractMesh):
             mesh = jax.sharding.get_mesh()
             if mesh.abstract_mesh != sharding.mesh:
                 raise ValueError("its sharding names no devices: call under jax.set_mesh")
             sharding = NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
-        if isinstance(dist, Constant) and (jnp.issubdtype(dtype, np.integer) or dtype.kind == "b"):
-            return _Recipe(None, integer_constant(dist, dtype.name), shape, dtype, sharding, layout)
-        return _Recipe(
-            FillSpec.of(dist, shape, dtype, algorithm), 0, shape, dtype, sharding, layout
-        )
+        if leaf.role is Role.KEY:
+            words = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))
+            filling = Filling.of(FillSpec.of(Bits(), words.shape, words.dtype, algorithm))
+        elif not leaf.distributions or _is_integer_constant(leaf, dtype):
+            values = [integer_constant(each, dtype.name) for each in leaf.distributions]  # type: ignore[arg-type]
+            by_axis = np.array(values, object).reshape(leaf.layer_counts)
+            constants = tuple(by_axis.transpose(np.argsort(leaf.layer_axes)).flat)
+        else:
+            filling = _filling(leaf, dtype, algorithm)
+    layout = None if leaf.role is Role.KEY else _layout_of(leaf.value)
+    return _Recipe(filling, constants, layer_shape, shape, dtype, sharding, layout)
 
 
-def _batches(recipes: Sequence[_Recipe], tensors: ModelPlan) -> Iterator[list[int]]:
+def _is_integer_constant(leaf: Leaf, dtype: np.dtype[Any]) -> bool:
+    is_integer = jnp.issubdtype(dtype, np.integer) or dtype.kind == "b"
+    return is_integer and all(isinstance(each, Constant) for each in leaf.distributions)
+
+
+def _filling(leaf: Leaf, dtype: np.dtype[Any], algorithm: Algorithm) -> Filling:
+    """Each layer is a draw of its own, so it has its own fans."""
+
+    def of_block(block: _Block) -> Filling:
+        counts = tuple(map(len, block.layers))
+        spec = FillSpec.of(block.dist, leaf.layer_shape, dtype, algorithm)
+        if spec.is_constant:
+            return Filling.of(dataclasses.replace(spec, shape=(*counts, *spec.shape)))
+        return Filling.of(spec, counts)
+
+    def joined(blocks: list[_Block], axis: int) -> Filling:
+        if len(blocks) == 1:
+            return of_block(blocks[0])
+        runs = itertools.groupby(blocks, lambda block: block.layers[axis])
+        return concatenated([joined(list(run), axis + 1) for _, run in runs], axis)
+
+    others = [axis for axis in range(len(leaf.value.shape)) if axis not in leaf.layer_axes]
+    return joined(_blocks(leaf), 0).transposed(np.argsort([*leaf.layer_axes, *others]).tolist())
+
+
+def _key_words(leaf: Leaf, recipe: _Recipe, root: Key) -> list[Any]:
+    """An array of keys for each piece that takes any."""
+    if recipe.filling is None or not recipe.filling.keyed:
+        return []
+    words = np.array([root.fold_in(name).words for name in leaf.layer_names], np.uint32)
+    words = words.reshape(*leaf.layer_counts, 2)
+    return [
+        words[tuple(slice(each.start, each.stop) for each in block.layers)]
+        for block, piece in zip(_blocks(leaf), recipe.filling.pieces, strict=True)
+        if not piece.spec.is_constant
+    ]
+
+
+def _batches(recipes: Sequence[_Recipe], sizes: Sequence[int]) -> Iterator[list[int]]:
     """Round r holds the r-th tensor of each recipe. So a model's layers come out as equal batches,
     which share one program, and tensors that have no like still share theirs."""
     seen: Counter[_Recipe] = Counter()
@@ -148,33 +205,37 @@ def _batches(recipes: Sequence[_Recipe], tensors: ModelPlan) -> Iterator[list[in
         batch: list[int] = []
         size = 0
         for i in members:
-            if batch and size + tensors[i].nbytes > _BATCH_BYTES:
+            if batch and size + sizes[i] > _BATCH_BYTES:
                 yield batch
                 batch, size = [], 0
             batch.append(i)
-            size += tensors[i].nbytes
+            size += sizes[i]
         yield batch
 
 
 @functools.lru_cache(maxsize=256)
 def _program(recipes: tuple[_Recipe, ...]) -> Any:
-    drawn = [(i, recipe.spec) for i, recipe in enumerate(recipes) if recipe.spec is not None]
+    drawn = [(i, each.filling) for i, each in enumerate(recipes) if each.filling is not None]
 
-    def make(*keys: Any) -> list[Any]:
+    def make(*keys: list[Any]) -> list[Any]:
         made = {
-            i: jnp.full(recipe.shape, np.array(recipe.constant, recipe.dtype))
-            for i, recipe in enumerate(recipes)
-            if recipe.spec is None
+            i: jnp.broadcast_to(
+                np.array(each.constants, each.dtype).reshape(each.layer_shape), each.shape
+            )
+            for i, each in enumerate(recipes)
+            if each.filling is None
         }
         for first in range(0, len(drawn), MOST_IN_GROUP):
             group = drawn[first : first + MOST_IN_GROUP]
-            operands = [_keys.wrap(keys[i]) for i, spec in group if not spec.is_constant]
-            fillings = tuple(Filling.of(spec).transposed(recipes[i].order) for i, spec in group)
+            operands = [_keys.wrap(words) for i, _ in group for words in keys[i]]
+            fillings = tuple(filling.transposed(recipes[i].order) for i, filling in group)
             for (i, _), stored in zip(
                 group, fill_p.bind(*operands, fillings=fillings), strict=True
             ):
                 # The copy is free, and keeps the lowering from folding this transpose back in.
                 made[i] = jax.lax.transpose(jnp.copy(stored), np.argsort(recipes[i].order).tolist())
+                if jax.dtypes.issubdtype(recipes[i].dtype, jax.dtypes.prng_key):
+                    made[i] = jax.random.wrap_key_data(made[i], dtype=recipes[i].dtype)
         return [made[i] for i in range(len(recipes))]
 
     formats = [
@@ -192,6 +253,7 @@ def materialize(
     algorithm: Algorithm = "philox",
     progress: bool = False,
     only_missing: bool | None = None,
+    stacked: Stacked | None = None,
 ) -> Any:
     """The tree with an array in place of each `jax.ShapeDtypeStruct`, with its sharding and layout.
 
@@ -208,13 +270,17 @@ def materialize(
         only_missing: True draws only the abstract leaves, with the bits of a full draw, and returns
             the others themselves. False replaces real arrays too. So does the default, but it
             warns first if the tree has both kinds.
+        stacked: For scanned layers: paths, and the axis that counts the layers under each. With
+            `{"layers": 0}`, layer `i` of `layers.kernel` has the name, rule, key, shape and fans of
+            `layers.i.kernel`.
 
     Returns:
         A tree of the same structure.
 
     Raises:
-        ValueError: A leaf has no rule, two have one name, or a leaf cannot take its distribution or
-            has a sharding without devices. The message names it, and nothing has been allocated.
+        ValueError: A leaf has no rule, two have one name, `stacked` does not fit the tree, or a
+            leaf cannot take its distribution or has a sharding without devices. The message names
+            it, and nothing has been allocated.
         TypeError: A leaf has no shape and dtype, or an unsupported dtype; or the key or a rule has
             the wrong type.
         ImportError: `progress` is set and tqdm is missing.
@@ -225,17 +291,14 @@ def materialize(
     (4, 8)
     """
     root = _keys.as_host_key(key)
-    tensors, positions = _plan(abstract_tree, rules, only_missing)
-    leaves, structure = jax.tree.flatten(abstract_tree)
-    recipes = [
-        _recipe(tensor, _sharding_of(leaves[i]), algorithm, _layout_of(leaves[i]))
-        for tensor, i in zip(tensors, positions, strict=True)
-    ]
-    with progress_bar(tensors.nbytes, progress) as advance:
-        for batch in _batches(recipes, tensors):
-            keys = [np.array(root.fold_in(tensors[i].name).words, np.uint32) for i in batch]
+    leaves = _leaves.to_draw(abstract_tree, rules, only_missing, stacked or {})
+    sizes = [ModelPlan(_describe(leaf)).nbytes for leaf in leaves]
+    recipes = [_recipe(leaf, algorithm) for leaf in leaves]
+    values = {}
+    with progress_bar(sum(sizes), progress) as advance:
+        for batch in _batches(recipes, sizes):
+            keys = [_key_words(leaves[i], recipes[i], root) for i in batch]
             made = _program(tuple(recipes[i] for i in batch))(*keys)
-            for i, array in zip(batch, jax.block_until_ready(made), strict=True):
-                leaves[positions[i]] = array
-            advance(sum(tensors[i].nbytes for i in batch))
-    return jax.tree.unflatten(structure, leaves)
+            values.update(zip((leaves[i] for i in batch), jax.block_until_ready(made), strict=True))
+            advance(sum(sizes[i] for i in batch))
+    return _leaves.with_values(abstract_tree, values)

@@ -57,3 +57,14 @@ def is_box(node: Any) -> bool:
     meta, nnx = sys.modules.get("flax.core.meta"), _nnx()
     boxes = (*([meta.AxisMetadata] if meta else []), *([nnx.Variable] if nnx else []))
     return isinstance(node, boxes) and len(jax.tree.leaves(node)) == 1
+
+
+def is_variable(node: Any, kind: str = "Variable") -> bool:
+    """Whether this is an NNX Variable, of the class with that name."""
+    nnx = _nnx()
+    return nnx is not None and isinstance(node, getattr(nnx, kind))
+
+
+def is_optax_state(node: Any) -> bool:
+    kind = type(node)
+    return kind.__module__.partition(".")[0] == "optax" and kind.__name__.endswith("State")

@@ -16,6 +16,7 @@ import shardinit.jax as sj
 from bitwise import assert_same_bits
 from meshes import assert_in_place, mesh_of
 from shardinit.jax import _materialize
+from shardinit.jax._leaves import to_draw
 
 NORMAL = {"*": si.Normal()}
 
@@ -118,9 +119,9 @@ def test_progress_is_shown(capsys):
 
 def test_large_tensors_get_a_batch_each_so_that_ctrl_c_acts_between_them():
     tree = [leaf((2**14, 2**13 + n)) for n in range(3)]
-    plan = sj.plan(tree, NORMAL)
-    recipes = [_materialize._recipe(tensor, None, "philox") for tensor in plan]
-    assert list(_materialize._batches(recipes, plan)) == [[0], [1], [2]]
+    recipes = [_materialize._recipe(each, "philox") for each in to_draw(tree, NORMAL, None, {})]
+    sizes = [each.nbytes for each in sj.plan(tree, NORMAL)]
+    assert list(_materialize._batches(recipes, sizes)) == [[0], [1], [2]]
 
 
 def test_only_missing_draws_the_abstract_leaves_as_a_full_draw_would():
@@ -154,11 +155,9 @@ def test_a_memory_kind_and_a_layout_are_kept():
     assert made[0].sharding == host and made[1].format.layout.major_to_minor == (1, 0)
     for name, array in enumerate(made):
         assert_same_bits(array, si.generate(si.key(0).fold_in(str(name)), si.Normal(), (512, 256)))
-    recipe = _materialize._recipe(
-        sj.plan(tree, NORMAL)[1], columns.sharding, "philox", columns.layout
-    )
+    recipe = _materialize._recipe(to_draw(tree, NORMAL, None, {})[1], "philox")
     copy = 0 if jax.__version_info__ < (0, 12) else 512 * 256 * 4 // 8  # 0.12's XLA makes one.
-    assert_in_place(_materialize._program((recipe,)), np.zeros(2, "u4"), limit=copy + 1024)
+    assert_in_place(_materialize._program((recipe,)), [np.zeros(2, "u4")], limit=copy + 1024)
     assert sj.normal(0, (8, 8), out_sharding=host).sharding == host
 
 

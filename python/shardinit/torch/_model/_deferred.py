@@ -26,12 +26,11 @@ from shardinit.torch._record import (
     _holders,
     _init_hooks,
     _left_outside,
-    _places,
     _plain_code,
     _recorded,
     _session,
 )
-from shardinit.torch._record._places import CPU, META, Place
+from shardinit.torch._record._places import CPU, META
 from shardinit.torch._record._recorded import Identity, Recorded, Recording
 from shardinit.torch._record._session import NamedRecipes, Session
 from shardinit.torch._record._storages import (
@@ -102,15 +101,14 @@ class Construction:
         self.session.functions.carries_over = True
         self.session.functions.is_loading = _hugging_face.is_loading
         self._recording = Recording()
-        default = _compat.default_device() or CPU
-        self._default_device = CPU if default == META else default
         self._had_collector = gc.isenabled()
         self._looks: dict[Random, str] = {}  # where the code looked at each
         self._drawn_outside: list[torch.Tensor] = []
 
     def run(self, build: Callable[[], Model]) -> Model:
+        default = _compat.default_device() or CPU
         try:
-            with self.session.recording(self._default_device):
+            with self.session.recording(CPU if default == META else default):
                 model = build()
             if not isinstance(model, Module):
                 raise TypeError(
@@ -169,8 +167,6 @@ class Construction:
         notes = self.session.unseen_writes(locals_)
         for _, local in locals_:
             self._storages.part_from_twins(local)
-            if self._default_device != CPU and _places.place_of(local).device is None:
-                _places.set_place(local, Place(CPU))  # Eagerly it would not follow the default.
         owned = set(self._follow([local for _, local in locals_]))
         ours += self._follow_aliases(ours)
         recipes = self._name(ours, others)

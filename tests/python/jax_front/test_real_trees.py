@@ -1,0 +1,185 @@
+"""`materialize` and `plan` on the trees that people have: ties, RNG and optimizer state, scans."""
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shardinit as si
+import shardinit.jax as sj
+from bitwise import assert_same_bits
+from meshes import assert_in_place, mesh_of
+from shardinit.jax import _leaves, _materialize
+
+pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
+
+NORMAL = {"*": si.Normal()}
+
+
+class Tied(nnx.Module):
+    def __init__(self, rngs):
+        self.head = nnx.Linear(8, 8, use_bias=False, rngs=rngs)
+        self.embed = nnx.Embed(8, 8, rngs=rngs)
+        self.head.kernel = self.embed.embedding
+        self.first = self.second = nnx.Linear(8, 4, rngs=rngs)
+
+
+def test_an_nnx_tie_stays_one_variable_with_the_values_of_its_state():
+    abstract = nnx.eval_shape(lambda: Tied(nnx.Rngs(0)))
+    model = sj.materialize(abstract, 0, NORMAL)
+    assert model.head.kernel is model.embed.embedding and model.first.bias is model.second.bias
+    assert isinstance(abstract.embed.embedding.get_value(), jax.ShapeDtypeStruct)
+    assert len(sj.plan(abstract, NORMAL)) == 3
+    from_state = sj.materialize(nnx.state(abstract), 0, NORMAL)
+    jax.tree.map(assert_same_bits, nnx.state(model), from_state)
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_rng_state_gets_usable_keys_with_no_rule(impl):
+    def build():
+        rngs = nnx.Rngs(jax.random.key(0, impl=impl))
+        dropouts = [nnx.Dropout(0.5, rngs=rngs) for _ in range(2)]
+        return nnx.Sequential(nnx.Linear(64, 64, rngs=rngs), *dropouts)
+
+    def masks(seed, rules):
+        model = sj.materialize(nnx.eval_shape(build), seed, rules)
+        assert model.layers[1].rngs.count[...] == 0
+        return [np.asarray(each(np.ones(64))).tobytes() for each in model.layers[1:] * 2]
+
+    first = masks(0, {"*.kernel": si.Normal(), "*.bias": si.Constant(0)})
+    assert first == masks(0, NORMAL)
+    assert len({*first, *masks(1, NORMAL)}) == 8
+
+
+def test_an_array_of_keys_keeps_its_sharding_and_has_its_names_words():
+    sharding = NamedSharding(mesh_of(), P("x"))
+    tree = {"rng": jax.ShapeDtypeStruct((8,), jax.random.key(0).dtype, sharding=sharding)}
+    keys = sj.materialize(tree, 3, {})["rng"]
+    assert keys.sharding.is_equivalent_to(sharding, 1) and sj.plan(tree, {}).nbytes == 2 * 8
+    assert_same_bits(
+        jax.random.key_data(keys), si.generate(si.key(3).fold_in("rng"), si.Bits(), (8, 2))
+    )
+
+
+def linen_state():
+    params = nn.Dense(4).init(jax.random.key(0), np.ones(4))["params"]
+    return TrainState.create(apply_fn=None, params=params, tx=optax.adamw(1e-3))
+
+
+def nnx_optimizer():
+    return nnx.Optimizer(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), optax.adam(1e-3), wrt=nnx.Param)
+
+
+@pytest.mark.parametrize(
+    "abstract",
+    [
+        lambda: jax.eval_shape(linen_state),
+        lambda: nnx.eval_shape(nnx_optimizer),
+        lambda: nnx.state(nnx.eval_shape(nnx_optimizer)),
+    ],
+)
+def test_a_random_rule_that_reaches_optimizer_state_warns(abstract):
+    rules = {"*.kernel": si.Normal(), "*": si.Constant(0)}
+    for call in (lambda: sj.plan(abstract(), rules), lambda: sj.materialize(abstract(), 0, rules)):
+        with pytest.warns(si.OptimizerStateWarning, match=r"opt_state\.0\.mu\.kernel"):
+            call()
+
+
+def test_a_rule_before_it_cures_that():
+    rules = {"opt_state.*": si.Constant(0), "*.kernel": si.Normal(), "*": si.Constant(0)}
+    state = sj.materialize(jax.eval_shape(linen_state), 0, rules)
+    assert state.params["kernel"].any() and not state.opt_state[0].mu["kernel"].any()
+
+
+LAYER = {"kernel": ((16, 24), "float32"), "scale": ((24,), "bfloat16"), "index": ((2,), "int32")}
+RULES = {
+    "layers.0.kernel": si.Constant(0.5),
+    "layers.[23].kernel": si.Uniform(),
+    "*.kernel": si.VarianceScaling(2, "fan_in", "truncated_normal"),
+    "layers.5.index": si.Constant(7),
+    "*.index": si.Constant(1),
+    "*": si.Normal(),
+}
+
+
+def layer(count=None, axis=0, spec=None, kind=AxisType.Auto):
+    def leaf(shape, dtype):
+        shape = list(shape)
+        if count is not None:
+            shape.insert(axis % (len(shape) + 1), count)
+        is_sharded = spec is not None and len(shape) == 3
+        sharding = NamedSharding(mesh_of(kind=kind), spec if is_sharded else P())
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+    return {name: leaf(*each) for name, each in LAYER.items()}
+
+
+@pytest.mark.parametrize("algorithm", ["philox", "threefry"])
+@pytest.mark.parametrize(
+    ("axis", "spec", "kind"),
+    [
+        (0, P("x", None, "y"), AxisType.Auto),
+        (1, P("x", "y"), AxisType.Auto),
+        (-1, P(None, ("x", "y")), AxisType.Explicit),
+    ],
+)
+def test_scanned_layers_equal_unrolled_ones(axis, spec, kind, algorithm):
+    head = layer()["kernel"]
+    scanned = {"layers": layer(8, axis, spec, kind), "layers_head": head}
+    unrolled = {"layers": [layer()] * 8, "layers_head": head}
+    made = sj.materialize(scanned, 1, RULES, stacked={"layers": axis}, algorithm=algorithm)
+    expected = sj.materialize(unrolled, 1, RULES, algorithm=algorithm)
+    assert_same_bits(made["layers_head"], expected["layers_head"])
+    for name, array in made["layers"].items():
+        assert array.sharding == scanned["layers"][name].sharding
+        assert_same_bits(array, np.stack([each[name] for each in expected["layers"]], axis))
+
+
+def test_scans_within_scans_equal_unrolled_ones():
+    rules = {"blocks.1.experts.[01].w": si.Constant(0), "*": RULES["*.kernel"]}
+    scanned = {"blocks": {"experts": {"w": jax.ShapeDtypeStruct((5, 4, 3, 6), "float32")}}}
+    experts = {"experts": [{"w": jax.ShapeDtypeStruct((5, 6), "float32")}] * 4}
+    made = sj.materialize(scanned, 1, rules, stacked={"blocks.experts": 1, "blocks": 2})
+    blocks = sj.materialize({"blocks": [experts] * 3}, 1, rules)["blocks"]
+    expected = np.array([[expert["w"] for expert in block["experts"]] for block in blocks])
+    assert_same_bits(made["blocks"]["experts"]["w"], expected.transpose(2, 1, 0, 3).copy())
+
+
+@pytest.mark.parametrize("rules", [NORMAL, {"layers.0.w": si.Constant(0), **NORMAL}])
+@pytest.mark.parametrize("spec", [P("x", "y"), P("x", None, "y")])
+def test_scanned_layers_are_written_in_place(rules, spec):
+    sharding = NamedSharding(mesh_of(), spec)
+    tree = {"layers": {"w": jax.ShapeDtypeStruct((1024, 8, 2048), "float32", sharding=sharding)}}
+    (leaf,) = _leaves.to_draw(tree, rules, None, {"layers": 1})
+    recipe = _materialize._recipe(leaf, "philox")
+    assert_in_place(
+        _materialize._program((recipe,)), _materialize._key_words(leaf, recipe, si.key(0))
+    )
+
+
+def test_the_plan_shows_each_run_of_layers():
+    plan = sj.plan(
+        {"layers": {"kernel": layer(8)["kernel"]}},
+        dict(list(RULES.items())[:3]),
+        stacked={"layers": 0},
+    )
+    assert [each.name[13:] for each in plan] == ["[0:1]", "[1:2]", "[2:4]", "[4:8]"]
+    assert plan[2].distribution == si.Uniform() and plan.nbytes == 8 * 16 * 24 * 4
+
+
+@pytest.mark.parametrize(
+    ("stacked", "error", "words"),
+    [
+        ({"layer": 0}, ValueError, "no leaf's name begins with it"),
+        ({"layers": 2}, ValueError, r"'layers\.index'.* has no axis 2"),
+        (["layers"], TypeError, "must map paths to axes"),
+    ],
+)
+def test_a_stacking_that_does_not_fit_is_refused(stacked, error, words):
+    with pytest.raises(error, match=words):
+        sj.materialize({"layers": layer(8)}, 0, NORMAL, stacked=stacked)
