@@ -57,17 +57,22 @@ def export_own_memory(tensor: Any) -> tuple[object, int]:
             f"a {type(tensor).__name__} has no memory of its own to fill; "
             "shardinit.torch.fill_ takes tensors, parameters and DTensors"
         )
-    if tensor.layout != torch.strided or tensor.is_neg():
-        raise TypeError("the tensor is sparse or lazily negated: fill a plain dense tensor")
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum((extent - 1) * stride for extent, stride in steps)
-    if tensor.numel() > 0 and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
-        raise ValueError("the tensor's storage has shrunk or been freed, as FSDP does between uses")
+    check_dense(tensor)
     stream = torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else 0
     capsule = torch.utils.dlpack.to_dlpack(tensor.detach())
     # Autograd must learn of a write that it cannot see.
     torch.autograd.graph.increment_version(tensor)
     return capsule, stream
+
+
+def check_dense(tensor: Any) -> None:
+    """That a PyTorch tensor has plain memory for each of its elements."""
+    if tensor.layout != sys.modules["torch"].strided or tensor.is_neg():
+        raise TypeError("the tensor is sparse or lazily negated: fill a plain dense tensor")
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((extent - 1) * stride for extent, stride in steps)
+    if tensor.numel() > 0 and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise ValueError("the tensor's storage has shrunk or been freed, as FSDP does between uses")
 
 
 def _export_dlpack(out: Any) -> tuple[object, int]:

@@ -235,7 +235,8 @@ def test_only_a_cpu_that_the_code_names_holds_against_the_default_device():
         model.follows = nn.Buffer(torch.ones(2, device=model.weight.device))
         model.inner = nn.Linear(2, 2, bias=False).to(model.weight.device)
         model.moved = nn.Linear(2, 2, bias=False).cpu()
-        model.weight.data.cpu().sum()
+        model.weight.data.cpu().sum(), model.follows.cpu().tolist()
+        model.default = nn.Buffer(torch.ones(2, device=torch.get_default_device()))
         return model
 
     model = st.deferred(build)
@@ -271,6 +272,7 @@ def test_pinned_memory_stays_pinned(make, monkeypatch):
     monkeypatch.setattr(torch, "empty_strided", noting)
     st.materialize(model, 0)
     assert asked == [True, False] and model.pinned.is_cpu
+    assert not IS_REAL or (model.pinned.is_pinned() and not model.other.is_pinned())
 
 
 @contextlib.contextmanager
@@ -314,8 +316,36 @@ def test_fsdp2_offloads_its_shards_and_not_its_buffers(device, is_recorded):
         fsdp(model, mesh, offload_policy=CPUOffloadPolicy(pin_memory=IS_REAL))
         st.materialize(model, 0, device=device)
     assert {local(each).device for each in model.parameters()} == {CPU}
+    assert not IS_REAL or all(local(each).is_pinned() for each in model.parameters())
     assert {each.device for each in model.buffers()} == {FIRST}
     assert_same_values(model, sharded_on_the_cpu(fsdp))
+
+
+def test_an_offloaded_shard_is_on_the_cpu_for_plain_code_too():
+    with mesh_on_the_device() as mesh:
+        model = st.deferred(layers)
+        fsdp(model, mesh, offload_policy=CPUOffloadPolicy(pin_memory=False))
+        model[1].bias.data.to_local().cpu().zero_()
+        with pytest.warns(si.LostWriteWarning):
+            model[1].weight.data.cpu().zero_()
+        assert not local(st.materialize(model, 0)[1].bias).any()
+
+
+def test_a_model_can_be_sharded_inside_build():
+    with mesh_on_the_device() as mesh:
+        model = st.materialize(st.deferred(lambda: fully_shard(layers(), mesh=mesh)), 0)
+    assert set(devices_of(model).values()) == {FIRST}
+    assert_same_values(model, sharded_on_the_cpu(fsdp))
+
+
+def test_parts_of_one_tensor_are_moved_and_drawn_as_on_the_cpu():
+    def build(device):
+        first, second = torch.empty(4, 8).chunk(2)
+        model = Holder(a=first, b=second).to(device)
+        nn.init.normal_(model.a), nn.init.uniform_(model.b)
+        return model
+
+    assert_same_values(*(st.materialize(st.deferred(build, each), 0) for each in (TYPE, "cpu")))
 
 
 def test_a_sharded_model_can_be_moved():
@@ -327,7 +357,7 @@ def test_a_sharded_model_can_be_moved():
     assert_same_values(model, sharded_on_the_cpu(fsdp))
 
 
-def test_a_write_through_a_shards_own_device_is_kept_or_warns():
+def test_a_write_through_a_shards_own_device_is_kept_in_init_fn_and_warns_in_plain_code():
     def init_fn(module):
         if isinstance(module, nn.Linear):
             assert module.bias.device == FIRST

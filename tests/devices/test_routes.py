@@ -13,6 +13,7 @@ from accelerator import CPU, IS_REAL, TYPE, assert_same_values, backend
 from bitwise import assert_same_bits
 from shardinit import _arrays, _core
 from shardinit.torch._fill import _devices, _kernels, _pieces
+from shardinit.torch._sharding._layouts import row_major
 
 pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
 
@@ -37,6 +38,8 @@ def gpu(monkeypatch):
     monkeypatch.setattr(_kernels.Request, "launch", noting)
     monkeypatch.setattr(_devices, "_trusted", set())
     monkeypatch.setattr(_devices, "_without_kernels", set())
+    if IS_REAL and torch.version.hip:
+        pytest.skip("needs an NVIDIA GPU")
     if not IS_REAL:
         monkeypatch.setattr(_devices, "is_nvidia", lambda device: device.type == TYPE)
         monkeypatch.setattr(_core, "why_no_cuda_devices", lambda: "")
@@ -115,6 +118,7 @@ def test_an_nvidia_gpu_without_kernels_warns_once_with_the_reason(gpu, when, mon
 
 
 def test_rocm_is_not_taken_for_nvidia(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", None)
     assert _devices.is_nvidia(torch.device("cuda"))
     monkeypatch.setattr(torch.version, "hip", "7.0")
     assert not _devices.is_nvidia(torch.device("cuda"))
@@ -131,6 +135,13 @@ def test_a_large_tensor_comes_in_bounded_pieces(without_kernels, shape):
     tensor = st.uniform_(torch.empty(shape, device=TYPE), key=0)
     assert without_kernels.on_device == 0 and max(without_kernels.on_cpu) <= 8 * 2**20
     assert_same_bits(tensor, si.generate(0, si.Uniform(), shape))
+
+
+def test_a_freed_storage_is_refused():
+    tensor = torch.empty(8)
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="shrunk or been freed"):
+        _pieces.fill(tensor, row_major((8,)), lambda out, index: out.zero_())
 
 
 class LateStream:

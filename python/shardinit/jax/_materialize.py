@@ -294,7 +294,7 @@ def materialize(
     leaves = _leaves.to_draw(abstract_tree, rules, only_missing, stacked or {})
     sizes = [ModelPlan(_describe(leaf)).nbytes for leaf in leaves]
     recipes = [_recipe(leaf, algorithm) for leaf in leaves]
-    values = {}
+    values: dict[Leaf, jax.Array] = {}
     with progress_bar(sum(sizes), progress) as advance:
         for batch in _batches(recipes, sizes):
             keys = [_key_words(leaves[i], recipes[i], root) for i in batch]

@@ -6,6 +6,7 @@ weights.
 
 import contextlib
 import functools
+import inspect
 import operator
 import sys
 import threading
@@ -308,14 +309,21 @@ def is_saving_a_tensor() -> bool:
 
 
 def is_in_a_forward_pass() -> bool:
-    return _callers.is_inside("_call_impl")
+    return any(map(_runs_a_module, _callers.frames()))
+
+
+def _runs_a_module(frame: FrameType) -> bool:
+    name = frame.f_code.co_name
+    return name in ("_call_impl", "forward") and isinstance(frame.f_locals.get("self"), Module)
 
 
 def inputs_of_forward_pass() -> list[Any]:
     """Those of the outermost module that is being called, if any is."""
-    calls = [each for each in _callers.frames() if each.f_code.co_name == "_call_impl"]
-    given = calls[-1].f_locals if calls else {}
-    return tree_leaves((given.get("args"), given.get("kwargs")))
+    calls = list(filter(_runs_a_module, _callers.frames()))
+    if not calls:
+        return []
+    names, more, keywords, values = inspect.getargvalues(calls[-1])
+    return tree_leaves([values.get(name) for name in (*names, more, keywords) if name])
 
 
 def is_writing_a_checkpoint() -> bool:
@@ -370,6 +378,8 @@ def skipped_move(frame: FrameType) -> torch.device | None:
     name = frame.f_code.co_name
     if name == "_move_states_to_device" and sharder_of(frame) == FSDP:
         return torch.device(frame.f_locals["device"])
+    if name == "_init_sharded_param" and "padded_sharded_param" in frame.f_locals:
+        return torch.device("cpu") if frame.f_locals["self"].offload_to_cpu else None
     if name in ("distribute_tensor", "from_local") and sharder_of(frame) == DTENSOR:
         return torch.device(frame.f_locals["device_mesh"].device_type)
     return None

@@ -1,6 +1,7 @@
 """A deferred model that is used before `materialize` says so."""
 
 import io
+import types
 
 import pytest
 import safetensors.torch
@@ -24,12 +25,19 @@ def layers():
     return nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
 
 
+class Unpacking(nn.Sequential):
+    def forward(self, batch):
+        return super().forward(batch.x)
+
+
 def tensor_parallel(model, mesh):
     return parallelize_module(model, mesh, {"0": ColwiseParallel()})
 
 
 USES = {
     "a forward pass": lambda model, mesh: model(INPUT),
+    "forward itself": lambda model, mesh: model[0].forward(INPUT),
+    "a batch in an object": lambda model, mesh: Unpacking(model)(types.SimpleNamespace(x=INPUT)),
     "under FSDP2": lambda model, mesh: fully_shard(model, mesh=mesh)(INPUT),
     "under tensor parallelism": lambda model, mesh: tensor_parallel(model, mesh)(INPUT),
     "DDP": lambda model, mesh: nn.parallel.DistributedDataParallel(model),

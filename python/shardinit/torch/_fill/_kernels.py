@@ -77,7 +77,8 @@ class Request(NamedTuple):
         shape, key, dist, algorithm, finish = self
         if index.strides == _layouts.row_major(index.shape).strides:
             memory, stream = _arrays.export(out)
-            fields, start, steps = fields_of(dist), index.offset, finish and finish.text
+            fields, start = fields_of(dist), index.offset
+            steps = None if finish is None else finish.text
             _core.fill(
                 memory, key.words, fields, shape, start, None, algorithm, None, stream, steps
             )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from shardinit import _arrays
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._sharding._shards import layout_of
@@ -18,6 +19,7 @@ _PIECES_IN_FLIGHT = 4
 
 
 def fill(out: torch.Tensor, index: Layout, launch: Launch) -> None:
+    _arrays.check_dense(out)
     positions = layout_of(out)
     if not _layouts.is_nested(positions):
         raise ValueError(

@@ -39,7 +39,7 @@ def place_all(
         for _, module in named
         for shard, is_pinned in _compat.offloaded_shards(module)
     }
-    homeless = []
+    unplaced = []
     for entry in entries:
         place = _places.place_of(entry.local)
         if entry.is_real:
@@ -48,21 +48,21 @@ def place_all(
             place = Place(CPU, is_pinned=offloaded[id(entry.tensor)])
         elif overrides or place.device is None:
             if place.device is None and not _compat.is_dtensor(entry.tensor):
-                homeless.append(entry)
+                unplaced.append(entry)
             place = place._replace(device=default) if default == CPU else Place(default)
         entry.place = place
     if default == CPU and not overrides and any(each.device != CPU for each in entries):
-        _put_beside_neighbours(entries, homeless)
+        _put_beside_neighbours(entries, unplaced)
 
 
-def _put_beside_neighbours(entries: Sequence[TensorEntry], homeless: list[TensorEntry]) -> None:
+def _put_beside_neighbours(entries: Sequence[TensorEntry], unplaced: list[TensorEntry]) -> None:
     """An adapter that was built on meta joins its base. A recorded one would eagerly be on the CPU,
     and joins only weights that have been loaded in the place of recorded ones."""
-    placed = {each for each in entries if each.kind is Kind.PARAMETER}.difference(homeless)
+    placed = {each for each in entries if each.kind is Kind.PARAMETER}.difference(unplaced)
     in_order = [each for each in entries if each in placed]
     of_any = _devices_by_module(in_order)
     of_loaded = _devices_by_module(list(filter(_recordings.was_loaded, in_order)))
-    for entry in homeless:
+    for entry in unplaced:
         devices = of_loaded if entry.is_on_tape else of_any
         nearest = next((devices[path] for path in _enclosing(entry) if path in devices), CPU)
         if nearest != CPU:

@@ -14,7 +14,7 @@ from shardinit.torch._model._names import Names
 from shardinit.torch._model._slots import ModuleRecord, Remembered
 from shardinit.torch._record import _initial_values, _recorded, _storages
 from shardinit.torch._record._recorded import Identity, Recording
-from shardinit.torch._record._twins import LeftBehind
+from shardinit.torch._record._twins import CopyBeforeWrite
 from shardinit.torch._tape import _steps, _unshard
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Draw, Fault, Moment, Unknown
@@ -136,7 +136,9 @@ def refuse_repeated_draws(entries: Sequence[TensorEntry]) -> None:
     """Plain code's draw takes over the key of the values that it replaces, which a copy on another
     device may have kept unseen."""
     recipes = [(each.name, each.recipe) for each in entries if each.recipe and each.is_on_tape]
-    copies = [each for each in recipes if any(isinstance(s, LeftBehind) for s in each[1].steps)]
+    copies = [
+        each for each in recipes if any(isinstance(s, CopyBeforeWrite) for s in each[1].steps)
+    ]
     replacing = {
         step.label: step.time
         for _, recipe in (recipes if copies else ())

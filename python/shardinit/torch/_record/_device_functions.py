@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shardinit import _callers
 from shardinit.torch import _compat
 from shardinit.torch._record import _places, _recorded
 from shardinit.torch._record._function_mode import FunctionMode, T, handles
@@ -49,7 +50,8 @@ def _pass_the_default_on(self: FunctionMode, func: Any, args: Any, kwargs: Any) 
     devices = [self.device_of(each) for each in _operators.tensors_in(given)]
     if func is _compat.PARSE_TO and devices:
         return devices[0], *result[1:]
-    if any(each is DEFAULT_CPU for each in given):
+    is_the_default = _callers.is_inside("get_default_device", within=6) and result == CPU
+    if is_the_default or any(each is DEFAULT_CPU for each in given):
         return (DEFAULT_CPU, *result[1:]) if func is _compat.PARSE_TO else DEFAULT_CPU
     return result
 
@@ -110,7 +112,8 @@ def _convert(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     if kwargs.get("copy") or (func is T.to and args[-1] is True and isinstance(args[-2], bool)):
         result = result.clone() if _has_twins(self, result) else result
     elif is_same and (_is_on_meta(result) == _is_on_meta(tensor) or _compat.thread.session):
-        if names_the_cpu and _is_put_there(tensor):
+        # A tensor's own `.cpu()` is mostly a step to looking at it, but a module's places it.
+        if names_the_cpu and _compat.is_converting_a_module():
             self.place_new(tensor, Place(CPU), ())
         return tensor
     elif isinstance(tensor, Recorded) and _has_twins(self, result) and not result.requires_grad:
@@ -131,16 +134,6 @@ def _has_twins(self: FunctionMode, tensor: torch.Tensor) -> bool:
     with _compat.without_function_hooks():
         memory = self.storages.find(_compat.unwrap_dtensor(tensor))
     return memory is not None and memory.twins is not None
-
-
-def _is_put_there(tensor: torch.Tensor) -> bool:
-    """Whether a `.cpu()` that has nothing to do says where the tensor belongs. One on a weight, or
-    on an alias of anything, is only a step to looking at the values."""
-    if _compat.is_converting_a_module():
-        return True
-    with _compat.without_function_hooks():
-        is_temporary = type(tensor) is T and tensor.layout == torch.strided
-        return is_temporary and _compat.holder_count(tensor.untyped_storage()) == 1
 
 
 @handles(torch.tensor, torch.as_tensor, torch.asarray)

@@ -4,6 +4,7 @@ PyTorch, timm and transformers all skip their initialization for a tensor that s
 """
 
 import copy
+import sys
 from collections.abc import Callable
 from types import EllipsisType, NoneType
 from typing import Any
@@ -194,6 +195,7 @@ class FunctionMode(TorchFunctionMode):
     def set_data(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         """PyTorch refuses to give a meta tensor real data, or the other way round."""
         with _compat.without_function_hooks():
+            was_a_part = tensor.is_meta and tensor.nbytes < tensor.untyped_storage().nbytes()
             if id(tensor) in self.protected and _compat.is_dtensor(value):
                 _compat.unwrap_dtensor(tensor).detach().copy_(_compat.unwrap_dtensor(value))
             elif id(tensor) in self.protected:
@@ -207,6 +209,8 @@ class FunctionMode(TorchFunctionMode):
                 self._swap_in(tensor, self._on_tape(value) if is_lifted else value)
             if (memory := self.storages.find(tensor)) is not None:
                 memory.expected_version += _compat.version(tensor)  # The tensor brings its count.
+                if was_a_part:  # The other parts of its old memory go on adding to that.
+                    memory.expected_version = sys.maxsize
 
     def _on_tape(self, real: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(real, device=META).copy_(real.detach())

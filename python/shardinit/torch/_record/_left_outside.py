@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection
 import torch
 
 from shardinit.torch import _compat
-from shardinit.torch._record import _holders, _places
+from shardinit.torch._record import _holders, _places, _recorded
 from shardinit.torch._record._recorded import Recorded
-from shardinit.torch._record._storages import Storages, on_storage
+from shardinit.torch._record._storages import Storages
 from shardinit.torch._sharding._layouts import Layout
+from shardinit.torch._sharding._shards import at, layout_of
 from shardinit.torch._tape import _steps
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import SMALL_BYTES, Memory, View
@@ -43,7 +44,9 @@ def make_real(
             continue
         values = storages.compute(recipe).to(_places.of_storage(storage).reported)
         for tensor in tensors:
-            _compat.become(tensor, on_storage(values.untyped_storage(), tensor))
+            real = at(values.view(tensor.dtype), layout_of(tensor)).data
+            _compat.become(tensor, real)
+            _recorded.take_device_class(tensor, real)
     return left
 
 

@@ -222,7 +222,7 @@ class OperatorMode(_compat.DispatchMode):
         twin = self.storages.twin_of(tensor, place)
         is_there = self.storages.place_of(tensor).reported == place.reported
         if twin is not None and is_there and not _compat.is_converting_a_module():
-            _twins.note_doubt(twin)
+            _twins.mark_as_possible_alias(twin)
         return twin
 
     def _make(
@@ -438,7 +438,7 @@ class OperatorMode(_compat.DispatchMode):
         written = described.written(described.arguments(args, kwargs))
         reals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         place = self._place(args, kwargs)
-        # The CPU gives the same bits for every device, but it will not always do.
+        # It runs on the CPU, for the same bits everywhere, unless it must meet real device memory.
         needs_device = is_collective or any(
             not each.is_cpu and not each.is_meta and self.storages.find(each) is None
             for each in tensors_in(args)

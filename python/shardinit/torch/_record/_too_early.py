@@ -72,8 +72,10 @@ def refuse_real_inputs(args: Any, kwargs: Any) -> None:
 def _meets_real_inputs(args: Any, kwargs: Any) -> bool:
     if not any(map(_is_real, _compat.tree_leaves((args, kwargs)))):
         return False
-    inputs = [each for each in _compat.inputs_of_forward_pass() if isinstance(each, torch.Tensor)]
-    return any(map(_is_real, inputs)) and all(each.dim() == 0 or _is_real(each) for each in inputs)
+    # A pass on meta inputs may meet real constants, and is none of our business.
+    inputs = _compat.inputs_of_forward_pass()
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+    return bool(inputs) and all(each.dim() == 0 or _is_real(each) for each in tensors)
 
 
 def _is_real(value: object) -> bool:

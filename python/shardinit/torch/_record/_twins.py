@@ -18,7 +18,7 @@ from shardinit.torch._tape._steps import Copy, Memory, View, Write
 _MAY_BE_AN_ALIAS = "_shardinit_may_be_an_alias"  # an attribute of a storage
 
 
-class LeftBehind(Copy):
+class CopyBeforeWrite(Copy):
     """What a twin had when another was written. It does not count as a read of that one."""
 
     __slots__ = ()
@@ -37,7 +37,7 @@ def join(memory: Memory, *storages: torch.UntypedStorage) -> None:
     memory.twins.update(storages)
 
 
-def note_doubt(twin: torch.Tensor) -> None:
+def mark_as_possible_alias(twin: torch.Tensor) -> None:
     """For a DTensor's move to its own device, which looks the same with `copy=True`."""
     setattr(twin.untyped_storage(), _MAY_BE_AN_ALIAS, True)
 
@@ -70,5 +70,5 @@ def _copy_of(memory: Memory, storage: torch.UntypedStorage) -> Memory:
     source = View(memory, memory.dtype, memory.layout if is_all else Layout((count,), (1,)))
     if memory.writes:
         view = source._replace(memory=copy)
-        copy.add(Write(LeftBehind(view, source), view))
+        copy.add(Write(CopyBeforeWrite(view, source), view))
     return copy
