@@ -1,11 +1,15 @@
 """What initializing a model would write: printable, and made without allocating."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardinit._distributions import Distribution
+
+_LAYER_NUMBER = re.compile(r"(?<![^._])\d+(?![^.])")  # as in "layers.3.bias" and "Dense_3.bias"
 
 
 @dataclass(frozen=True)
@@ -46,13 +50,44 @@ def _describe(tensor: TensorPlan) -> str:
     return str(tensor.distribution or "the model's own code")
 
 
+def _fold(tensors: Iterable[TensorPlan]) -> list[list[TensorPlan]]:
+    """Groups those that differ only in the numbers of their layers."""
+    groups: dict[str, list[TensorPlan]] = {}
+    for tensor in tensors:
+        unnumbered = replace(tensor, name=_LAYER_NUMBER.sub("#", tensor.name))
+        groups.setdefault(repr(unnumbered), []).append(tensor)
+    return list(groups.values())
+
+
+def _folded_name(group: list[TensorPlan]) -> str:
+    """Such as "layers.[0-3,8].weight x5"."""
+    if len(group) == 1:
+        return group[0].name
+    columns = zip(*(_LAYER_NUMBER.findall(each.name) for each in group), strict=True)
+    texts = iter([_as_ranges(sorted(set(map(int, numbers)))) for numbers in columns])
+    return f"{_LAYER_NUMBER.sub(lambda _: next(texts), group[0].name)} x{len(group)}"
+
+
+def _as_ranges(numbers: list[int]) -> str:
+    runs = []
+    for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in run)
+        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return f"[{','.join(runs)}]" if len(numbers) > 1 else runs[0]
+
+
 class ModelPlan(tuple[TensorPlan, ...]):
-    """A model's tensors in order. `print` shows them as a table."""
+    """A model's tensors in order. `print` shows them as a table, with equal layers in one line."""
 
     @property
     def nbytes(self) -> int:
         """The bytes on one device."""
         return sum(tensor.nbytes for tensor in self)
+
+    @property
+    def peak_bytes(self) -> int:
+        """`nbytes`, and the most that computing any one tensor needs on the CPU besides."""
+        return self.nbytes + max((tensor.peak_bytes for tensor in self), default=0)
 
     def __str__(self) -> str:
         rows = [
@@ -66,19 +101,21 @@ class ModelPlan(tuple[TensorPlan, ...]):
                 "local bytes",
             ]
         ]
-        rows += [
-            [
-                tensor.name,
-                str(tensor.global_shape),
-                str(tensor.local_shape),
-                tensor.dtype,
-                tensor.device or "",
-                _describe(tensor),
-                f"{tensor.nbytes:,}",
-            ]
-            for tensor in self
-        ]
-        rows.append(["total", "", "", "", "", "", f"{self.nbytes:,}"])
+        for group in _fold(self):
+            tensor = group[0]
+            rows.append(
+                [
+                    _folded_name(group),
+                    str(tensor.global_shape),
+                    str(tensor.local_shape),
+                    tensor.dtype,
+                    tensor.device or "",
+                    _describe(tensor),
+                    f"{tensor.nbytes * len(group):,}",
+                ]
+            )
+        peak = f"at the peak, {self.peak_bytes:,}" if self.peak_bytes > self.nbytes else ""
+        rows.append(["total", "", "", "", "", peak, f"{self.nbytes:,}"])
         if not any(tensor.device for tensor in self):
             rows = [row[:4] + row[5:] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -190,6 +190,43 @@ def test_a_move_to_another_device_is_a_copy(written, route):
     assert torch.equal(model.moved.cpu(), model.source * factor)
 
 
+@pytest.mark.parametrize(
+    "follow",
+    [
+        lambda model: model[1].to(model[0].weight.device),
+        lambda model: model[1].to(device=model[0].weight.device, dtype=torch.float32),
+        lambda model: model[1].to(model[0].weight),
+        lambda model: [
+            setattr(p, "data", p.to(model[0].weight.device)) for p in model.parameters()
+        ],
+    ],
+)
+def test_plain_code_can_follow_another_tensors_device(follow):
+    model = st.deferred(layers)[:2]
+    model[0].to(TYPE)
+    follow(model)
+    assert set(devices_of(st.materialize(model, 0)).values()) == {FIRST}
+    assert_same_values(model, st.materialize(st.deferred(layers)[:2], 0))
+
+
+def test_real_weights_are_not_dropped_by_a_move_to_a_deferred_tensors_device():
+    model, pretrained = st.deferred(layers), nn.Embedding.from_pretrained(torch.ones(2, 2))
+    with pytest.raises(ValueError, match="would drop a real module's weights"):
+        pretrained.to(model[0].weight.device)
+    assert pretrained.weight.all() and pretrained.to("meta").weight.is_meta
+
+
+def test_a_copy_that_init_fn_makes_after_a_move_is_trained_too():
+    def init_fn(module):
+        if module is model:
+            module.to(TYPE).append(copy.deepcopy(module[1]))
+
+    model = st.deferred(layers)
+    st.materialize(model, 0, init_fn=init_fn)
+    assert model[3].weight.requires_grad and model[3].weight.device == FIRST
+    assert_same_values(model[3], model[1])
+
+
 def test_a_draw_never_repeats_what_a_moved_copy_has_kept():
     model = st.deferred(lambda: Holder(weight=torch.randn(5)))
     model.old = nn.Buffer(model.weight.detach().to(TYPE))

@@ -7,6 +7,7 @@ weights.
 import contextlib
 import functools
 import inspect
+import itertools
 import operator
 import sys
 import threading
@@ -335,6 +336,14 @@ def is_writing_a_checkpoint() -> bool:
 
 def is_converting_a_module() -> bool:
     return _callers.is_inside("_apply", within=24)
+
+
+def module_destinations() -> list[Any]:
+    """The arguments of the `Module.to` that is running. It hands only a copy of its device on."""
+    for frame in itertools.islice(_callers.frames(), 128):
+        if frame.f_code.co_name == "to" and frame.f_globals["__name__"] == Module.__module__:
+            return [*frame.f_locals["args"], *frame.f_locals["kwargs"].values()]
+    return []
 
 
 def is_flattening_an_rnn() -> bool:

@@ -152,8 +152,10 @@ def test_a_tie_made_afterwards_has_the_values_of_its_source(is_sharded):
 
 
 def test_routes_that_lose_the_recording_say_so():
+    with pytest.warns(si.UninitializedWarning, match="being saved"):
+        pickled = pickle.dumps(st.deferred(nn.Linear, 4, 4))
     with pytest.raises(ValueError, match="'weight' lost its recording when the model was pickled"):
-        st.materialize(pickle.loads(pickle.dumps(st.deferred(nn.Linear, 4, 4))), 0)
+        st.materialize(pickle.loads(pickled), 0)
 
     emptied = st.deferred(Transformer)
     emptied.head.to_empty(device="cpu")

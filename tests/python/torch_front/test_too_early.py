@@ -3,6 +3,8 @@
 import io
 import types
 
+import accelerate
+import diffusers
 import pytest
 import safetensors.torch
 import torch
@@ -47,6 +49,11 @@ USES = {
     ),
     "NumPy": lambda model, mesh: model[0].weight.detach().cpu().numpy(),
     "tolist": lambda model, mesh: model[0].weight.tolist(),
+    "apply_": lambda model, mesh: model[0].weight.data.apply_(abs),
+    "a formatted number": lambda model, mesh: f"{model[0].weight.std():.3f}",
+    "safetensors in a recording": lambda m, mesh: st.deferred(
+        lambda: safetensors.torch.save(m.state_dict())
+    ),
     "safetensors": lambda model, mesh: safetensors.torch.save(model.state_dict()),
 }
 
@@ -106,8 +113,38 @@ def test_an_average_that_was_left_on_meta_warns():
     model = st.deferred(layers)
     average = torch.optim.swa_utils.AveragedModel(model)
     st.materialize(model, 0)
-    with pytest.warns(si.UninitializedWarning, match="a copy of a deferred model .* still on meta"):
+    with pytest.warns(si.UninitializedWarning, match="weights that is still on meta"):
         average.update_parameters(model)
+
+
+def test_so_do_shadow_weights():
+    model = st.deferred(layers)
+    shadows = diffusers.EMAModel(model.parameters())
+    st.materialize(model, 0)
+    with pytest.warns(si.UninitializedWarning, match="weights that is still on meta"):
+        shadows.step(model.parameters())
+
+
+def test_a_lazy_layer_is_refused_with_cures_that_work():
+    def build(runs):
+        model = nn.Sequential(nn.Linear(4, 4), nn.LazyLinear(2))
+        return (model(INPUT), model)[1] if runs else model
+
+    model = st.deferred(build, runs=False)
+    with pytest.raises(ValueError, match=r"'1\.weight' is lazy"):
+        st.materialize(model, 0)
+    model(INPUT.to("meta"))
+    assert_same_model(st.materialize(model, 0), st.materialize(st.deferred(build, runs=True), 0))
+
+
+def test_accelerate_can_load_a_checkpoint_into_it(tmp_path):
+    saved, path = layers(), tmp_path / "model.safetensors"
+    safetensors.torch.save_file(saved.state_dict(), path)
+    model = accelerate.load_checkpoint_and_dispatch(
+        st.deferred(layers), str(path), device_map={"": "cpu"}
+    )
+    assert_same_model(model, saved)
+    assert type(model[0].weight) is nn.Parameter
 
 
 def test_a_fill_of_a_meta_tensor_advises_materialize():

@@ -53,8 +53,9 @@ def notes(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]) -
         yield Note(
             GuessedInitializationWarning,
             f"{_rules.listed(replaced, 8)} took the place of recorded modules, with weights that "
-            "were not recorded and get reset_parameters' values: if they should come from the old "
-            "module, or another scheme, make the swap inside deferred(swap, model)",
+            "were not recorded. They get the values of reset_parameters, or of a Hugging Face "
+            "model's _init_weights: if they should come from the old module or another scheme, as "
+            "an adapter's do, make the swap inside deferred(swap, model)",
         )
     rewritten = {each.slots[0].module for each in guessed if _was_written_more(each)}
     schemes: dict[Module, Module] = {}  # the Hugging Face model round each module

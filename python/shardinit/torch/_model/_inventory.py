@@ -31,7 +31,10 @@ def entries_of(held: Sequence[Held], names: Names, keeps: bool) -> list[TensorEn
     for tensor, slots in held:
         entry = TensorEntry(slots[0].path, tensor, slots, _shards.local_of(tensor))
         if torch.nn.parameter.is_lazy(tensor):
-            raise ValueError(f"{entry.name!r} is lazy: run the model on meta inputs first")
+            raise ValueError(
+                f"{entry.name!r} is lazy: make its layer and run the model once inside the "
+                "function that deferred calls, or build it on meta and run it on meta inputs first"
+            )
         entry.is_kept = entry.is_real and (
             keeps or (entry.kind is not Kind.PARAMETER and not is_dense(entry.local))
         )

@@ -9,7 +9,7 @@ from shardinit import _callers
 from shardinit.torch import _compat
 from shardinit.torch._record import _places, _recorded
 from shardinit.torch._record._function_mode import FunctionMode, T, handles
-from shardinit.torch._record._places import CPU, DEFAULT_CPU, Place
+from shardinit.torch._record._places import CPU, DEFAULT_CPU, META, Place
 from shardinit.torch._record._recorded import Recorded
 from shardinit.torch._tape import _operators
 
@@ -61,6 +61,11 @@ def _is_pinned(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     return self.place_of(args[0]).is_pinned if _is_on_meta(args[0]) else func(*args, **kwargs)
 
 
+@handles(T.is_shared, in_plain_code=True)
+def _is_shared(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    return self.place_of(args[0]).is_shared if _is_on_meta(args[0]) else func(*args)
+
+
 @handles(T.pin_memory, in_plain_code=True)
 def _pin(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     tensor, place = args[0], self.place_of(args[0])
@@ -96,7 +101,16 @@ def _convert(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     tensor, options = args[0], [*args[1:], *kwargs.values()]
     like = next(iter(_operators.tensors_in(options)), None)
     asked = CPU if func is T.cpu else kwargs.get("device", args[1] if args[1:] else None)
-    if like is not None and self.device_of(like) != self.device_of(tensor):
+    if (
+        func is T.to
+        and isinstance(asked, torch.device)
+        and asked == META
+        and (followed := followed_place(asked)) is not None
+    ):
+        if followed.device not in (None, self.place_of(tensor).device):
+            asked = followed.device
+            args, kwargs = _operators.replace((args, kwargs), torch.device, lambda _: asked)
+    elif like is not None and self.device_of(like) != self.device_of(tensor):
         # PyTorch would read "meta" off it.
         func, asked = T.to, self.device_of(like)
         args = tensor, asked, like.dtype, *args[2:]
@@ -123,6 +137,15 @@ def _convert(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     if names_the_cpu:
         self.place_new(result, Place(CPU), args)
     return result
+
+
+def followed_place(meta: object) -> Place | None:
+    """If plain code moves something to a recorded tensor's device: where that tensor is."""
+    for each in (meta, *_compat.module_destinations()):
+        place = _places.place_of(each) if isinstance(each, Recorded) else _places.stood_for(each)
+        if place is not None:
+            return place
+    return None
 
 
 def _is_on_meta(tensor: torch.Tensor) -> bool:

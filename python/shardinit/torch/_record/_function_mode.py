@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from shardinit import _arrays, _callers
 from shardinit.torch import _compat
 from shardinit.torch._fill import _init
-from shardinit.torch._record import _places, _recorded
+from shardinit.torch._record import _places, _recorded, _too_early
 from shardinit.torch._record._operator_mode import OperatorMode
 from shardinit.torch._record._places import CPU, DEFAULT_CPU, META, Place
 from shardinit.torch._record._recorded import Identity, Recorded
@@ -39,6 +39,7 @@ needed_in_plain_code: set[Any] = set()
 # What concerns a tensor object and not its values is never passed on to a stand-in.
 _OF_THE_OBJECT = frozenset(
     [T.requires_grad_, T.register_hook, T.is_leaf.__get__, T.grad_fn.__get__, T.__hash__]
+    + [T.__deepcopy__]
     + [accessor for each in (T.requires_grad, T.grad) for accessor in (each.__get__, each.__set__)]
 )
 _CHANGE_GEOMETRY = frozenset(
@@ -307,6 +308,8 @@ def _address(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> int:
     """Code compares addresses to find ties, and on meta they are all 0."""
     address: int = func(*args)
     memory = self.storages.find(args[0]) if args[0].is_meta else None
+    if memory is not None and _compat.is_writing_a_checkpoint():
+        raise _too_early.UsedTooEarlyError("a checkpoint is being saved")
     return address if memory is None else _FAKE_ADDRESS_BASE + (id(memory) << 12) + address
 
 
@@ -369,13 +372,18 @@ def _deepcopy(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """PyTorch copies a real tensor through its storage, which no mode sees, and a meta one apart
     from the other views of its storage."""
     tensor, memo = args
-    is_ours = type(tensor) is torch.Tensor or isinstance(tensor, Recorded)
-    if not is_ours or tensor.layout != torch.strided or not tensor.is_leaf:
-        return func(*args)
+    source = self.in_place_of(tensor)
+    is_ours = type(source) is torch.Tensor or isinstance(source, Recorded)
+    if not is_ours or source.layout != torch.strided or not tensor.is_leaf:
+        return func(source, memo)
     if isinstance(tensor, torch.nn.Parameter):
-        made = tensor.detach().clone()  # Eagerly too, a parameter's copy has memory of its own.
+        made = source.detach().clone()  # Eagerly too, a parameter's copy has memory of its own.
     else:
-        made = _on_copied_storage(tensor.detach(), memo)
+        made = _on_copied_storage(source.detach(), memo)
+    if source.shape != _shards.local_of(tensor).shape or _compat.is_dtensor(tensor):
+        # The copy is of the whole that stands in for a shard, so it gets none of its marks.
+        made = torch.nn.Parameter(made, False) if isinstance(tensor, torch.nn.Parameter) else made
+        return made.requires_grad_(tensor.requires_grad)
     if isinstance(tensor, Recorded):
         made = self.as_recorded(made)
         made.__class__ = type(tensor)

@@ -39,6 +39,8 @@ def make_real(
         recipe = recipes[storage]
         if not tensors or any(isinstance(each, Recorded) for each in tensors):
             continue  # It belongs to another deferred model.
+        if any(map(torch.nn.parameter.is_lazy, tensors)):
+            continue  # It has no values to get, and its first forward pass is to stay on meta.
         if not is_wanted(recipe) or recipe.fault:
             left += [each for each in tensors if not _compat.is_held_by_pytorch(each)]
             continue

@@ -47,6 +47,18 @@ def set_place(tensor: torch.Tensor, place: Place) -> None:
     setattr(tensor.untyped_storage(), _PLACE, place)
 
 
+_metas: dict[torch.device | None, torch.device] = {}
+
+
+def meta_standing_for(place: Place) -> torch.device:
+    """What a recorded tensor reports to plain code: an object that tells where it really is."""
+    return _metas.setdefault(place.device, torch.device("meta"))
+
+
+def stood_for(device: object) -> Place | None:
+    return next((Place(real) for real, meta in _metas.items() if meta is device), None)
+
+
 def with_index(device: torch.device) -> torch.device:
     """As a real tensor would report it: "cuda" means the GPU that is current now."""
     if device.type == "cpu":

@@ -14,7 +14,14 @@ from typing import Any
 import torch
 
 from shardinit.torch import _compat
-from shardinit.torch._record import _function_mode, _holders, _places, _recorded, _too_early
+from shardinit.torch._record import (
+    _device_functions,
+    _function_mode,
+    _holders,
+    _places,
+    _recorded,
+    _too_early,
+)
 from shardinit.torch._record._function_mode import GET_DATA, SET_DATA, FunctionMode
 from shardinit.torch._record._operator_mode import Args, Kwargs, OperatorMode
 from shardinit.torch._record._places import CPU, META, Place
@@ -118,6 +125,7 @@ class PlainOperators(OperatorMode):
             memory = self.storages.find(tensor)
             if memory is not None and memory.named_after is not None:
                 self._named_after = memory.named_after
+                _too_early.warn_if_still_on_meta(memory.named_after, tensors)
                 is_read = not described.ignores_first and all(tensor is not w for w in written)
                 memory.named_after.was_read |= is_read and not self._is_sharding
 
@@ -130,8 +138,6 @@ class PlainOperators(OperatorMode):
             memory = self.storages.find(tensor) if tensor.is_meta else None
             if memory is None or _compat.is_in_a_forward_pass():
                 continue
-            if not self._is_sharding:
-                _too_early.warn_if_left_behind(memory.named_after, tensors)
             # DTensor takes a slice of a gathered copy, so the write misses the DTensor.
             missed = memory.gathers
             while missed is not None:
@@ -214,6 +220,7 @@ class _Follower:
             if func == T.device.__get__:
                 _note_skipped_move(sys._getframe(2), args[0])
                 _too_early.refuse_replication()
+                return _places.meta_standing_for(_places.place_of(args[0]))
             if func is _compat.CAN_TAKE_DATA:
                 return all(isinstance(each, Recorded) for each in args)
             if func == T.grad.__set__ and isinstance(args[1], Recorded):
@@ -230,7 +237,7 @@ class _Follower:
             operators = PlainOperators(
                 None if is_operator else _compat.sharder_of(sys._getframe(2))
             )
-            _too_early.refuse_export(func)
+            _too_early.refuse_export(func, args)
             try:
                 with _compat.NotFollowing(), operators:
                     if func in _function_mode.needed_in_plain_code:
@@ -277,6 +284,11 @@ def _note_skipped_move(caller: Any, tensor: torch.Tensor) -> None:
 def _before_taking_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     """PyTorch asks this in `tensor.data = data`. If only `data` is recorded, no hook sees that
     assignment, and PyTorch would refuse it; so it is made here."""
+    if data.is_meta and not tensor.is_meta and _device_functions.followed_place(None):
+        raise ValueError(
+            "this would drop a real module's weights, because a deferred model's tensors say that "
+            "they are on meta: move the module to the real device, such as 'cuda'"
+        )
     if isinstance(data, Recorded) and not isinstance(tensor, Recorded):
         with _compat.without_modes():
             # PyTorch goes on with the tensor as it was, which must outlive the call.

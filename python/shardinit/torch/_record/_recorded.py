@@ -104,6 +104,14 @@ class Recorded(torch.Tensor):
     own_class: ClassVar[type[torch.Tensor] | None] = None
     """The user's subclass of Tensor or Parameter that this class stands for, if any."""
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Code such as accelerate's makes a new parameter as `type(old)(data, requires_grad)`."""
+        kind: Any = cls.own_class or torch.nn.Parameter
+        made = kind.__new__(kind, *args, **kwargs)
+        if not isinstance(made, cls) and type(made) is kind:  # Else Python calls it.
+            made.__init__(*args, **kwargs)
+        return made
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _compat.thread.follows:

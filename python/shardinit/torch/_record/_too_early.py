@@ -15,7 +15,7 @@ from shardinit.torch._record._recorded import Identity, Recorded
 T: Any = torch.Tensor
 
 _CURE = "call shardinit.torch.materialize(model, key) first"
-_EXPORTS = frozenset([T.numpy, T.tolist, T.__array__, T.__dlpack__])
+_EXPORTS = frozenset([T.numpy, T.tolist, T.__array__, T.__dlpack__, T.apply_, T.map_, T.map2_])
 _NEAREST_CALLERS = 16
 
 
@@ -24,8 +24,8 @@ class UsedTooEarlyError(RuntimeError):
         super().__init__(f"{use}, but the model is still deferred and has no weights: {_CURE}")
 
 
-def refuse_export(func: Any) -> None:
-    if func in _EXPORTS:
+def refuse_export(func: Any, args: Any) -> None:
+    if func in _EXPORTS or (func is T.__format__ and args[1]):
         raise UsedTooEarlyError(f"{func.__name__} needs a tensor's values")
     if func in (T.to, T.cpu, T.data_ptr) and _compat.is_writing_a_checkpoint():
         raise UsedTooEarlyError("a checkpoint is being saved")
@@ -83,14 +83,14 @@ def _is_real(value: object) -> bool:
         return isinstance(value, torch.Tensor) and not value.is_meta and value.dim() > 0
 
 
-def warn_if_left_behind(written: Identity | None, operands: Sequence[torch.Tensor]) -> None:
+def warn_if_still_on_meta(identity: Identity, operands: Sequence[torch.Tensor]) -> None:
     """As an averaged model is, which was copied before `materialize` and is updated after it."""
-    if written is None or written.name not in written.recording.materialized:
+    if identity.name not in identity.recording.materialized or _compat.is_in_a_forward_pass():
         return
     if any(each.dim() > 0 and not isinstance(each, Recorded) for each in operands):
         warn(
             UninitializedWarning,
-            "code writes weights to a copy of a deferred model that is still on meta, though the "
+            "code updates a copy of a deferred model's weights that is still on meta, though the "
             "model has been materialized: make the copy after shardinit.torch.materialize(model, "
-            "key), or materialize it too",
+            "key); or, if it is a module, materialize it too",
         )
