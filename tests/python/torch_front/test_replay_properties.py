@@ -10,7 +10,7 @@ from torch import nn
 import shardinit.torch as st
 import torch_oracle
 from bitwise import assert_same_bits
-from shardinit.torch._tape import _replay
+from shardinit.torch._tape import _accelerators
 from torch_models import Holder
 
 SHAPE = (6, 8)
@@ -122,7 +122,7 @@ def sharded(model, index, select):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_initializer_is_replayed_as_written(seed, monkeypatch):
-    monkeypatch.setattr(_replay, "_CHUNK", (5, 2**19)[seed % 2])
+    monkeypatch.setattr(_accelerators, "_HOST_PIECE", (5, 2**19)[seed % 2])
     construct, initialize = program(seed)
 
     def build():
@@ -138,7 +138,7 @@ def test_a_random_initializer_is_replayed_as_written(seed, monkeypatch):
     # Replay on a shard, against the same steps run whole by PyTorch.
     whole = st.materialize(model, seed)
     with monkeypatch.context() as patch:
-        patch.setattr("shardinit.torch._tape._recipe._is_local", lambda step: False)
+        patch.setattr("shardinit.torch._tape._whole.is_opaque", lambda view: True)
         by_pytorch = st.materialize(st.deferred(build), seed)
     with torch.device("meta"):
         unrecorded = [construct(), construct()]

@@ -117,15 +117,7 @@ def _check_not_derived(entry: TensorEntry) -> None:
         )
 
 
-def has_overflowed(recipe: Recipe, dtype: torch.dtype, written: Sequence[torch.Tensor]) -> bool:
-    """Whether a cast to float8 has left NaN or infinity. This alone is known only afterwards."""
-    if not dtype.is_floating_point or dtype.itemsize > 1:
-        return False
-    if all(step.writes[0].dtype == dtype for step in recipe.steps):
-        return False
-    # Such values have the greatest bytes of their sign: as int8 if positive, and else as uint8.
-    return not all(
-        math.isfinite(tensor.view(integers).max().view(dtype).item())
-        for tensor in written
-        for integers in (torch.int8, torch.uint8)
-    )
+def is_cast_to_float8(recipe: Recipe, dtype: torch.dtype) -> bool:
+    """Whether NaN or infinity in its values is an overflow. That alone is known only afterwards."""
+    is_float8 = dtype.is_floating_point and dtype.itemsize == 1
+    return is_float8 and any(step.writes[0].dtype != dtype for step in recipe.steps)

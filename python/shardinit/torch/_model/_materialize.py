@@ -49,7 +49,7 @@ def _describe(entry: TensorEntry) -> TensorPlan:
         _kernels.dtype_name(local.dtype),
         local.itemsize,
         entry.rule or (None if recipe is None else _distribution(recipe)),
-        0 if recipe is None or recipe.is_local else _whole.peak_bytes(recipe),
+        0 if recipe is None else _whole.peak_bytes(recipe),
         device=str(entry.device),
     )
 
@@ -178,9 +178,10 @@ def _write_all(job: Job, progress: bool) -> None:
         total = sum(each.local.nbytes for each in wanted) if progress else 0
         with progress_bar(total, progress) as advance, _devices.spot_checks():
             allocator = Allocator(wanted)
-            for entry in wanted:
+            writer = _writing.Writer(wanted, job.keys)
+            for entry in writer.entries:
                 if not entry.is_real:
                     made[entry] = allocator.allocate(entry)
-                _writing.write(entry, made.get(entry), job.keys)
+                writer.write(entry, made.get(entry))
                 advance(entry.local.nbytes)
         job.installation = Installation(made)

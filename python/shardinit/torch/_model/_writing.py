@@ -1,6 +1,8 @@
-"""Gives one tensor of a model its values."""
+"""Gives the tensors of a model their values."""
 
 import contextlib
+import itertools
+from collections.abc import Sequence
 
 import torch
 
@@ -10,11 +12,45 @@ from shardinit.torch._model import _checks
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._sharding import _shards
 from shardinit.torch._sharding._layouts import Layout, row_major
-from shardinit.torch._tape import _replay, _unshard
-from shardinit.torch._tape._replay import Keys
+from shardinit.torch._tape import _replay, _unshard, _whole
+from shardinit.torch._tape._recipe import Recipe
+from shardinit.torch._tape._replay import Keys, Shared
 
 
-def write(entry: TensorEntry, fresh: torch.Tensor | None, keys: Keys) -> None:
+class Writer:
+    """Writes tensors in the order of `entries`. Those that come from one step which is computed
+    whole follow one another, so that it is computed once and is not kept for long."""
+
+    def __init__(self, entries: Sequence[TensorEntry], keys: Keys) -> None:
+        groups: dict[object, list[TensorEntry]] = {}
+        for entry in entries:
+            step = None if entry.recipe is None else _whole.largest_whole_step(entry.recipe)
+            groups.setdefault(step or entry, []).append(entry)
+        self.entries = [entry for group in groups.values() for entry in group]
+        self._keys = keys
+        # What was recorded on a shard alone has its draws numbered in a way of its own.
+        self._recipes = {
+            each: each.recipe
+            for each in self.entries
+            if each.recipe is not None and not each.was_recorded_as_shard
+        }
+        self._following = dict(
+            zip(self._recipes, itertools.islice(self._recipes.values(), 1, None), strict=False)
+        )
+        self._shared = Shared(self._recipes.values())
+
+    def write(self, entry: TensorEntry, fresh: torch.Tensor | None) -> None:
+        shared = self._shared if entry in self._recipes else None
+        write(entry, fresh, self._keys, shared, self._following.get(entry))
+
+
+def write(
+    entry: TensorEntry,
+    fresh: torch.Tensor | None,
+    keys: Keys,
+    shared: Shared | None = None,
+    following: Recipe | None = None,
+) -> None:
     if entry.recipe is None:
         return
     local = entry.local.detach() if fresh is None else fresh
@@ -29,11 +65,11 @@ def write(entry: TensorEntry, fresh: torch.Tensor | None, keys: Keys) -> None:
         pieces = _shards.pieces(fresh, entry.shard)
     try:
         with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
-            _replay.write(entry.recipe, pieces, keys)
+            has_overflowed = _replay.write(entry.recipe, pieces, keys, shared, following)
     except Exception as error:
         error.add_note(f"while computing {entry.name!r}, which a rule would spare")
         raise
-    if _checks.has_overflowed(entry.recipe, local.dtype, [piece for piece, _ in pieces]):
+    if has_overflowed and _checks.is_cast_to_float8(entry.recipe, local.dtype):
         warn(
             CastOverflowWarning,
             f"PyTorch's cast of {entry.name!r} to {_kernels.dtype_name(local.dtype)} has given NaN "

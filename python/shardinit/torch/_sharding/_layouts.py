@@ -5,6 +5,7 @@ in it? `divide` answers it for any strides, with no array of indices.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -101,6 +102,11 @@ def is_nested(layout: Layout) -> bool:
     return _nests(layout.shape, layout.strides)
 
 
+def is_dense(layout: Layout) -> bool:
+    """Whether it has each position between its ends, once."""
+    return layout.last - layout.offset + 1 == layout.count and is_nested(layout)
+
+
 def cut(walk: Walk, dim: int, at: int) -> list[Walk]:
     size = walk[0].shape[dim]
     return [
@@ -120,6 +126,32 @@ def chunks(walk: Walk, most: int) -> Iterator[Walk]:
     for start in range(0, shape[dim], rows):
         stop = min(start + rows, shape[dim])
         yield from chunks(tuple(each.narrow(dim, start, stop) for each in walk), most)
+
+
+def merged(walk: Walk) -> Walk:
+    """The same elements in the fewest dimensions, but at least one, in the last layout's order."""
+    shape = walk[0].shape
+    sizes: list[int] = []
+    steps: list[tuple[int, ...]] = []
+    for _, dim in sorted((walk[-1].strides[d], d) for d, size in enumerate(shape) if size != 1):
+        step = tuple([each.strides[dim] for each in walk])
+        if sizes and step == tuple([sizes[0] * finer for finer in steps[0]]):
+            sizes[0] *= shape[dim]
+        else:
+            sizes.insert(0, shape[dim])
+            steps.insert(0, step)
+    if not sizes:
+        return tuple([Layout((1,), (1,), each.offset) for each in walk])
+    return tuple(
+        [
+            Layout(tuple(sizes), strides, each.offset)
+            for each, strides in zip(walk, zip(*steps, strict=True), strict=True)
+        ]
+    )
+
+
+class TooManyPartsError(Exception):
+    """A division has passed the limit that its caller set."""
 
 
 class _Level(NamedTuple):
@@ -172,12 +204,13 @@ def _untangle(walk: Walk, remainders: Layout, modulus: int) -> list[Walk]:
 
 
 def divide(
-    walk: Walk, frame: Layout, images: Sequence[Layout] = ()
+    walk: Walk, frame: Layout, images: Sequence[Layout] = (), most: float = math.inf
 ) -> tuple[list[Walk], list[Walk]]:
     """The parts of a walk whose first layout is inside `frame`, and the parts outside it.
 
     The frame must be nested. Each image has the frame's shape, and adds a layout to the parts
-    inside: where the image has the elements that they meet in the frame.
+    inside: where the image has the elements that they meet in the frame. Once it has more than
+    `most` parts, it gives up with `TooManyPartsError`.
     """
     positions = walk[0]
     if 0 in positions.shape:
@@ -196,8 +229,12 @@ def divide(
         *[Layout(positions.shape, zeros, image.offset) for image in images],
         Layout(positions.shape, positions.strides, positions.offset - frame.offset),
     )
-    inside, outside, pending = [], [], [(0, start)]
+    inside: list[Walk] = []
+    outside: list[Walk] = []
+    pending = [(0, start)]
     while pending:
+        if len(inside) + len(outside) > most:
+            raise TooManyPartsError
         depth, part = pending.pop()
         if depth == len(levels):
             inside.append(part[:-1])
@@ -232,14 +269,32 @@ def divide(
     return inside, outside
 
 
-def translate(walk: Walk, frame: Layout, image: Layout) -> list[Walk]:
+def translate(walk: Walk, frame: Layout, image: Layout, most: float = math.inf) -> list[Walk]:
     """The parts inside `frame`, with their first layout moved from there to `image`."""
     if frame.strides == image.strides and frame == row_major(frame.shape):
         positions = walk[0]
         if positions.offset >= 0 and positions.last < frame.count:
             moved = Layout(positions.shape, positions.strides, positions.offset + image.offset)
             return [(moved, *walk[1:])]
-    return [(part[-1], *part[1:-1]) for part in divide(walk, frame, [image])[0]]
+    return [(part[-1], *part[1:-1]) for part in divide(walk, frame, [image], most)[0]]
+
+
+def as_blocks(walk: Walk, most: float = math.inf) -> list[tuple[Walk, tuple[int, ...]]]:
+    """A walk through row-major indices in parts, each with a shape that has a dimension for each
+    of its strides. `most` is as for `divide`."""
+    indices = walk[0]
+    dims = [dim for dim, size in enumerate(indices.shape) if size > 1]
+    pitches = sorted((indices.strides[dim] for dim in dims), reverse=True)
+    pairs = list(itertools.pairwise(pitches))
+    if is_nested(indices) and not any(coarser % finer for coarser, finer in pairs):
+        first, last = (pitches[0], pitches[-1]) if pitches else (1, 1)
+        sizes = [indices.last // first + 1, *(coarser // finer for coarser, finer in pairs)]
+        return [(walk, (*sizes, last) if last > 1 else tuple(sizes))]
+    dim = min(dims, key=indices.shape.__getitem__)
+    if indices.shape[dim] > most:
+        raise TooManyPartsError
+    rows = (tuple(each.narrow(dim, i, i + 1) for each in walk) for i in range(indices.shape[dim]))
+    return [block for row in rows for block in as_blocks(row, most / indices.shape[dim])]
 
 
 def overlap(layout: Layout, frame: Layout) -> bool:

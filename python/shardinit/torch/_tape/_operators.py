@@ -105,34 +105,31 @@ def is_exact(name: str, arguments: dict[str, Any], result: View, reads: Sequence
     """Whether any part of the result can be computed alone, with the bits that the whole has."""
     if name.rstrip("_") not in _EXACT or "out" in arguments or not result.layout.shape:
         return False
-    # With `alpha` only the vector code fuses the multiplication.
+    # With `alpha` the vector code fuses the multiplication, and the scalar code may not.
     if arguments.get("alpha", 1) != 1 or arguments.get("rounding_mode") is not None:
         return False
     if "decimals" in arguments or any(view.dtype.is_complex for view in (result, *reads)):
         return False
-    # Mixed dtypes take other paths when an operand has one element, as a part of it may.
+    # Arithmetic in a narrow type takes an operand of one element, as a part may be, without first
+    # rounding it to that type.
     dtypes = {view.dtype for view in (result, *reads) if view.layout.shape} - {torch.bool}
-    return len(dtypes) <= 1
+    return len(dtypes) <= 1 or torch.float32 in dtypes or torch.float64 in dtypes
 
 
-def is_portable(step: Call) -> bool:
-    """Whether a GPU gives an exact step the CPU's bits.
-
-    CUDA divides by a number through its reciprocal, and does not first round a number to the
-    narrow type that it meets.
-    """
+def arguments_of(step: Call) -> tuple[str, dict[str, Any]]:
+    """The operator's name, the same for its form in place, and its arguments by name."""
     operator, args, kwargs, _ = step.invocation
-    operands = [each for each in (*args, *kwargs.values()) if each is not None]
-    if all(isinstance(each, View) and each.layout.shape for each in operands):
-        return True
-    views = (*step.writes, *step.reads)
-    return describe(operator).name.rstrip("_") != "div" and all(
-        view.layout.shape and not _is_narrow_float(view.dtype) for view in views
-    )
+    described = describe(operator)
+    return described.name.rstrip("_"), described.arguments(args, kwargs)
 
 
-def _is_narrow_float(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize < 4
+def operands_of(step: Call) -> tuple[str, dict[str, Any]]:
+    """For an exact step: its name, and in order the tensors and numbers that it computes from."""
+    name, given = arguments_of(step)
+    parameters = describe(step.invocation.operator).signature.names
+    return name, {
+        each: given[each] for each in parameters if each != "alpha" and given[each] is not None
+    }
 
 
 _default_generator = threading.Lock()

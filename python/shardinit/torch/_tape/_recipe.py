@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 
+import torch
+
 from shardinit.torch._sharding import _layouts
+from shardinit.torch._sharding._layouts import Walk
 from shardinit.torch._tape import _steps
 from shardinit.torch._tape._steps import (
     Call,
+    Chain,
     Copy,
     Fault,
     Foreign,
@@ -19,15 +23,11 @@ from shardinit.torch._tape._steps import (
     View,
 )
 
-# Replay on a shard recomputes an operand for each use, so it is for small expressions. Exact steps
-# give the same bits either way.
-_MOST_EVALUATIONS = 64
-
 
 class Recipe:
     """What decides a view's values at a time."""
 
-    __slots__ = ("blanks", "is_local", "is_written", "steps", "time", "view")
+    __slots__ = ("blanks", "is_written", "steps", "time", "view")
 
     def __init__(self, view: View, time: int, skip: Callable[[Step], bool] | None = None) -> None:
         """What the steps chosen by `skip` read is left out."""
@@ -35,48 +35,51 @@ class Recipe:
         self.steps: list[Step] = []
         self.blanks: tuple[Memory, ...] = ()  # read where nothing has written
         self.is_written = True  # in every element
-        self.is_local = True  # A shard of it can be computed alone.
 
         last = view.memory.writes[-1] if view.memory.writes else None
         if last is not None and last.view == view and 0 not in view.layout.shape:
             step = last.step
             if step.time < time and not step.reads and not step.updates:
                 self.steps.append(step)
-                self.is_local = _is_local(step)
                 return
-        self._trace(skip)
+        if skip is None and (copy := _last_copy(Moment(view, time))) is not None:
+            self._follow_copies(copy)
+        else:
+            self._trace(skip)
+
+    def _follow_copies(self, last: Copy) -> None:
+        original = Recipe(*_chain_of(last).start)
+        copies = [last]
+        while (chain := copies[-1].chain) is not None and chain.previous is not None:
+            copies.append(chain.previous)
+        self.steps = original.steps + copies[::-1]
+        blank = () if original.is_written else (original.view.memory,)
+        self.blanks = tuple(dict.fromkeys(blank + original.blanks))
 
     def _trace(self, skip: Callable[[Step], bool] | None) -> None:
-        own, self.is_written = _sources(self.view, self.time)
-        operands: dict[Step, list[list[Step]]] = {}
+        pending, self.is_written = _sources(self.view, self.time)
+        found: dict[Step, None] = {}
         blanks: dict[Memory, None] = {}
-        pending = list(own)
         while pending:
             step = pending.pop()
-            if step in operands:
+            if step in found:
                 continue
-            operands[step] = []
+            found[step] = None
             for read in () if skip is not None and skip(step) else step.reads:
                 sources, is_written = _sources(read, step.time)
-                operands[step].append(sources)
                 pending += sources
                 if not is_written:
                     blanks[read.memory] = None
-        self.steps = sorted(operands, key=lambda step: step.time)
+        self.steps = sorted(found, key=lambda step: step.time)
         self.blanks = tuple(blanks)
 
-        evaluations: dict[Step, int] = {}
-        for step in self.steps:
-            costs = (max(map(evaluations.__getitem__, each), default=0) for each in operands[step])
-            evaluations[step] = min(1 + sum(costs), _MOST_EVALUATIONS)
-        # An update in place would meet some elements of an overlapping view twice.
-        is_plain = _layouts.is_nested(self.view.layout.without_repeats())
-        self.is_local = (
-            is_plain
-            and not self.view.memory.is_reinterpreted
-            and all(
-                _is_local(step) and evaluations[step] < _MOST_EVALUATIONS for step in self.steps
-            )
+    @property
+    def is_local(self) -> bool:
+        """Whether it has only the kernels' draws and exact steps. `_whole.peak_bytes` says how much
+        of a recipe is computed whole."""
+        return not any(
+            isinstance(step, (Foreign, Seeded)) or (isinstance(step, Call) and not step.is_exact)
+            for step in self.steps
         )
 
     @property
@@ -96,28 +99,59 @@ class Recipe:
 
 def before_copies(moment: Moment, through_casts: bool = False) -> Moment:
     """The same values in the tensor that they were copied from, if they are a copy of one."""
+    if (copy := _last_copy(moment)) is None:
+        return moment
+    chain = _chain_of(copy)
+    return chain.start if through_casts else chain.uncast_start or moment
+
+
+def before_casts(moment: Moment) -> tuple[Moment, tuple[torch.dtype, ...]]:
+    """The tensor that these values were copied and cast from, and those casts in order."""
+    casts: list[torch.dtype] = []
+    while (copy := _last_copy(moment)) is not None:
+        if (uncast_start := _chain_of(copy).uncast_start) is None:
+            casts.append(moment.view.dtype)
+        moment = uncast_start or Moment(copy.reads[0], copy.time)
+    return moment, tuple(reversed(casts))
+
+
+def _last_copy(moment: Moment) -> Copy | None:
+    """The step that last wrote the view, if that is a copy into all of it, element for element."""
     view, time = moment
-    while (last := next(view.memory.writes_before(time, view.layout), None)) is not None:
-        if not isinstance(last.step, Copy) or last.view != view:
-            break
-        (source,) = last.step.reads
-        if source.dtype != view.dtype and not through_casts:
-            break
-        if source.memory.is_reinterpreted or source.layout != source.layout.without_repeats():
-            break
-        view, time = source, last.step.time
-    return Moment(view, time)
+    last = next(view.memory.writes_before(time, view.layout), None)
+    if last is None or not isinstance(last.step, Copy) or last.view != view:
+        return None
+    (source,) = last.step.reads
+    if source.memory.is_reinterpreted or source.layout != source.layout.without_repeats():
+        return None
+    return last.step if view.layout.count and _layouts.is_nested(view.layout) else None
+
+
+def _chain_of(last: Copy) -> Chain:
+    """Each copy remembers its chain, or else the n-th copy of a copy would cost n searches."""
+    unknown: list[tuple[Copy, Copy | None]] = []
+    copy: Copy | None = last
+    while copy is not None and copy.chain is None:
+        previous = _last_copy(Moment(copy.reads[0], copy.time))
+        unknown.append((copy, previous))
+        copy = previous
+    for copy, previous in reversed(unknown):
+        start = uncast_start = Moment(copy.reads[0], copy.time)
+        if previous is not None and previous.chain is not None:
+            start, uncast_start = previous.chain.start, previous.chain.uncast_start or start
+        is_cast = copy.reads[0].dtype != copy.writes[0].dtype
+        copy.chain = Chain(previous, start, None if is_cast else uncast_start)
+    assert last.chain is not None
+    return last.chain
+
+
+def everything_in(view: View) -> Walk:
+    """For `history`. A reshaped view would cut across the rows of earlier writes."""
+    positions = view.footprint.without_repeats()
+    is_reshaped = positions != view.memory.layout and _layouts.is_dense(positions)
+    return _layouts.merged((positions,)) if is_reshaped else (positions,)
 
 
 def _sources(view: View, time: int) -> tuple[list[Step], bool]:
-    found, is_written = _steps.history(view.memory, time, (view.footprint.without_repeats(),))
+    found, is_written = _steps.history(view.memory, time, everything_in(view))
     return [write.step for write, _ in found], is_written
-
-
-def _is_local(step: Step) -> bool:
-    if isinstance(step, Foreign | Seeded) or (isinstance(step, Call) and not step.is_exact):
-        return False
-    (written,) = step.writes
-    if written.memory.is_reinterpreted or not _layouts.is_nested(written.layout):
-        return False
-    return not any(view.memory.is_reinterpreted for view in step.reads)

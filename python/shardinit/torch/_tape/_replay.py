@@ -1,19 +1,24 @@
 """Computes a recipe's values for one shard, in place and on the shard's device."""
 
-from collections.abc import Callable, Container, Sequence
+import functools
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from shardinit import Algorithm, Key, Normal
+from shardinit import Algorithm, Key, VarianceScaling
+from shardinit._finish import Finish
 from shardinit.torch._fill import _kernels
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk, row_major
 from shardinit.torch._sharding._shards import Shard, at, layout_of
-from shardinit.torch._tape import _operators, _recipe, _steps, _whole
+from shardinit.torch._tape import _accelerators, _folding, _heap, _recipe, _whole
+from shardinit.torch._tape._accelerators import CPU
+from shardinit.torch._tape._arithmetic import Tail
+from shardinit.torch._tape._parts import Parts, Results
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import (
-    Call,
     Copy,
     Draw,
     Fill,
@@ -23,13 +28,12 @@ from shardinit.torch._tape._steps import (
     Step,
     Values,
     View,
+    Write,
 )
+from shardinit.torch._tape._whole import Schedule
 
-# Operands that need memory of their own are computed this many elements at a time.
-_CHUNK = 2**19
-
-# No normal of `philox` lies this far out.
-_MOST_SIGMAS = 7
+# PyTorch aligns memory so, and a library may choose its code by an operand's place within that.
+_ALIGNMENT = 64
 
 
 class Keys(NamedTuple):
@@ -60,28 +64,61 @@ OWN_KEYS = Keys(_no_label, "philox")
 """For steps that each have a key of their own."""
 
 
-def write(recipe: Recipe, pieces: Sequence[tuple[torch.Tensor, Layout]], keys: Keys) -> None:
-    """Fills each tensor with the recipe's values at its row-major indices."""
-    if len(recipe.steps) > 1 and recipe.is_local:
-        original = _recipe.before_copies(Moment(recipe.view, recipe.time))
-        recipe = recipe if original.time == recipe.time else Recipe(*original)
-    view = recipe.view
-    order = row_major(view.layout.shape)
-    if not recipe.is_local:
-        whole = _whole.compute(recipe, Replay(keys)) if pieces else torch.empty(0)
-        for out, index in pieces:
-            walks = _layouts.translate((index, layout_of(out)), order, layout_of(whole))
-            for source, positions in walks:
-                at(out, positions).copy_(at(whole, source))
-        return
+class Shared:
+    """For recipes that have the same keys and are written one after another. Each leaves to the
+    next the results of whole steps that both need."""
+
+    def __init__(self, recipes: Iterable[Recipe]) -> None:
+        self.live: set[Step] = set()
+        for recipe in recipes:
+            self.live.update(recipe.steps)
+        self.results: Results = {}
+
+
+def write(
+    recipe: Recipe,
+    pieces: Sequence[tuple[torch.Tensor, Layout]],
+    keys: Keys,
+    shared: Shared | None = None,
+    following: Recipe | None = None,
+) -> bool:
+    """Fills each tensor with the recipe's values at its row-major indices. Returns whether any has
+    become NaN or infinite in float8."""
     replay = Replay(keys)
-    if len(recipe.steps) == 1 and recipe.steps[0].writes[0] == view:
-        step = recipe.steps[0]
-        if all(replay.write_directly(step, out, index) for out, index in pieces):
-            return
+    if not pieces or _write_directly(recipe, pieces, replay):
+        return False
+
+    shared = shared or Shared([recipe])
+    results = shared.results
+    schedule = Schedule(recipe, shared.live, set(results))
+    kept: set[Step] = set()
+    if following is not None and (schedule.whole or results):
+        kept = Schedule(following, shared.live, {*results, *schedule.whole}).reused
+    for step in results.keys() - schedule.reused - kept:
+        del results[step]
+
+    parts = Parts(schedule, replay, results)
+    for step, freed in schedule.whole.items():
+        spent = {each for each in freed if each not in kept}
+        results[step] = _compute_whole(step, schedule, parts, replay, results, spent)
+        for each in spent:
+            del results[each]
+
+    view = schedule.result.view
+    whole = None
+    if schedule.as_written is not None:
+        whole = _heap.compute(schedule.as_written, replay).resolve_conj().resolve_neg()
     for out, index in pieces:
-        for walk in _layouts.translate((index, layout_of(out)), order, view.layout):
-            replay.evaluate(view, recipe.time, walk, out)
+        tail: Tail = () if out.dtype == view.dtype else (out.dtype,)
+        walk, order = (index, layout_of(out)), row_major(view.layout.shape)
+        if whole is not None:
+            parts.take(whole, order, walk, out, tail)
+            continue
+        for part in _layouts.translate(walk, order, view.layout):
+            parts.evaluate(schedule.result, part, out, tail)
+    for step in results.keys() - kept:
+        del results[step]
+    return parts.has_overflowed
 
 
 def values(recipe: Recipe, keys: Keys) -> torch.Tensor:
@@ -91,67 +128,103 @@ def values(recipe: Recipe, keys: Keys) -> torch.Tensor:
     return out
 
 
+def _write_directly(
+    recipe: Recipe, pieces: Sequence[tuple[torch.Tensor, Layout]], replay: "Replay"
+) -> bool:
+    """The short way, for a tensor that is one draw or one constant, perhaps cast, as most are."""
+    casts: tuple[torch.dtype, ...] = ()
+    if len(recipe.steps) > 1 and isinstance(recipe.steps[-1], Copy):
+        original, casts = _recipe.before_casts(Moment(recipe.view, recipe.time))
+        recipe = recipe if original.time == recipe.time else Recipe(*original)
+    if len(recipe.steps) != 1 or recipe.steps[0].writes[0] != recipe.view:
+        return False
+    dtype = casts[-1] if casts else recipe.view.dtype
+    return all(
+        out.dtype == dtype and replay.write_directly(recipe.steps[0], casts, out, index)
+        for out, index in pieces
+    )
+
+
+def _compute_whole(
+    step: Step,
+    schedule: Schedule,
+    parts: Parts,
+    replay: "Replay",
+    results: Results,
+    spent: Container[Step],
+) -> dict[View, torch.Tensor]:
+    """It may write over the results of the spent steps."""
+    if schedule.forms[step] is not None:
+        (view,) = step.writes
+        tensor = _laid_out_as(view)
+        parts.apply(Write(step, view), (view.layout, layout_of(tensor)), tensor)
+        return {view: tensor}
+
+    tensors: dict[View, torch.Tensor] = {}
+    for view in _whole.operands_of(step):
+        source = schedule.sole_source(step, view)
+        if _whole.is_opaque(view):
+            tensors[view] = _heap.compute(Recipe(view, step.time), replay)
+        elif source is not None and (source in spent or view not in step.writes):
+            tensors[view] = results[source][view]
+        else:
+            tensor = tensors[view] = _laid_out_as(view)
+            walk = view.layout.without_repeats(), layout_of(tensor).without_repeats()
+            if view.layout.count:
+                parts.evaluate(Moment(view, step.time), walk, tensor)
+    tensors |= {view: _laid_out_as(view) for view in step.writes if view not in tensors}
+    with _heap.one_thread():
+        _heap.run(step, tensors.__getitem__, replay)
+    return {view: tensors[view] for view in step.writes}
+
+
+def _laid_out_as(view: View) -> torch.Tensor:
+    """Memory for the view alone. Its strides and alignment may decide the bits of a whole step."""
+    layout = view.layout
+    moved = layout._replace(offset=layout.offset % (_ALIGNMENT // view.dtype.itemsize))
+    with torch.inference_mode(False):  # The next recipe may be written outside that mode.
+        return at(
+            torch.empty(moved.last + 1 if layout.count else 0, dtype=view.dtype, device=CPU), moved
+        )
+
+
 class Replay:
-    """A walk's first layout says where to read, and its second where in `out` to write."""
+    """Gives random steps their numbers."""
 
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
 
-    def write_directly(self, step: Step, out: torch.Tensor, index: Layout) -> bool:
-        """The short way, for a tensor that is one draw or one constant, as most are."""
+    def write_directly(
+        self, step: Step, casts: tuple[torch.dtype, ...], out: torch.Tensor, index: Layout
+    ) -> bool:
+        """Whether it could, for a step that writes all of a tensor."""
         (view,) = step.writes
-        if out.dtype != view.dtype and not self._can_cast(step, out.dtype):
-            return False
-        if isinstance(step, Fill):
-            self._fill(step, out)
+        if isinstance(step, Fill) and out.is_cpu and not casts:
+            out.fill_(step.value)
+            return True
+        if isinstance(step, Fill) and not (casts and out.itemsize == 1):  # It might overflow.
+            value = torch.empty(1, dtype=view.dtype, device=CPU).fill_(step.value)
+            _accelerators.fill(out, functools.reduce(torch.Tensor.to, casts, value))
             return True
         if not isinstance(step, Draw) or self._keys.shard is not None:
             return False
         shape = view.layout.shape
         if step.numbering != (view.layout, row_major(shape), shape):
             return False
-        algorithm = step.algorithm or self._keys.algorithm
-        _kernels.fill(out, index, shape, self._keys.of(step), step.dist, algorithm)
-        return True
-
-    def evaluate(self, view: View, time: int, walk: Walk, out: torch.Tensor) -> None:
-        source, destination = walk
-        distinct = source.without_repeats()
-        if distinct.shape != source.shape:
-            for part in _layouts.chunks(walk, _CHUNK):
-                values = self._operand(view, time, part[0], out.device)
-                at(out, part[1]).copy_(values)
-            return
-        found, is_written = _steps.history(view.memory, time, walk)
-        if out.dtype != view.dtype and not all(self._can_cast(w.step, out.dtype) for w, _ in found):
-            for part in _layouts.chunks(walk, _CHUNK):
-                at(out, part[1]).copy_(self._operand(view, time, part[0], out.device))
-            return
-        if not is_written:
-            at(out, destination).zero_()
-        for (step, _), part in found:
-            self.apply(step, part, out)
+        finish, rest = self.fold(step, casts)
+        if not rest:
+            algorithm = step.algorithm or self._keys.algorithm
+            _kernels.fill(out, index, shape, self._keys.of(step), step.dist, algorithm, finish)
+        return not rest
 
     def apply(self, step: Step, walk: Walk, out: torch.Tensor) -> None:
-        """Does the part of a step that a walk within its written view covers."""
+        """For a step that reads nothing, and memory on the CPU."""
+        if isinstance(step, Draw):
+            return self.draw(step, walk, out)
+        assert isinstance(step, Values)
         frame = step.writes[0].layout
-        if isinstance(step, Fill):
-            self._fill(step, at(out, walk[1]))
-        elif isinstance(step, Draw):
-            self._draw(step, walk, out)
-        elif isinstance(step, Values):
-            for held, positions in _layouts.translate(walk, frame, layout_of(step.values)):
-                at(out, positions).copy_(at(step.values, held))
-        elif isinstance(step, Copy):
-            (source,) = step.reads
-            for part in _layouts.translate(walk, frame, source.layout):
-                self.evaluate(source, step.time, part, out)
-        else:
-            assert isinstance(step, Call)
-            images = [read.layout.broadcast(frame.shape) for read in step.reads]
-            for part in _layouts.divide(walk, frame, images)[0]:
-                for chunk in _layouts.chunks(part[1:], _CHUNK):
-                    self._call(step, at(out, chunk[0]), chunk[1:])
+        for held, positions in _layouts.translate(walk, frame, layout_of(step.values)):
+            at(out, positions).copy_(at(step.values, held))
 
     def seed(self, step: Random) -> int:
         key = self._keys.of(step)
@@ -160,37 +233,25 @@ class Replay:
             key = key.fold_in(str([part.index for part in shard.parts]))
         return key.words[0] << 32 | key.words[1]
 
-    def _can_cast(self, step: Step, dtype: torch.dtype) -> bool:
-        """Whether writing another dtype gives what a later cast by PyTorch would.
+    def fold(self, step: Draw, tail: Tail) -> tuple[Finish | None, Tail]:
+        """As much of the tail as the draw's kernel can do, and the rest."""
+        algorithm = step.algorithm or self._keys.algorithm
+        return _folding.fold(step.dist, self._shape_of(step), step.writes[0].dtype, algorithm, tail)
 
-        A bounded draw does not: the kernels keep it inside its bounds, and a cast rounds across.
-        Nor does one that may overflow, since the kernels saturate in float8 and a cast may not.
-        """
-        if dtype not in _kernels.DRAWN_DTYPES:
-            return False
-        if not isinstance(step, Draw):
-            return isinstance(step, Fill)
-        if (step.algorithm or self._keys.algorithm) != "philox" or step.writes[
-            0
-        ].dtype.itemsize < 4:
-            return False
-        dist, largest = step.dist, torch.finfo(dtype).max
-        return isinstance(dist, Normal) and abs(dist.mean) + _MOST_SIGMAS * dist.std <= largest
-
-    def _fill(self, step: Fill, out: torch.Tensor) -> None:
-        dtype = step.writes[0].dtype
-        if out.dtype == dtype:
-            out.fill_(step.value)
-        else:
-            out.copy_(torch.empty((), dtype=dtype).fill_(step.value))
-
-    def _draw(self, step: Draw, walk: Walk, out: torch.Tensor) -> None:
+    def draw(
+        self,
+        step: Draw,
+        walk: Walk,
+        out: torch.Tensor,
+        finish: Finish | None = None,
+        most: float = math.inf,
+    ) -> None:
+        """`most` is as for `divide`."""
         assert step.numbering is not None
-        frame, index, shape = step.numbering
-        walks = _layouts.translate(walk, frame, index)
-        shard = self._keys.shard_for(step)
-        if shard is not None and shape != shard.global_shape:
-            shape = shard.global_shape
+        frame, index, recorded_shape = step.numbering
+        walks = _layouts.translate(walk, frame, index, most)
+        shape, shard = self._shape_of(step), self._keys.shard
+        if shard is not None and shape != recorded_shape:
             walks = [
                 moved
                 for each in walks
@@ -198,26 +259,14 @@ class Replay:
                 for moved in _layouts.translate(each, part.local, part.index)
             ]
         key, algorithm = self._keys.of(step), step.algorithm or self._keys.algorithm
-        for indices, positions in walks:
-            _kernels.fill(at(out, positions), indices, shape, key, step.dist, algorithm)
+        # Only fans depend on the shape, so other draws take the one that suits the kernels.
+        blocks = [(each, shape) for each in walks]
+        if not isinstance(step.dist, VarianceScaling):
+            blocks = [block for each in walks for block in _layouts.as_blocks(each, most)]
+        for (indices, positions), seen_as in blocks:
+            _kernels.fill(at(out, positions), indices, seen_as, key, step.dist, algorithm, finish)
 
-    def _call(self, step: Call, out: torch.Tensor, operands: Sequence[Layout]) -> None:
-        device = out.device if _operators.is_portable(step) else torch.device("cpu")
-        tensors = {}
-        for read, positions in zip(step.reads, operands, strict=True):
-            # Type promotion tells a tensor of no dimensions from one of one element.
-            wanted = positions if read.layout.shape else read.layout
-            tensors[read] = self._operand(read, step.time, wanted, device)
-        if step.updates:
-            tensors[step.writes[0]] = out.to(device)
-        result = _operators.invoke(step.invocation, tensors.__getitem__)
-        if result is not out:
-            out.copy_(result)
-
-    def _operand(
-        self, view: View, time: int, positions: Layout, device: torch.device
-    ) -> torch.Tensor:
-        distinct = positions.without_repeats()
-        scratch = torch.empty(distinct.shape, dtype=view.dtype, device=device)
-        self.evaluate(view, time, (distinct, row_major(distinct.shape)), scratch)
-        return scratch.expand(positions.shape)
+    def _shape_of(self, step: Draw) -> tuple[int, ...]:
+        assert step.numbering is not None
+        shard = self._keys.shard_for(step)
+        return step.numbering.shape if shard is None else shard.global_shape

@@ -7,6 +7,8 @@ never searched.
 import bisect
 import enum
 import itertools
+import math
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -176,11 +178,20 @@ class Fill(Step):
 class Copy(Step):
     """With a cast and a broadcast, where the views call for them."""
 
-    __slots__ = ()
+    __slots__ = ("chain",)
 
     def __init__(self, view: View, source: View) -> None:
         spread = source.layout.broadcast(view.layout.shape)
         super().__init__((view,), (source._replace(layout=spread),))
+        self.chain: Chain | None = None  # once `_recipe` has worked it out
+
+
+class Chain(NamedTuple):
+    """The copies that lead to a copy, each of which reads just what the one before it wrote."""
+
+    previous: Copy | None
+    start: Moment  # what the first of them reads
+    uncast_start: Moment | None  # the same, among those after the last cast
 
 
 class Carry(Copy):
@@ -396,11 +407,17 @@ class Seeded(Step):
         self.invocation, self.state = invocation, state
 
 
-def history(memory: Memory, time: int, walk: Walk) -> tuple[list[tuple[Write, Walk]], bool]:
+def history(
+    memory: Memory,
+    time: int,
+    walk: Walk,
+    updates: Callable[[Step], bool] = operator.attrgetter("updates"),
+    most: float = math.inf,
+) -> tuple[list[tuple[Write, Walk]], bool]:
     """The writes that decide some positions at a time, and whether they decide them all.
 
     The earliest comes first, and each has the part of the walk that it decides: what a later write
-    covers is not in it.
+    covers is not in it. A step that `updates` covers nothing. `most` is as for `divide`.
     """
     if 0 in walk[0].shape:
         return [], True
@@ -413,7 +430,7 @@ def history(memory: Memory, time: int, walk: Walk) -> tuple[list[tuple[Write, Wa
         if undecided is None:
             if frame == walk[0]:
                 found.append((write, walk))
-                if write.step.updates:
+                if updates(write.step):
                     continue
                 return found[::-1], True
             undecided = Spans()
@@ -423,10 +440,10 @@ def history(memory: Memory, time: int, walk: Walk) -> tuple[list[tuple[Write, Wa
             # Where such a write lands is not worked out: it may decide all, and covers nothing.
             found += [(write, part) for part in undecided.near(frame)]
             continue
-        for part in undecided.near(frame, remove=not write.step.updates):
-            inside, outside = _layouts.divide(part, frame)
+        for part in undecided.near(frame, remove=not updates(write.step)):
+            inside, outside = _layouts.divide(part, frame, most=most)
             found += [(write, each) for each in inside]
-            for each in () if write.step.updates else outside:
+            for each in () if updates(write.step) else outside:
                 undecided.add(each[0], each)
         if not undecided:
             return found[::-1], True

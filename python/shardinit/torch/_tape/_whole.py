@@ -1,131 +1,300 @@
-"""Computes a recipe whole, on the CPU, for steps whose bits depend on more than one element."""
+"""Decides which steps of a recipe are computed whole, on the CPU, and what memory that takes.
 
-import contextlib
-import threading
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+A step is, if its bits depend on more than one element, or if following each part of it back to the
+draws would cost far more. The steps before and after it are still computed only where needed.
+"""
 
-import torch
+import math
+from collections.abc import Container, Iterable
+from typing import NamedTuple
 
-from shardinit.torch import _compat
 from shardinit.torch._sharding import _layouts
-from shardinit.torch._sharding._layouts import Walk
-from shardinit.torch._tape import _operators
+from shardinit.torch._tape import _alpha, _indexed, _operators, _recipe, _steps
+from shardinit.torch._tape._heap import Heap
+from shardinit.torch._tape._indexed import Listing
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._steps import (
-    Call,
-    Copy,
-    Fill,
-    Foreign,
-    Invocation,
-    Memory,
-    Random,
-    Seeded,
-    Step,
-    View,
-)
+from shardinit.torch._tape._steps import Call, Copy, Foreign, Moment, Seeded, Step, View, Write
+
+# Following a part back computes an operand again for each use, a piece at a time. These limit the
+# operands that wait for one another, the pieces, and the elements, against those of the whole.
+_MOST_DEPTH = 64
+_FEW_PIECES = 64
+_MOST_PIECES_A_STEP = 4
+_MOST_REPEATS = 16
+
+# Computing this many elements takes about as long as following one piece.
+_ELEMENTS_A_PIECE = 2**14
+
+# Whole steps have copies of their operands, where the recorded code may have used less memory.
+_MOST_EXTRA_MEMORY = 1.25
+
+# A recipe that is costly to follow and needs no more than this is quickest as it was written.
+_SMALL_BYTES = 2**24
 
 
-class Source(Protocol):
-    """Where the values of steps that read nothing come from."""
-
-    def apply(self, step: Step, walk: Walk, out: torch.Tensor) -> None: ...
-    def seed(self, step: Random) -> int: ...
+class _Source(NamedTuple):
+    write: Write
+    count: int  # type: ignore[assignment]  # of the elements that an operand takes from it
 
 
-class Heap:
-    """Real memory for some steps, each storage kept only until its last use."""
+class _Cost(NamedTuple):
+    depth: int = 0
+    pieces: float = 1
+    elements: float = 0
 
-    def __init__(self, steps: Sequence[Step], results: Sequence[View]) -> None:
-        self._sizes: dict[Memory, int] = {}
-        self._storages: dict[Memory, torch.UntypedStorage] = {}
-        last_users: dict[Memory, Step | None] = {}
-        uses: list[tuple[Step | None, View]] = [
-            (step, view) for step in steps for view in (*step.reads, *step.writes)
-        ]
-        for user, view in [*uses, *[(None, view) for view in results]]:
-            end = (view.layout.last + 1) * view.dtype.itemsize if view.layout.count else 0
-            self._sizes[view.memory] = max(self._sizes.get(view.memory, 0), end)
-            last_users[view.memory] = user
-        self._freed_by: dict[Step | None, list[Memory]] = {}
-        for memory, user in last_users.items():
-            self._freed_by.setdefault(user, []).append(memory)
 
-    def tensor(self, view: View) -> torch.Tensor:
-        if view.memory not in self._storages:
-            self._storages[view.memory] = torch.UntypedStorage(self._sizes[view.memory])
-        shape, strides, offset = view.layout
-        tensor = torch.empty(0, dtype=view.dtype)
-        tensor.set_(self._storages[view.memory], offset if view.layout.count else 0, shape, strides)
-        tensor = tensor.conj() if view.is_conj else tensor
-        return _compat.negated_view(tensor) if view.is_neg else tensor
+class _InseparableError(Exception):
+    """The recipe has to run as it was written, in memory laid out as the code's was."""
 
-    def release(self, step: Step) -> None:
-        for memory in self._freed_by.get(step, ()):
-            self._storages.pop(memory, None)
 
-    def peak_bytes(self, steps: Sequence[Step]) -> int:
-        """Without what an operator allocates for its own work."""
-        held: set[Memory] = set()
-        size = peak = 0
-        for step in steps:
-            for memory in {view.memory for view in (*step.reads, *step.writes)} - held:
-                held.add(memory)
-                size += self._sizes[memory]
-            peak = max(peak, size)
-            size -= sum(self._sizes[memory] for memory in self._freed_by.get(step, ()))
+class Schedule:
+    """How a recipe is computed.
+
+    Args:
+        recipe: The recipe.
+        live: The steps that anything needs, by default the recipe's. A step in place may cover
+            elements that nothing needs, whose draws have no key.
+        known: Steps whose whole results are at hand.
+    """
+
+    def __init__(
+        self, recipe: Recipe, live: Container[Step] | None = None, known: Container[Step] = ()
+    ) -> None:
+        self.result = _recipe.before_copies(Moment(recipe.view, recipe.time))
+        self.live, self._known = set(recipe.steps) if live is None else live, known
+        self.forms: dict[Step, Step | Listing | None] = {}
+        """What a part of each step is computed by, or None where that cannot be done."""
+        self.whole: dict[Step, list[Step]] = {}
+        """In order, the steps computed whole, each with those whose results it uses last."""
+        self.reused: set[Step] = set()
+        """The known steps that it needs."""
+        self.as_written: Recipe | None = None
+        """Set if, instead, all of this recipe runs whole."""
+        self.depth = 1
+        self.peak_bytes = 0
+        self._sources: dict[Step | None, dict[Moment, list[_Source]]] = {}
+        try:
+            self._plan()
+            is_separable = True
+        except _InseparableError:
+            is_separable = False
+        if self.whole or not is_separable:
+            original = recipe if self.result.time == recipe.time else Recipe(*self.result)
+            peak_bytes = _bytes_as_written(original)
+            is_costly = any(self.forms[step] is not None for step in self.whole)
+            is_quicker = is_costly and peak_bytes <= _SMALL_BYTES
+            if not is_separable or is_quicker or self.peak_bytes > _MOST_EXTRA_MEMORY * peak_bytes:
+                self.as_written, self.peak_bytes = original, peak_bytes
+                self.whole, self.reused = {}, set()
+
+    def updates(self, step: Step) -> bool:
+        """Whether a part of it is computed where the earlier values lie."""
+        if step in self._known or step not in self.live:
+            return False
+        if step not in self.forms:
+            self.forms[step] = _form_of(step)
+        form = self.forms[step]
+        return form.is_in_place if isinstance(form, Listing) else form is not None and form.updates
+
+    def sole_source(self, step: Step, view: View) -> Step | None:
+        """The step whose whole result is this operand of a whole step, just as it is."""
+        sources = self._sources[step].get(Moment(view, step.time), [])
+        if len(sources) != 1 or sources[0].write.view != view:
+            return None
+        source = sources[0].write.step
+        is_whole = source in self.whole or source in self.reused
+        return source if is_whole and sources[0].count == view.layout.count else None
+
+    def _plan(self) -> None:
+        if is_opaque(self.result.view):
+            raise _InseparableError
+        steps = self._trace()
+        whole = self._choose(steps)
+        # Among exact steps alone, one that overlaps itself reads the values from before it.
+        is_exact = not whole and not self.reused and all(map(_is_plainly_exact, steps))
+        if not is_exact and any(map(_overlaps_itself, steps)):
+            raise _InseparableError
+        if whole:
+            self._free_after_last_use(steps, whole)
+            self.peak_bytes = self._measure()
+
+    def _trace(self) -> list[Step]:
+        pending: list[Step | None] = [None]
+        while pending:
+            if (step := pending.pop()) in self._sources:
+                continue
+            operands = [self.result] if step is None else self._operands(step)
+            found = self._sources[step] = {each: self._sources_of(each) for each in operands}
+            pending += [source.write.step for each in found.values() for source in each]
+        return sorted(filter(None, self._sources), key=lambda step: step.time)
+
+    def _operands(self, step: Step) -> list[Moment]:
+        """Those that are followed back."""
+        if step in self._known:
+            self.reused.add(step)
+            return []
+        form = self.forms[step]
+        if isinstance(form, Copy):
+            return [source_of(form)]
+        if form is not None:
+            return [Moment(view, step.time) for view in form.reads]
+        if any(map(is_opaque, step.writes)) or "as_strided" in _name_of(step):
+            raise _InseparableError
+        return [Moment(view, step.time) for view in operands_of(step) if not is_opaque(view)]
+
+    def _sources_of(self, operand: Moment) -> list[_Source]:
+        view, time = operand
+        found, _ = _steps.history(view.memory, time, _recipe.everything_in(view), self.updates)
+        found = [(write, part) for write, part in found if write.step in self.live]
+        if not all(_layouts.is_nested(write.view.layout) for write, _ in found):
+            raise _InseparableError
+        return [_Source(write, part[0].count) for write, part in found]
+
+    def _choose(self, steps: list[Step]) -> set[Step]:
+        whole: set[Step] = set()
+        costs: dict[Step, _Cost] = {}
+        elements_so_far = 0
+        for number, step in enumerate(steps):
+            count = sum(view.layout.count for view in step.writes)
+            elements_so_far += count
+            cost = self._cost(step, count, costs)
+            most_pieces = _FEW_PIECES + _MOST_PIECES_A_STEP * number + count / _ELEMENTS_A_PIECE
+            is_costly = (
+                cost.depth >= _MOST_DEPTH
+                or cost.pieces > most_pieces
+                or cost.elements > _MOST_REPEATS * elements_so_far
+            )
+            if is_costly and self.updates(step):
+                raise _InseparableError
+            self.depth = max(self.depth, cost.depth)
+            if step not in self.reused and (is_costly or self.forms[step] is None):
+                whole.add(step)
+            costs[step] = _Cost(elements=count) if step in whole else cost
+        return whole
+
+    def _cost(self, step: Step, count: int, costs: dict[Step, _Cost]) -> _Cost:
+        depth, pieces, elements = 0, 1.0, float(count)
+        for sources in self._sources[step].values():
+            for write, taken in sources:
+                cost, share = costs[write.step], taken / write.view.layout.count
+                depth = max(depth, cost.depth)
+                pieces += max(1, cost.pieces * share)
+                elements += cost.elements * share
+        return _Cost(depth + 1, pieces, elements)
+
+    def _free_after_last_use(self, steps: list[Step], whole: set[Step]) -> None:
+        last_uses: dict[Step, float] = {}
+
+        def use(user: Step | None, until: float) -> None:
+            for sources in self._sources[user].values():
+                for (step, _), _ in sources:
+                    last_uses[step] = max(last_uses.get(step, 0), until)
+
+        use(None, math.inf)
+        for number, step in reversed(list(enumerate(steps))):
+            use(step, number if step in whole else last_uses[step])
+        self.whole = {step: [] for step in steps if step in whole}
+        for step in (*self.whole, *self.reused):
+            if last_uses[step] < math.inf:
+                self.whole[steps[int(last_uses[step])]].append(step)
+
+    def _measure(self) -> int:
+        held = peak = 0
+        for step, freed in self.whole.items():
+            needed = _bytes_of(step.writes)
+            for view in operands_of(step) if self.forms[step] is None else ():
+                source = self.sole_source(step, view)
+                if is_opaque(view):
+                    needed += _bytes_as_written(Recipe(view, step.time))
+                elif view in step.writes and source in freed:
+                    needed -= _bytes_of([view])
+                elif view not in step.writes and source is None:
+                    needed += _bytes_of([view])
+            peak = max(peak, held + needed)
+            held += _bytes_of(step.writes) - sum(_bytes_of(each.writes) for each in freed)
         return peak
 
-    def invoke(self, invocation: Invocation, generator: torch.Generator | None = None) -> None:
-        returned = _operators.invoke(invocation, self.tensor, generator)
-        tensors = [each for each in _compat.tree_leaves(returned) if isinstance(each, torch.Tensor)]
-        for view, tensor in zip(invocation.results, tensors, strict=False):
-            if view is not None and view.layout.count:
-                self.tensor(view).copy_(tensor)
 
-    def run(self, step: Step, source: Source) -> None:
-        if isinstance(step, Call):
-            self.invoke(step.invocation)
-        elif isinstance(step, Foreign):
-            self.invoke(step.invocation, torch.Generator().manual_seed(source.seed(step)))
-        elif isinstance(step, Seeded):
-            self.invoke(step.invocation, torch.Generator().set_state(step.state))
-        elif isinstance(step, Copy):
-            self.tensor(step.writes[0]).copy_(self.tensor(step.reads[0]))
-        elif isinstance(step, Fill):
-            self.tensor(step.writes[0]).fill_(step.value)
-        else:
-            (view,) = step.writes
-            source.apply(step, (view.layout, view.layout), self.tensor(view))
-        self.release(step)
+def source_of(copy: Copy) -> Moment:
+    return _recipe.before_copies(Moment(copy.reads[0], copy.time))
 
 
-_thread_count = threading.RLock()
+def operands_of(step: Step) -> list[View]:
+    return list(dict.fromkeys([*step.reads, *step.writes] if step.updates else step.reads))
 
 
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """Sums, and the split between vector and scalar code, follow the number of threads."""
-    with _thread_count:
-        before = torch.get_num_threads()
-        if before > 1:
-            torch.set_num_threads(1)
-        try:
-            yield
-        finally:
-            if before > 1:
-                torch.set_num_threads(before)
+def is_opaque(view: View) -> bool:
+    """Whether its elements cannot be computed apart from the rest of its memory. An update in place
+    would meet some elements of an overlapping view twice."""
+    return view.memory.is_reinterpreted or not _layouts.is_nested(view.layout.without_repeats())
 
 
-def compute(recipe: Recipe, source: Source) -> torch.Tensor:
-    heap = Heap(recipe.steps, [recipe.view])
-    if not recipe.is_written and _layouts.is_nested(recipe.view.layout):
-        heap.tensor(recipe.view).zero_()
-    with _one_thread():
-        for step in recipe.steps:
-            heap.run(step, source)
-    return heap.tensor(recipe.view).resolve_conj().resolve_neg()
+def _form_of(step: Step) -> Step | Listing | None:
+    if isinstance(step, (Foreign, Seeded)) or any(v.memory.is_reinterpreted for v in step.reads):
+        return None
+    if not isinstance(step, Call) or step.is_exact or _alpha.is_exact(step):
+        return step
+    return _indexed.form_of(step)
+
+
+def _is_plainly_exact(step: Step) -> bool:
+    return not isinstance(step, Call) or step.is_exact
+
+
+def _overlaps_itself(step: Step) -> bool:
+    """The order in which PyTorch visits the elements then decides the result."""
+    return any(
+        read.memory is written.memory
+        and read != written
+        and _layouts.overlap(read.layout.without_repeats(), written.layout)
+        for written in step.writes
+        for read in step.reads
+    )
+
+
+def _bytes_of(views: Iterable[View]) -> int:
+    """From the first element of each to its last."""
+    layouts = [(view.layout, view.dtype.itemsize) for view in views if view.layout.count]
+    return sum((layout.last - layout.offset + 1) * itemsize for layout, itemsize in layouts)
+
+
+def _bytes_as_written(recipe: Recipe) -> int:
+    return Heap(recipe.steps, [recipe.view]).peak_bytes(recipe.steps)
+
+
+def _name_of(step: Step) -> str:
+    if isinstance(step, (Call, Foreign, Seeded)):
+        return _operators.describe(step.invocation.operator).name
+    return "copy_"
+
+
+def largest_whole_step(recipe: Recipe) -> Step | None:
+    """Among those of which no part can be computed alone."""
+    calls = [step for step in recipe.steps if isinstance(step, (Call, Foreign, Seeded))]
+    return max((step for step in calls if _form_of(step) is None), key=_size_of, default=None)
+
+
+def _size_of(step: Step) -> int:
+    return _bytes_of({*step.reads, *step.writes})
 
 
 def peak_bytes(recipe: Recipe) -> int:
-    return Heap(recipe.steps, [recipe.view]).peak_bytes(recipe.steps)
+    """The most that the steps computed whole hold at one time, or 0 if there are none. What an
+    operator allocates for its own work is not in it."""
+    return Schedule(recipe).peak_bytes
+
+
+def forcing_operator(recipe: Recipe) -> str | None:
+    """The name of the largest step that is computed whole, such as "tanh", if there is one."""
+    schedule = Schedule(recipe)
+    if schedule.as_written is None:
+        return _name_of(max(schedule.whole, key=_size_of)) if schedule.whole else None
+    steps = schedule.as_written.steps
+    if (step := largest_whole_step(schedule.as_written)) is not None:
+        return _name_of(step)
+    views = [schedule.result.view, *(view for s in steps for view in (*s.reads, *s.writes))]
+    if any(view.memory.is_reinterpreted for view in views):
+        return "view"
+    if any(map(is_opaque, views)):
+        return "as_strided"
+    return _name_of(max(steps, key=lambda step: (bool(step.reads), _size_of(step))))
