@@ -10,6 +10,8 @@
 #include <string>
 #include <utility>
 
+#include "core/plan.h"
+#include "cuda/launch.h"
 #include "cuda/status.h"
 #include "shardinit/shardinit.h"
 
@@ -80,6 +82,17 @@ void add_all() {
     add("philox/" + name + "/columns_128", distribution, Algorithm::kPhilox, DType::kFloat32,
         columns);
     add("threefry/" + name, distribution, Algorithm::kThreefry, DType::kFloat32, flat);
+  }
+
+  using Kind = detail::FinishStep::Kind;
+  for (const DType dtype : {DType::kFloat32, DType::kBfloat16, DType::kFloat8E4m3fn}) {
+    const detail::FinishSteps finish{
+        DType::kFloat32, {{Kind::kDividedBy, 3}, {.kind = Kind::kCast, .dtype = dtype}}};
+    const detail::Plan plan = detail::plan_fill({data, dtype, flat.shape()}, key(1), Normal{}, flat,
+                                                Algorithm::kPhilox, finish);
+    add_case("philox/normal/divided/" + std::string(name_of(dtype)), [=] {
+      cuda::launch_all({&plan, 1}, nullptr);
+    });
   }
 }
 

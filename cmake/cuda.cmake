@@ -114,9 +114,12 @@ find_package(CUDAToolkit 12 REQUIRED)
 if(CMAKE_CUDA_ARCHITECTURES STREQUAL "${SHARDINIT_NVCC_DEFAULT}")
   # Machine code also runs on the later GPUs of its major version: sm_80's on the RTX 30 and 40
   # series and the L40, for example. The PTX is that of sm_80, which every later GPU can compile.
-  set(SHARDINIT_CUDA_ARCHITECTURES 80 90-real)
+  # All machine code is made from that PTX too. That halves the build, and leaves no GPU with code
+  # that `./dev ptx` has not run.
+  set(targets compute_80,sm_80,sm_90)
   if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
-    list(APPEND SHARDINIT_CUDA_ARCHITECTURES 100-real 120-real)
+    string(APPEND targets ,sm_100,sm_120)
   endif()
+  set(SHARDINIT_CUDA_CODE "--generate-code=arch=compute_80,code=[${targets}]")
 endif()
 set(SHARDINIT_HAS_CUDA ON)

@@ -2,9 +2,6 @@
 function(shardinit_configure target)
   set_target_properties(${target} PROPERTIES
     CXX_STANDARD 20 CXX_EXTENSIONS OFF CUDA_RUNTIME_LIBRARY None POSITION_INDEPENDENT_CODE ON)
-  if(SHARDINIT_CUDA_ARCHITECTURES)
-    set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${SHARDINIT_CUDA_ARCHITECTURES}")
-  endif()
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
   target_include_directories(${target} SYSTEM PRIVATE ${random123_headers})
   # Random123's SSE and AES types are of no use here, and not every compiler accepts them.
@@ -14,6 +11,11 @@ function(shardinit_configure target)
   set(host -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wconversion)
   list(APPEND host -Werror=switch)  # The tables of dtypes and formulas are switches.
   set(device --fmad=false --ftz=false --prec-div=true --prec-sqrt=true --expt-relaxed-constexpr)
+  list(APPEND device -Xfatbin=-compress-all)  # By default nvcc leaves machine code as it is.
+  if(SHARDINIT_CUDA_CODE)
+    set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF)
+    list(APPEND device ${SHARDINIT_CUDA_CODE})
+  endif()
   if(CMAKE_VERSION VERSION_LESS 3.25.2)
     list(APPEND device -std=c++20)  # Earlier versions do not know that nvcc has it.
   else()

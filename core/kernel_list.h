@@ -29,8 +29,8 @@ constexpr bool takes_finish(Formula formula) {
   return !is_bits(formula) && formula != Formula::kConstant;
 }
 
-/// Between the 16-bit dtypes a finish only casts. Steps before such a cast are too rare to be worth
-/// their kernels on a GPU.
+/// Between the 16-bit dtypes a finish only casts. Steps before such a cast are rare, and with its
+/// second rounding would cost a GPU more than any other finish does.
 constexpr bool allows_steps(DType working, DType stored) {
   return size_of(working) != 2 || size_of(stored) != 2 || working == stored;
 }

@@ -119,6 +119,7 @@ ValueRange range_of(const KernelSpec& spec) {
       range = bounded(range).after(c.outer, spec.dtype);
       break;
   }
+  if (c.flush) range = {std::min(range.low, 0.0), std::max(range.high, 0.0), range.least};
   return {round_down(range.low, spec.dtype), round_up(range.high, spec.dtype), range.least / 2};
 }
 

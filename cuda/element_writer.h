@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "cuda/finish_tags.h"
 #include "cuda/generator.h"
@@ -50,6 +51,25 @@ SHARDINIT_PORTABLE Pair<kDType> to_clamped_pair(float first, float second, float
     return to_pair<kDType>(fminf(fmaxf(first, min), max), fminf(fmaxf(second, min), max));
 }
 
+/// The spec where it lies. A 16-bit kernel with a finish's steps has so many constants that
+/// loading them would cost two instructions an element, and has the registers for a copy.
+template <class Tag>
+SHARDINIT_PORTABLE decltype(auto) constants_for(const detail::KernelSpec& spec) {
+  if constexpr (kHasOwnSteps<Tag> && size_of(Tag::kDType) == 2) {
+    detail::KernelSpec copy = spec;
+    detail::Finish& finish = *copy.finish;
+    for (detail::Line* line :
+         {&copy.coefficients.inner, &copy.coefficients.outer, &copy.coefficients.rescale,
+          &finish.first, &finish.middle, &finish.last})
+      *line = {pinned(line->slope), pinned(line->intercept)};
+    for (float* number : {&finish.divisor, &finish.reciprocal, &finish.min, &finish.max})
+      *number = pinned(*number);
+    return copy;
+  } else {
+    return spec;
+  }
+}
+
 /// One or more chunks, evenly spaced, the first at a multiple of a vector.
 struct Chunks {
   std::uint64_t index = 0;
@@ -64,7 +84,7 @@ class ElementWriter {
   using Element = detail::Stored<Tag::kDType>;
 
   SHARDINIT_PORTABLE ElementWriter(const BoundPlan& bound, Key key, Memory memory)
-      : bound_(bound), key_(key), memory_(memory) {}
+      : spec_(constants_for<Tag>(bound.plan.spec)), key_(key), memory_(memory) {}
 
   SHARDINIT_PORTABLE void write_chunks(const Chunks& chunks) {
     if (chunks.index % detail::kQuad == 0) {
@@ -122,8 +142,8 @@ class ElementWriter {
     store_chunk(address, values);
   }
 
-  /// A chunk in a loop, so that a kernel with every formula holds each only once. The vector's
-  /// words move down, because an index would put them in local memory.
+  /// A chunk of float8 in a loop, so that a kernel with every formula holds each only once. The
+  /// vector's words move down, because an index would put them in local memory.
   template <bool kStraddles>
   SHARDINIT_PORTABLE void write_quad_by_quad(const Generator<Tag::kAlgorithm>& generator,
                                              std::uint64_t quad, unsigned phase,
@@ -135,10 +155,9 @@ class ElementWriter {
       const lanes::Words words = generator.words_of(quad + q);
       const auto elements = elements_of(kStraddles ? between(before, words, phase) : words);
       before = words;
-      constexpr unsigned kKept = (kVectorBytes - sizeof elements) / sizeof(std::uint32_t);
-      SHARDINIT_UNROLL
-      for (unsigned i = 0; i < kKept; ++i) vector.words[i] = vector.words[i + 4 - kKept];
-      memcpy(&vector.words[kKept], elements.data(), sizeof elements);
+      vector = {{vector.words[1], vector.words[2], vector.words[3], 0}};
+      static_assert(sizeof elements == sizeof vector.words[3]);
+      memcpy(&vector.words[3], elements.data(), sizeof elements);
     }
     memory_.store(address, vector);
   }
@@ -165,21 +184,23 @@ class ElementWriter {
 
   /// A FinishTag's clamp is left to `pair_of`.
   [[nodiscard]] SHARDINIT_PORTABLE lanes::Floats values_of(lanes::Words words) const {
-    const detail::KernelSpec& spec = bound_.plan.spec;
     if constexpr (kHasOwnFinish<Tag>) {
-      const lanes::Floats drawn = lanes::transform<typename Tag::Draw>(words, spec.coefficients);
-      return lanes::finish_arithmetic<Tag::kWorking, false>(drawn, *spec.finish);
+      const lanes::Floats drawn = lanes::transform<typename Tag::Draw>(words, spec_.coefficients);
+      if constexpr (kHasOwnSteps<Tag>)
+        return lanes::finish_arithmetic<Tag::kWorking, false>(drawn, *spec_.finish);
+      else
+        return lanes::round_to<Tag::kWorking>(drawn);
     } else if constexpr (kHasSharedFinish<Tag>) {
-      return shared_finish_values<Tag::kAlgorithm, Tag::kDType>(words, spec);
+      return shared_finish_values<Tag::kAlgorithm, Tag::kDType>(words, spec_);
     } else {
-      return lanes::transform<Tag>(words, spec.coefficients);
+      return lanes::transform<Tag>(words, spec_.coefficients);
     }
   }
 
   [[nodiscard]] SHARDINIT_PORTABLE Pair<Tag::kDType> pair_of(const lanes::Floats& values,
                                                              unsigned first) const {
-    if constexpr (kHasOwnFinish<Tag>) {
-      const detail::Finish& finish = *bound_.plan.spec.finish;
+    if constexpr (kHasOwnSteps<Tag>) {
+      const detail::Finish& finish = *spec_.finish;
       return to_clamped_pair<Tag::kDType>(values.v[first], values.v[first + 1], finish.min,
                                           finish.max);
     } else {
@@ -203,7 +224,7 @@ class ElementWriter {
     }
   }
 
-  const BoundPlan& bound_;
+  decltype(constants_for<Tag>(std::declval<const detail::KernelSpec&>())) spec_;
   Key key_;
   Memory memory_;
 };

@@ -1,7 +1,7 @@
 #pragma once
 
 // Which kernels carry out a finish. One for each formula and pair of dtypes would triple the
-// library, so only the pairs that models use most have their own.
+// library, so only those into 16 bits, and those that stay in float32, have their own.
 
 #include <type_traits>
 
@@ -12,7 +12,7 @@ namespace shardinit::cuda {
 using detail::Formula;
 
 constexpr bool has_own_kernels(DType working, DType stored) {
-  return working == stored || (size_of(working) == 4 && size_of(stored) == 2);
+  return working == stored || size_of(stored) == 2;
 }
 
 /// Names a kernel that knows its formula and both dtypes. Its finish has no branch.
@@ -24,9 +24,8 @@ struct FinishTag {
   static constexpr Algorithm kAlgorithm = algorithm_of(kFormula);
 };
 
-/// Names the kernel for the other finishes into a dtype: casts to float8, to a wider dtype, and
-/// between the 16-bit ones. It branches once for each quad to its formula, and once to its working
-/// dtype.
+/// Names the kernel for the other finishes into a dtype: those into float8, and into a wider dtype
+/// than they work in. It branches once for each quad, and never for an element.
 template <Algorithm kAlgorithmOfKernel, DType kDTypeOfKernel>
 struct SharedFinishTag {
   static constexpr DType kDType = kDTypeOfKernel;
@@ -36,6 +35,11 @@ struct SharedFinishTag {
 template <class Tag>
 inline constexpr bool kHasOwnFinish = requires {
   typename Tag::Draw;
+};
+
+template <class Tag>
+inline constexpr bool kHasOwnSteps = requires {
+  requires detail::allows_steps(Tag::kWorking, Tag::kDType);
 };
 
 template <class Tag>

@@ -44,10 +44,7 @@ SHARDINIT_PORTABLE lanes::Floats shared_finish_values(lanes::Words words,
   return detail::visit_among<kSharingDTypes<kStored>>(finish.working, [&](auto working) {
     constexpr DType kWorking = decltype(working)::value;
     if constexpr (!kIsPhilox) drawn = any_draw<kAlgorithm, kWorking>(words, spec);
-    if constexpr (detail::allows_steps(kWorking, kStored))
-      return lanes::finished<kWorking, kStored, true>(drawn, finish);
-    else
-      return lanes::round_to<kWorking>(drawn);
+    return lanes::finished<kWorking, kStored, true>(drawn, finish);
   });
 }
 

@@ -12,6 +12,7 @@ from processes import run_check
 
 UNTIMED = ("--timed-elements", "0")
 DIGESTS = "formulas and dtypes"
+STEPS = "steps after a draw"
 
 
 @pytest.fixture
@@ -33,6 +34,7 @@ def test_each_gpu_is_checked_and_one_of_each_model_is_timed(check, kernels):
     for device in ("cuda:0", "cuda:1"):
         assert re.fullmatch(r"ok: (\d{3}) of \1 digests match", rows["cupy", device, DIGESTS])
         assert rows["cupy", device, "shards"].startswith("ok")
+        assert rows["cupy", device, STEPS].startswith("ok")
     assert re.findall(r"(cuda:\d) +\| shardinit philox +\| +\| \d", output) == ["cuda:0"]
     assert output.endswith("All checks passed on cuda:0, cuda:1.\n")
 
@@ -44,6 +46,14 @@ def test_a_kernel_that_rounds_wrongly_fails(check, ptx, tmp_path):
     for device in ("cuda:0", "cuda:1"):
         assert re.match("FAILED: .* digests differ: philox float16", rows["cupy", device, DIGESTS])
         assert rows["cupy", device, "shards"].startswith("FAILED")
+
+
+def test_a_finish_that_clamps_wrongly_fails(check, ptx, tmp_path):
+    compile_for_host(plant(ptx, r"min\.f16x2", "max.f16x2"), tmp_path / "faulty.so")
+    status, _, rows = check("--only", "cupy", *UNTIMED, kernels=tmp_path / "faulty.so")
+    assert status == 1
+    assert rows["cupy", "cuda:0", DIGESTS].startswith("ok")
+    assert re.match("FAILED: .* differ from separate steps", rows["cupy", "cuda:0", STEPS])
 
 
 def test_a_kernel_that_ends_the_process_fails_and_spares_the_report(check, ptx, tmp_path):

@@ -46,6 +46,13 @@ def test_a_planted_fault_is_caught(ptx, tmp_path, fault):
     assert re.search(symptom, run.stdout), run.stdout
 
 
+def test_a_finish_that_clamps_wrongly_is_caught(ptx, tmp_path):
+    compile_for_host(plant(ptx, r"max\.bf16x2", "min.bf16x2"), tmp_path / "faulty.so")
+    run = run_tests("*FinishesIntoEvery*/gpu", kernels=tmp_path / "faulty.so")
+    assert run.returncode != 0
+    assert "should become" in run.stdout, run.stdout
+
+
 @pytest.mark.parametrize(
     ("pattern", "replacement"),
     [

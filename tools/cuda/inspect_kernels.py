@@ -22,19 +22,28 @@ ALLOWANCES = {"float32": 0, "bfloat16": 2}
 PROVEN = "rcp.approx.ftz.f32"
 """It starts each division, whose results tools/numerics/division_proof.cc shows to be exact."""
 
+MOST_FOR_A_FINISH = 6
+"""Instructions an element, over the plain kernel's, for the longest finish into a 16-bit dtype."""
+
 
 class Kernel(NamedTuple):
     mangled: str
     element_size: int
-    dtype: str
-    formula: str
+    name: str
+    adds_to: str
+    """For a finish that has its own kernel, the name of the plain one."""
+
+    @property
+    def is_shared(self) -> bool:
+        """Such a kernel holds several formulas, so no one count describes it."""
+        return "SharedFinishTag" in self.mangled
 
 
 def listed_kernels(build: Path) -> list[Kernel]:
     lines = subprocess.check_output([build / "tools/cuda/list_kernels"], text=True).splitlines()
     return [
-        Kernel(rf"fill_kernel\w*FormulaE{formula}E\w*?DTypeE{dtype}E", int(size), *names)
-        for formula, dtype, size, *names in (line.split(",") for line in lines)
+        Kernel(mangled, int(size), *names)
+        for mangled, size, *names in (line.split(";") for line in lines)
     ]
 
 
@@ -74,8 +83,9 @@ def spills(usage: str) -> bool:
 
 
 def target_of(kernel: Kernel) -> int | str:
-    if kernel.formula in TARGETS and kernel.dtype in ALLOWANCES:
-        return TARGETS[kernel.formula] + ALLOWANCES[kernel.dtype]
+    formula, _, dtype = kernel.name.partition(", ")
+    if formula in TARGETS and dtype in ALLOWANCES:
+        return TARGETS[formula] + ALLOWANCES[dtype]
     return ""
 
 
@@ -87,17 +97,28 @@ def main(build: Path, library: Path | None = None) -> int:
 
     machine_code = functions(dump(library, "-sass", "-arch", "sm_90"))
     usages_on_90 = functions(dump(library, "-res-usage", "-arch", "sm_90"))
-    print(f"{'sm_90':40} {'registers':>9} {'instructions an element':>24} {'target':>7}")
+    counts: dict[str, float] = {}
+    print(f"{'sm_90':56} {'registers':>9} {'instructions an element':>24} {'target':>7} finish")
     for kernel in listed_kernels(build):
-        name = f"{kernel.formula}, {kernel.dtype}"
-        code = "".join(texts_of(kernel, machine_code))
-        if (per_store := sass.instructions_per_store(code)) is None:
-            faults.append(f"{name} has no sm_90 loop of vector stores")
+        codes = texts_of(kernel, machine_code)
+        if len(codes) != 1 or (per_store := sass.instructions_per_store(codes[0])) is None:
+            faults.append(f"{kernel.name} has no sm_90 loop of vector stores")
             continue
         registers = re.findall(r"REG:(\d+)", texts_of(kernel, usages_on_90)[0])[0]
-        count = per_store * kernel.element_size / 16
-        print(f"{name:40} {registers:>9} {count:24.1f} {target_of(kernel):>7}")
-    print(*faults or ["No spills, vector stores throughout, and exact floats."], sep="\n")
+        row = f"{kernel.name:56} {registers:>9}"
+        if not kernel.is_shared:
+            counts[kernel.name] = per_store * kernel.element_size / 16
+            row += f" {counts[kernel.name]:24.1f} {target_of(kernel):>7}"
+        if kernel.adds_to in counts:
+            added = counts[kernel.name] - counts[kernel.adds_to]
+            row += f" {added:+6.2f}"
+            if kernel.element_size == 2 and added > MOST_FOR_A_FINISH:
+                faults.append(f"{kernel.name} adds more than {MOST_FOR_A_FINISH} instructions")
+        print(row)
+    print(
+        *faults or ["No spills, vector stores throughout, exact floats, and no finish too long."],
+        sep="\n",
+    )
     return 1 if faults else 0
 
 

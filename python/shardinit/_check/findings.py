@@ -8,7 +8,7 @@ ANY_CHECK = "any"
 
 
 class MismatchError(Exception):
-    """Values differ from the frozen ones."""
+    """Values differ from those that they must equal."""
 
 
 class Verdict(StrEnum):

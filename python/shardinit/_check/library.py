@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, get_args
 
 import shardinit as si
-from shardinit._check import golden
+from shardinit._check import finishes, golden
 from shardinit._check.findings import MismatchError
+from shardinit._fill import fill_block
 
 CPU = "cpu"
 ALGORITHMS: tuple[si.Algorithm, ...] = get_args(si.Algorithm)
@@ -74,6 +75,7 @@ class InPlaceLibrary(Library):
         return {
             "formulas and dtypes": functools.partial(self._check_digests, device),
             "shards": functools.partial(self._check_shards, device),
+            "steps after a draw": functools.partial(self._check_finishes, device),
         }
 
     def _check_digests(self, device: str) -> str:
@@ -118,6 +120,18 @@ class InPlaceLibrary(Library):
                         "whole array, made on one CPU thread"
                     )
         return "by columns, also transposed"
+
+    def _check_finishes(self, device: str) -> str:
+        dtypes = {row.dtype for row in self.rows}
+        shape, whole, made = finishes.SHAPE, [range(*finishes.SHAPE)], []
+        for case in finishes.CASES:
+            if case.finish.dtype in dtypes:
+                out = self.zeros(device, shape, case.finish.dtype)
+                fill_block(
+                    out, golden.KEY, case.dist, shape, whole, case.algorithm, finish=case.finish
+                )
+                made.append((case, self.bytes_of(out)))
+        return finishes.compare(made)
 
     def our_contenders(self, array: Any) -> Contenders:
         return {

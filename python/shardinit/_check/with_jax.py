@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import shardinit.jax as sj
-from shardinit._check import golden
+from shardinit._check import finishes, golden
 from shardinit._check.library import (
     ALGORITHMS,
     CPU,
@@ -64,6 +64,17 @@ def _draw_golden_rows(key: jax.Array) -> list[jax.Array]:
     return arrays
 
 
+def _draw_finishes(key: jax.Array) -> list[jax.Array]:
+    """`accelerate` folds only those steps that XLA would not merge, and these are longer."""
+    arrays = []
+    for algorithm, dist, finish in finishes.CASES:
+        plain = Filling.of(FillSpec.of(dist, finishes.SHAPE, finish.drawn, algorithm))
+        pieces = tuple(piece._replace(finish=finish) for piece in plain.pieces)
+        filling = plain._replace(dtype=np.dtype(finish.dtype), pieces=pieces)
+        arrays += fill_p.bind(key, fillings=(filling,))
+    return arrays
+
+
 def _samplers(
     module: Any, elements: int, **options: object
 ) -> dict[str, Callable[[jax.Array], jax.Array]]:
@@ -111,6 +122,7 @@ class Checker(Library):
     def checks(self, device: str) -> dict[str, Check]:
         return {
             "formulas and dtypes": functools.partial(self._check_digests, device),
+            "steps after a draw": functools.partial(self._check_finishes, device),
             "accelerated model": functools.partial(self._check_model, device),
         }
 
@@ -124,6 +136,11 @@ class Checker(Library):
             made = self._run(device, _draw_golden_rows)
         rows = zip(golden.ROWS, made, strict=True)
         return compare_digests((row, data, row.near) for row, data in rows)
+
+    def _check_finishes(self, device: str) -> str:
+        with jax.enable_x64():
+            made = self._run(device, _draw_finishes)
+        return finishes.compare(zip(finishes.CASES, made, strict=True))
 
     def _check_model(self, device: str) -> str:
         data = b"".join(self._run(device, self._accelerated))

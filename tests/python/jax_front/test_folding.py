@@ -2,6 +2,7 @@
 
 import math
 import random as python_random
+import re
 
 import flax.linen as nn
 import jax
@@ -47,6 +48,11 @@ def steps(width):
         "divide and narrow": lambda key: (random.normal(key, (width, width)) / 64).astype(
             "float16"
         ),
+        "clip and narrow": lambda key: jnp.clip(square(key), -0.01, 0.01).astype("bfloat16"),
+        "centre, scale and narrow": lambda key: (
+            (random.uniform(key, (width, width)) - 0.5) * 0.02
+        ).astype("bfloat16"),
+        "to float8": lambda key: square(key).astype("float8_e4m3fn"),
         "transpose": lambda key: square(key).T,
         "reshape": lambda key: square(key).reshape(width, 8, width // 8),
         "transpose, merge and narrow": lambda key: square(key).T.reshape(-1).astype("bfloat16"),
@@ -124,6 +130,97 @@ def test_a_cast_rounds_the_drawn_value_even_past_a_bound(drawn, algorithm):
     with jax.enable_x64():
         for ours, theirs in zip(sj.accelerate(casts)(KEY), casts(KEY), strict=True):
             assert_same_bits(ours, theirs)
+
+
+def finishes_in(fn):
+    """The names of the steps that are folded into the one fill of `fn`."""
+    text = jax.jit(sj.accelerate(fn)).lower(KEY).as_text()
+    return re.findall(r"times|plus|clamped|cast", "".join(re.findall(r"finish = ([^,]*)", text)))
+
+
+def assert_bits_of_xlas_steps(step, dtype, scale=3.0):
+    """Gives the folded steps. The transpose makes folding worthwhile."""
+
+    def draw(key):
+        return sj.uniform(key, (128, 96), dtype, -scale, scale)
+
+    def init(key):
+        return step(draw(key)).T
+
+    assert_same_bits(sj.accelerate(init)(KEY), jax.jit(step)(draw(KEY)).T)
+    return finishes_in(init)
+
+
+def float8(x):
+    return x.astype("float8_e4m3fn")
+
+
+# Each step, and what is folded of it in float32 and in the 16-bit dtypes.
+ARITHMETIC = {
+    "a quotient is a product with the reciprocal": (lambda x: x / 1.7, "times", "times"),
+    "a constant over a draw": (lambda x: 1.7 / x, "", ""),
+    "a constant less a draw": (lambda x: 1.7 - x, "times plus", "times plus"),
+    "a product and a sum are fused": (lambda x: x * 0.37 + 0.11, "", ""),
+    "even across a negation": (lambda x: -(x * 0.37) + 0.11, "", ""),
+    "two factors are joined": (lambda x: x * 0.37 / 1.7, "", ""),
+    "two addends are joined": (lambda x: x + 0.37 - 1.7, "", ""),
+    "a sum and a product are not": (lambda x: (x + 0.11) * 0.37, "plus times", ""),
+    "a clip parts two steps": (
+        lambda x: jnp.clip(x * 0.37, -0.2, 0.3) + 1.7,
+        "times clamped clamped plus",
+        "",
+    ),
+    "a clip and a factor": (
+        lambda x: jnp.clip(x, -2, 2) * -0.37,
+        "clamped clamped times",
+        "clamped clamped times",
+    ),
+    "one bound": (lambda x: jnp.minimum(0.3, x), "clamped", "clamped"),
+    "lax.clamp": (
+        lambda x: jax.lax.clamp(np.array(-0.3, x.dtype), x, np.array(2, x.dtype)),
+        "clamped",
+        "clamped",
+    ),
+    "a bound of zero": (lambda x: jnp.maximum(x, 0), "", ""),
+    "float8": (float8, "cast", "cast"),
+    "a factor and float8": (lambda x: float8(x * 0.37), "times cast", ""),
+    "a factor and a widening": (lambda x: (x * 0.37).astype("float32"), "times", ""),
+}
+
+
+@pytest.mark.parametrize("dtype", THREEFRY_FLOATS)
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_arithmetic_is_folded_just_where_xla_rounds_each_step(name, dtype):
+    step, in_float32, in_16_bits = ARITHMETIC[name]
+    folded = assert_bits_of_xlas_steps(step, dtype)
+    assert folded == (in_float32 if dtype == "float32" else in_16_bits).split()
+
+
+def test_a_cast_that_may_overflow_stays_with_xla_which_makes_nans():
+    assert np.isnan(jax.jit(float8)(np.float32(470)))
+    assert assert_bits_of_xlas_steps(float8, "float32", scale=600) == []
+    assert assert_bits_of_xlas_steps(float8, "float32", scale=448) == ["cast"]
+    clipped = assert_bits_of_xlas_steps(lambda x: float8(jnp.clip(x, -448, 448)), "float32", 600)
+    assert clipped == ["clamped", "clamped", "cast"]
+
+
+def test_a_product_that_xla_may_flush_stays_with_it():
+    assert assert_bits_of_xlas_steps(lambda x: x * 2.0**-99, "float32", scale=2.0**-25) == []
+
+
+@pytest.mark.parametrize("dtype", THREEFRY_FLOATS)
+def test_an_exported_program_does_the_folded_steps_with_the_same_bits(dtype):
+    def init(key):
+        keys = random.split(key, len(ARITHMETIC))
+        draws = [sj.normal(each, (16, 24), dtype) for each in keys]
+        return [step(x).T for (step, *_), x in zip(ARITHMETIC.values(), draws, strict=True)]
+
+    allowed = map(
+        jax.export.DisabledSafetyCheck.custom_call, ["shardinit_fill", "shardinit_fold_in"]
+    )
+    accelerated = jax.jit(sj.accelerate(init))
+    exported = jax.export.export(accelerated, disabled_checks=list(allowed))(KEY)
+    jax.tree.map(assert_same_bits, exported.call(KEY), accelerated(KEY))
 
 
 @pytest.mark.parametrize("manual", [{"x"}, {"x", "y"}], ids=["partial", "full"])
