@@ -170,6 +170,7 @@ bool is_safe(const Finish& finish, ValueRange range, DType stored) {
     if (!values.lies_in(finish.working)) return false;
     return !finish.computes() || (values.least >= kLeastSize && values.reach() <= kGreatestSize);
   };
+  range = range.rounded_to(finish.working);
   if (!can_work_on(range)) return false;
   for (const Line line : {finish.first, finish.middle, finish.last}) {
     range = range.after(line, finish.working);

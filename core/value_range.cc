@@ -67,6 +67,10 @@ ValueRange ValueRange::after(Line line, DType dtype) const {
           smallest / 2};
 }
 
+ValueRange ValueRange::rounded_to(DType dtype) const {
+  return {round_down(low, dtype), round_up(high, dtype), least / 2};
+}
+
 ValueRange ValueRange::clamped(double min, double max) const {
   // JAX's bounds cross where its interval holds no value, and then the upper one wins.
   const auto clamp = [&](double x) { return std::min(std::max(x, min), max); };
@@ -120,7 +124,7 @@ ValueRange range_of(const KernelSpec& spec) {
       break;
   }
   if (c.flush) range = {std::min(range.low, 0.0), std::max(range.high, 0.0), range.least};
-  return {round_down(range.low, spec.dtype), round_up(range.high, spec.dtype), range.least / 2};
+  return range.rounded_to(spec.dtype);
 }
 
 }  // namespace shardinit::detail

@@ -21,6 +21,8 @@ struct ValueRange {
   /// After a multiply-add in float32, fused or not, and a rounding to `dtype`.
   [[nodiscard]] ValueRange after(Line line, DType dtype) const;
 
+  [[nodiscard]] ValueRange rounded_to(DType dtype) const;
+
   [[nodiscard]] ValueRange clamped(double min, double max) const;
 };
 

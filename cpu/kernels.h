@@ -53,6 +53,6 @@ struct Kernels {
 [[nodiscard]] bool is_supported(InstructionSet set);
 
 /// Makes this thread's streaming stores visible to other threads.
-void finish_streaming();
+void flush_streaming();
 
 }  // namespace shardinit::cpu

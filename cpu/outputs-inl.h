@@ -2,6 +2,9 @@
 
 inline constexpr std::int64_t kPacks = kStep / kLanesInPack;
 
+// Each output takes a step's packs with `put`, and then a `flush`. If `kTakesVectors`, it does not
+// narrow them as they come, and takes their vectors one by one too.
+
 /// Stores each pack as it comes.
 template <DType kDType>
 class PlainOutput {
@@ -15,7 +18,7 @@ class PlainOutput {
     store<kDType>(pack, data_, streaming_);
   }
 
-  /// Takes one vector of finished elements.
+  /// Takes one vector of elements that need no more rounding.
   template <class Vector>
   SHARDINIT_PORTABLE void put_vector(Vector elements, std::int64_t /*place_in_step*/ = 0) {
     store_vector(elements, data_, streaming_);

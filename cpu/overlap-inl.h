@@ -105,7 +105,7 @@ class Fractions {
   }
 
   /// The second half, which gives the values of vector `i`.
-  [[nodiscard]] SHARDINIT_PORTABLE FloatVector finish(int i, const Coefficients& c) const {
+  [[nodiscard]] SHARDINIT_PORTABLE FloatVector complete(int i, const Coefficients& c) const {
     const FloatVector z = hn::Mul(factors_[i], hn::Div(tops_[i], bottoms_[i]));
     const single::Floats value = apply(c.outer, single::as_pack(z));
     if constexpr (!kHasTails) return clamp(value, c).v[0];
@@ -123,9 +123,9 @@ class Fractions {
     mend_tails(words);
   }
 
-  HWY_NOINLINE void finish_all(Floats (&packs)[kPacks], const Coefficients& c) const {
+  HWY_NOINLINE void complete_all(Floats (&packs)[kPacks], const Coefficients& c) const {
     SHARDINIT_NO_UNROLL
-    for (int i = 0; i < kVectorsInStep; ++i) packs[i / kPack].v[i % kPack] = finish(i, c);
+    for (int i = 0; i < kVectorsInStep; ++i) packs[i / kPack].v[i % kPack] = complete(i, c);
   }
 
  private:
@@ -155,7 +155,7 @@ class Fractions {
   bool clamps_;
 };
 
-/// Makes each step's words while it starts the step before and finishes the one before that.
+/// Makes each step's words while it starts the step before and completes the one before that.
 template <class Tag, class Output, class Source, class Start>
 void generate_normal(const KernelSpec& spec, Key key, Start start, Destination destination) {
   Source source(key, start);
@@ -184,16 +184,16 @@ void generate_normal(const KernelSpec& spec, Key key, Start start, Destination d
   for (std::int64_t made = 2 * kStep; made < destination.count; made += kStep) {
     Floats pack;
     source.next(next_words, [&](int i) SHARDINIT_INLINE_LAMBDA {
-      put_in_turn(fractions.finish(i, c), i, pack, out);
+      put_in_turn(fractions.complete(i, c), i, pack, out);
       fractions.start(words, i, c);
     });
-    fractions.mend_tails(words);
     out.flush();
+    fractions.mend_tails(words);
     std::swap(words, next_words);
   }
 
   Floats packs[kPacks];
-  fractions.finish_all(packs, spec.coefficients);
+  fractions.complete_all(packs, spec.coefficients);
   SHARDINIT_NO_UNROLL
   for (std::int64_t i = 0; i < kPacks; ++i) out.put(packs[i], i);
   out.flush();

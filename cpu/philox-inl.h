@@ -47,7 +47,7 @@ class Philox {
                shared_low_};
     }
     next_product_ = next_product;
-    finish<2>(chains, words, other_work);
+    remaining_rounds<2>(chains, words, other_work);
   }
 
   /// Writes one step of any quads.
@@ -70,7 +70,7 @@ class Philox {
       chain = {hn::Xor(high_words_of(counters), keys_[0][0]), hn::Zero(WordTag()),
                hn::Xor(first.high, keys_[0][1]), first.low};
     }
-    finish<1>(chains, words, other_work);
+    remaining_rounds<1>(chains, words, other_work);
   }
 
  private:
@@ -86,8 +86,8 @@ class Philox {
   static constexpr int kPlainRounds = HWY_TARGET == HWY_AVX3 ? kRounds - 1 : kRounds;
 
   template <int kRoundsDone>
-  SHARDINIT_PORTABLE void finish(Blocks (&chains)[kChains], std::uint32_t* words,
-                                 auto other_work) const {
+  SHARDINIT_PORTABLE void remaining_rounds(Blocks (&chains)[kChains], std::uint32_t* words,
+                                           auto other_work) const {
     constexpr int kRoundOfFirstTurn = kRounds - kTurns;
     static_assert(kRoundsDone <= kRoundOfFirstTurn);
     SHARDINIT_UNROLL

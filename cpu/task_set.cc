@@ -78,7 +78,7 @@ void TaskSet::write(const detail::Plan& plan, std::int64_t task) const {
     writer.write_range(task * task_size_,
                        std::min(task_size_, plan.layout.count - task * task_size_));
   }
-  if (streaming_) finish_streaming();
+  if (streaming_) flush_streaming();
 }
 
 }  // namespace shardinit::cpu

@@ -58,7 +58,7 @@ class Threefry {
                      hn::OrAnd(start, lane, hn::Set(tag, 3))};
         inject(blocks[i], 0);
       }
-      finish(blocks, words + done);
+      all_rounds(blocks, words + done);
       quads += kLanesInPack / detail::kQuad;
     }
   }
@@ -85,7 +85,7 @@ class Threefry {
       block = next_;
       next_.x1 = hn::Add(next_.x1, rise_);
     }
-    finish(blocks, words);
+    all_rounds(blocks, words);
     if constexpr (kVectors > kChains) next_vectors<kVectors - kChains>(words + kChains * kLanes);
   }
 
@@ -112,7 +112,7 @@ class Threefry {
   }
 
   /// From blocks that have had their first injection to their words.
-  SHARDINIT_PORTABLE void finish(auto& blocks, std::uint32_t* words) const {
+  SHARDINIT_PORTABLE void all_rounds(auto& blocks, std::uint32_t* words) const {
     rounds<13, 15, 26, 6>(blocks, 1);
     rounds<17, 29, 16, 24>(blocks, 2);
     rounds<13, 15, 26, 6>(blocks, 3);

@@ -226,7 +226,7 @@ bool is_supported(InstructionSet set) {
   return set == InstructionSet::kScalar || (compiled_for(set) != nullptr && processor_has(set));
 }
 
-void finish_streaming() { hwy::FlushStream(); }
+void flush_streaming() { hwy::FlushStream(); }
 
 }  // namespace shardinit::cpu
 #endif

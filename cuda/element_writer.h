@@ -51,8 +51,8 @@ SHARDINIT_PORTABLE Pair<kDType> to_clamped_pair(float first, float second, float
     return to_pair<kDType>(fminf(fmaxf(first, min), max), fminf(fmaxf(second, min), max));
 }
 
-/// The spec where it lies. A 16-bit kernel with a finish's steps has so many constants that
-/// loading them would cost two instructions an element, and has the registers for a copy.
+/// Most kernels read the spec where it lies. A 16-bit kernel with a finish's steps gets a copy in
+/// registers, because loading its many constants would cost nearly two instructions an element.
 template <class Tag>
 SHARDINIT_PORTABLE decltype(auto) constants_for(const detail::KernelSpec& spec) {
   if constexpr (kHasOwnSteps<Tag> && size_of(Tag::kDType) == 2) {

@@ -179,6 +179,7 @@ def test_a_step_that_the_kernels_cannot_do_gives_none(drawn, steps):
     [
         (si.Normal(0, 100), "float32", [("cast", "float8_e4m3fn")]),
         (si.Uniform(0, 1e5), "float32", [("cast", "float16")]),
+        (si.Uniform(0, 65500), "float32", [("cast", "bfloat16"), ("cast", "float16")]),
         (si.Normal(), "float16", [("times", 2e4), ("times", 1e-3)]),
         (si.Normal(), "float32", [("clamped", 500, 600), ("cast", "float8_e4m3fn")]),
         (si.Normal(0, 1e30), "float32", [("times", 1e20), ("clamped", -1, 1)]),

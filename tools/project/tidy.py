@@ -2,7 +2,7 @@
 
     python tools/project/tidy.py build/release
 
-The one CUDA source is left to nvcc's warnings; the thread body that it calls is checked through the
+The CUDA sources are left to nvcc's warnings; the thread body that they call is checked through the
 tests that compile it for the host.
 """
 

@@ -53,7 +53,7 @@ class _Drawn(NamedTuple):
 
 def fold(program: Any, arguments: Sequence[Known | None] = ()) -> Any:
     folder = _Folder(program, arguments)
-    return folder.finish(folder.results)
+    return folder.program_for(folder.results)
 
 
 def _has_fill(equation: Any) -> bool:
@@ -112,7 +112,7 @@ class _Folder:
                 self.equations.append(each)
                 self._follow(each)
 
-    def finish(self, results: Sequence[Any]) -> Any:
+    def program_for(self, results: Sequence[Any]) -> Any:
         """The program for these results, with a fill in place of each last folded step."""
         needed = set(_jaxprs.variables(results))
         kept: list[Any] = []
@@ -162,7 +162,7 @@ class _Folder:
             steps = stacked.equations(stack)
             self._uses.update(step.outvars[0] for step in steps[:-1])
             after += [*unpacking, *steps]
-        params = {**equation.params, "jaxpr": body.finish(inner)}
+        params = {**equation.params, "jaxpr": body.program_for(inner)}
         return [equation.replace(params=params, outvars=outer), *after]
 
     def _follow(self, equation: Any) -> None:

@@ -50,7 +50,9 @@ class Rewriter:
             new for each in _jaxprs.body_of(program).eqns for new in self._equation(each, scope)
         ]
         changed = any(call.reason is None for call in self.calls[first:])
-        rewritten = _jaxprs.with_equations(program, scope.finish(equations)) if changed else program
+        rewritten = (
+            _jaxprs.with_equations(program, scope.with_copies(equations)) if changed else program
+        )
         self._done[identity] = rewritten, self.calls[first:]
         return rewritten
 
@@ -147,7 +149,7 @@ class _Scope:
         self._absorbed[user.outvars[0]] = value
         return spec
 
-    def finish(self, equations: list[Any]) -> list[Any]:
+    def with_copies(self, equations: list[Any]) -> list[Any]:
         """Turns each absorbed equation into a copy, which lowers to nothing."""
         return [
             each.replace(primitive=copy_p, invars=[self._absorbed[each.outvars[0]]], params={})

@@ -42,7 +42,7 @@ def sample(
 
 
 def sample_then(
-    finish: Callable[[jax.Array], jax.Array],
+    adjust: Callable[[jax.Array], jax.Array],
     key: KeyLike,
     dist: Distribution,
     shape: Shape,
@@ -50,7 +50,7 @@ def sample_then(
     out_sharding: OutSharding,
     algorithm: Algorithm,
 ) -> jax.Array:
-    """For traced or array-valued parameters: a standard draw, and `finish` to apply them in JAX.
+    """For traced or array-valued parameters: a standard draw, and `adjust` to apply them in JAX.
 
     `threefry` computes in the dtype, as JAX does; `philox` in float32 at least, to round once.
     """
@@ -58,7 +58,7 @@ def sample_then(
     FillSpec.of(dist, shape, dtype, algorithm)
     working = np.float32 if algorithm == "philox" and dtype.itemsize < 4 else dtype
     standard = sample(key, dist, shape, working, out_sharding, algorithm)
-    values = finish(standard)
+    values = adjust(standard)
     if values.shape != standard.shape:
         raise ValueError(
             f"the parameters broadcast to {values.shape}, not to shape {standard.shape}"
