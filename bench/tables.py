@@ -24,6 +24,17 @@ LIBRARIES = {
     "jax_threefry2x32": "JAX, default keys",
     "jax_rbg": "JAX, rbg keys",
 }
+RECIPES = {
+    "linear_bfloat16": "`nn.Linear`'s default, cast to bfloat16",
+    "linear_float8": "the same, to float8_e4m3fn",
+    "truncated_bfloat16": "`trunc_normal_`, cast to bfloat16",
+    "scaled_in_bfloat16": "`normal_().mul_(c)` in bfloat16",
+    "quotient": "`randn(...) / c`",
+    "product_bfloat16": "`randn(...) * c`, cast to bfloat16",
+}
+# Each leaves a rank between 3 and 8 GB of bfloat16.
+WORLD_SIZES = {"DeepSeek-V3": 256, "Qwen3-235B": 128, "gpt-oss-120b": 64, "Flux": 8, "Wan": 8}
+BFLOAT16_ROUTES = {"built": "built in bfloat16", "cast": "cast afterwards"}
 ABSENT = "-"
 
 TIE = 1.05

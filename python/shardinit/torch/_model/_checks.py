@@ -86,7 +86,7 @@ def _check_recipe(entry: TensorEntry, recipe: Recipe, algorithm: Algorithm, cave
         parts = (whole if is_shard_alone else entry.shard or whole).parts
         _needs.refuse_other_ranks(repr(entry.name), recipe, [part.index for part in parts])
     global_draws = _unshard.global_draws(recipe, entry.shape) if is_shard_alone else ()
-    for draw in recipe.steps:
+    for draw in recipe.origin:
         if not isinstance(draw, Draw):
             continue
         assert draw.numbering is not None

@@ -70,7 +70,7 @@ def form_of(step: Call) -> Call | Listing | None:
     if not dims or dim > len(indexed.layout.shape) or not indexed.layout.count:
         return None
     if not any(map(_is_mask, views)):
-        shape = tuple(torch.broadcast_shapes(*[each.layout.shape for each in views]))
+        shape = np.broadcast_shapes(*[each.layout.shape for each in views])
         return _if_worthwhile(Listing(written, indexed, tuple(dims), tuple(views), shape, values))
     if len(views) > 1 or not isinstance(values, View):
         return None

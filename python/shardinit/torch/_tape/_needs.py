@@ -16,7 +16,7 @@ _REDUCTIONS = frozenset({
 
 def refuse_other_ranks(what: str, recipe: Recipe, indices: Sequence[Layout]) -> None:
     """Raises if the result, at these row-major indices, needs values that only other ranks have."""
-    if any(isinstance(step, OtherRanks) for step in recipe.steps):
+    if any(isinstance(step, OtherRanks) for step in recipe.origin):
         for step, _ in sources(recipe, indices):
             if isinstance(step, OtherRanks):
                 raise ValueError(

@@ -27,12 +27,14 @@ from shardinit.torch._tape._steps import (
 class Recipe:
     """What decides a view's values at a time."""
 
-    __slots__ = ("blanks", "is_written", "steps", "time", "view")
+    __slots__ = ("blanks", "is_written", "origin", "steps", "time", "view")
 
     def __init__(self, view: View, time: int, skip: Callable[[Step], bool] | None = None) -> None:
         """What the steps chosen by `skip` read is left out."""
         self.view, self.time = view, time
         self.steps: list[Step] = []
+        self.origin = self.steps
+        """The steps, without the copies and casts of the whole tensor that they end in."""
         self.blanks: tuple[Memory, ...] = ()  # read where nothing has written
         self.is_written = True  # in every element
 
@@ -49,10 +51,12 @@ class Recipe:
 
     def _follow_copies(self, last: Copy) -> None:
         original = Recipe(*_chain_of(last).start)
-        copies = [last]
-        while (chain := copies[-1].chain) is not None and chain.previous is not None:
-            copies.append(chain.previous)
-        self.steps = original.steps + copies[::-1]
+        copies: list[Step] = []
+        copy: Copy | None = last
+        while copy is not None:
+            copies.append(copy)
+            copy = copy.previous
+        self.steps, self.origin = original.steps + copies[::-1], original.steps
         blank = () if original.is_written else (original.view.memory,)
         self.blanks = tuple(dict.fromkeys(blank + original.blanks))
 
@@ -70,7 +74,7 @@ class Recipe:
                 pending += sources
                 if not is_written:
                     blanks[read.memory] = None
-        self.steps = sorted(found, key=lambda step: step.time)
+        self.steps = self.origin = sorted(found, key=lambda step: step.time)
         self.blanks = tuple(blanks)
 
     @property
@@ -79,17 +83,17 @@ class Recipe:
         of a recipe is computed whole."""
         return not any(
             isinstance(step, (Foreign, Seeded)) or (isinstance(step, Call) and not step.is_exact)
-            for step in self.steps
+            for step in self.origin
         )
 
     @property
     def random(self) -> list[Random]:
-        return [step for step in self.steps if isinstance(step, Random)]
+        return [step for step in self.origin if isinstance(step, Random)]
 
     @property
     def fault(self) -> Fault | None:
         """Why it cannot be computed, if it needs values that the tape lacks."""
-        for step in self.steps:
+        for step in self.origin:
             if isinstance(step, Unknown):
                 return step.fault
             if isinstance(step, Values) and step.is_released:
@@ -140,7 +144,7 @@ def _chain_of(last: Copy) -> Chain:
         if previous is not None and previous.chain is not None:
             start, uncast_start = previous.chain.start, previous.chain.uncast_start or start
         is_cast = copy.reads[0].dtype != copy.writes[0].dtype
-        copy.chain = Chain(previous, start, None if is_cast else uncast_start)
+        copy.previous, copy.chain = previous, Chain(start, None if is_cast else uncast_start)
     assert last.chain is not None
     return last.chain
 

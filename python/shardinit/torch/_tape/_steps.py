@@ -178,18 +178,18 @@ class Fill(Step):
 class Copy(Step):
     """With a cast and a broadcast, where the views call for them."""
 
-    __slots__ = ("chain",)
+    __slots__ = ("chain", "previous")
 
     def __init__(self, view: View, source: View) -> None:
         spread = source.layout.broadcast(view.layout.shape)
         super().__init__((view,), (source._replace(layout=spread),))
         self.chain: Chain | None = None  # once `_recipe` has worked it out
+        self.previous: Copy | None = None  # in that chain
 
 
 class Chain(NamedTuple):
     """The copies that lead to a copy, each of which reads just what the one before it wrote."""
 
-    previous: Copy | None
     start: Moment  # what the first of them reads
     uncast_start: Moment | None  # the same, among those after the last cast
 

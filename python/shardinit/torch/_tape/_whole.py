@@ -270,7 +270,7 @@ def _name_of(step: Step) -> str:
 
 def largest_whole_step(recipe: Recipe) -> Step | None:
     """Among those of which no part can be computed alone."""
-    calls = [step for step in recipe.steps if isinstance(step, (Call, Foreign, Seeded))]
+    calls = [step for step in recipe.origin if isinstance(step, (Call, Foreign, Seeded))]
     return max((step for step in calls if _form_of(step) is None), key=_size_of, default=None)
 
 
