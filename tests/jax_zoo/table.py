@@ -1,0 +1,66 @@
+"""The census's results, as the tables of docs/jax-census.md."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from jax_zoo.judge import Outcome, Verdict
+
+
+@dataclass(frozen=True)
+class Library:
+    title: str
+    verdicts: dict[str, Verdict]
+    left_out: Counter[str]
+
+    @property
+    def passes(self):
+        return bool(self.verdicts) and all(verdict.passes for verdict in self.verdicts.values())
+
+
+def markdown(header, rows, alignment):
+    lines = [header, ["---", *[alignment] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def size(count):
+    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if count >= unit:
+            return f"{count / unit:.1f} {name}"
+    return f"{count} B"
+
+
+def summary_row(title, verdicts):
+    outcomes = Counter(verdict.outcome for verdict in verdicts)
+    compiled = [verdict for verdict in verdicts if verdict.stock]
+    sides = [each.stock for each in compiled], [each.accelerated for each in compiled]
+    return [
+        title,
+        len(verdicts),
+        outcomes[Outcome.EQUAL],
+        outcomes[Outcome.ROUNDED],
+        sum(not verdict.passes for verdict in verdicts),
+        *(size(max((cost.temporary_bytes for cost in side), default=0)) for side in sides),
+        *(f"{sum(cost.compile_seconds for cost in side):.0f} s" for side in sides),
+    ]
+
+
+def render(libraries):
+    header = ["Library", "Models", "Equal", "Rounded", "Failed"]
+    header += ["Temporaries: stock", "accelerated", "Compiling: stock", "accelerated"]
+    rows = [summary_row(each.title, list(each.verdicts.values())) for each in libraries]
+    everything = [verdict for each in libraries for verdict in each.verdicts.values()]
+    parts = [markdown(header, [*rows, summary_row("All", everything)], "---:")]
+    remarks = [
+        [f"{each.title}: `{name}`", verdict.outcome, verdict.reason, verdict.warning or "none"]
+        for each in libraries
+        for name, verdict in each.verdicts.items()
+        if not verdict.passes or verdict.warning
+    ]
+    if remarks:
+        parts.append(markdown(["Model", "Outcome", "Why", "Warning"], remarks, "---"))
+    left_out = [
+        f"{each.title} leaves out {count}: each {reason}."
+        for each in libraries
+        for reason, count in each.left_out.items()
+    ]
+    return "\n\n".join([*parts, "\n".join(left_out)]).strip()
