@@ -22,7 +22,8 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 from jax_zoo import table
-from jax_zoo.judge import Outcome, Verdict, judge
+from jax_zoo.comparison import Outcome
+from jax_zoo.judge import Verdict, judge
 from jax_zoo.model import DEVICES
 
 HERE = Path(__file__).parent

@@ -49,7 +49,9 @@ def layer_kinds(layers):
 
 def shrunk(config, limits):
     """A copy of a dataclass within the limits, with the dataclasses that it holds."""
-    fields = {each.name: getattr(config, each.name) for each in dataclasses.fields(config) if each.init}
+    fields = {
+        each.name: getattr(config, each.name) for each in dataclasses.fields(config) if each.init
+    }
     changed = changes(fields, limits)
     for name, value in fields.items():
         is_config = dataclasses.is_dataclass(value) and not isinstance(value, type)

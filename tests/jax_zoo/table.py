@@ -3,7 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from jax_zoo.judge import Outcome, Verdict
+from jax_zoo.comparison import Outcome
+from jax_zoo.judge import Verdict
 
 
 @dataclass(frozen=True)
@@ -63,4 +64,6 @@ def render(libraries):
         for each in libraries
         for reason, count in each.left_out.items()
     ]
+    if rounded := [each.sigmas for each in everything if each.outcome is Outcome.ROUNDED]:
+        parts.append(f"The largest rounding is {max(rounded):.1e} sigma.")
     return "\n\n".join([*parts, "\n".join(left_out)]).strip()

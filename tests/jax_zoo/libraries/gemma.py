@@ -5,7 +5,6 @@ import importlib
 import re
 
 import jax.numpy as jnp
-
 from jax_zoo import sizes
 from jax_zoo.model import Model
 from jax_zoo.stubs import stub

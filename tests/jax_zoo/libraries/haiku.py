@@ -5,7 +5,6 @@ import re
 
 import haiku as hk
 import jax.numpy as jnp
-
 from jax_zoo.model import Model
 
 TITLE = "Haiku"
@@ -20,7 +19,9 @@ def architectures():
     for name in sorted(hk.nets.__all__, key=depth):
         network = getattr(hk.nets, name)
         parameters = inspect.signature(network.__init__).parameters
-        required = {each for each in parameters if parameters[each].default is inspect.Parameter.empty}
+        required = {
+            each for each in parameters if parameters[each].default is inspect.Parameter.empty
+        }
         if "num_classes" not in parameters or required - {"self", "num_classes"}:
             reasons[name] = "is a part, with no size of its own"
         elif network.__base__ in parents:

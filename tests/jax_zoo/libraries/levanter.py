@@ -8,7 +8,6 @@ import equinox as eqx
 import haliax
 import jax
 from jax.sharding import AxisType
-
 from jax_zoo import sizes
 from jax_zoo.model import DEVICES, Model, mesh_of
 from jax_zoo.stubs import stub

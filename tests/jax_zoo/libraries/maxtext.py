@@ -9,7 +9,6 @@ from pathlib import Path
 import jax
 import yaml
 from flax import linen, nnx
-
 from jax_zoo import sizes
 from jax_zoo.model import Model
 from jax_zoo.stubs import stub
@@ -20,7 +19,7 @@ FEWEST_CONFIGURATIONS = 4
 
 stub(
     "ml_goodput_measurement pathwaysutils tiktoken librosa google_cloud_mldiagnostics grain "
-    "metrax perfetto cloudpickle sqlalchemy kagglehub tunix"
+    "metrax perfetto cloudpickle sqlalchemy kagglehub tunix xprof"
 )
 pyconfig = importlib.import_module("maxtext.configs.pyconfig")
 creation = importlib.import_module("maxtext.utils.model_creation_utils")
@@ -39,7 +38,9 @@ def architectures():
         blocks[fields.get("decoder_block")].append(name)
     reasons = {}
     for names in blocks.values():
-        deepest = max(names, key=lambda name: CONFIGURATIONS[name].get("base_num_decoder_layers", 0))
+        deepest = max(
+            names, key=lambda name: CONFIGURATIONS[name].get("base_num_decoder_layers", 0)
+        )
         reasons |= dict.fromkeys(names, "has the decoder block of another")
         is_common = len(names) >= FEWEST_CONFIGURATIONS
         reasons[deepest] = None if is_common else "has a decoder block that few use"

@@ -3,17 +3,21 @@
 import dataclasses
 
 import jax.numpy as jnp
-from penzai import pz
-from penzai.models.transformer.variants import gpt_neox, llamalike_common
-
 from jax_zoo import sizes
 from jax_zoo.model import Model
+from penzai import pz
+from penzai.models.transformer.variants import gpt_neox, llamalike_common
 
 TITLE = "Penzai"
 DISTRIBUTION = "penzai"
 
 # Penzai reads sizes from checkpoints, so these are the census's own, for 7 billion parameters.
-SIZES = {"embedding_dim": 4096, "projection_dim": 128, "num_decoder_blocks": 32, "vocab_size": 32000}
+SIZES = {
+    "embedding_dim": 4096,
+    "projection_dim": 128,
+    "num_decoder_blocks": 32,
+    "vocab_size": 32000,
+}
 BUILDERS = {
     "llamalike": (
         llamalike_common.build_llamalike_transformer,

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import jax
 from flax import nnx
-
 from jax_zoo import sizes
 from jax_zoo.model import DEVICES, Model, mesh_of
 from jax_zoo.stubs import stub
