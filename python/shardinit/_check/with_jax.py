@@ -22,9 +22,9 @@ from shardinit._check.library import (
     compare_digests,
     gpu,
 )
-from shardinit.jax._fill import fill_p
-from shardinit.jax._fill_spec import FillSpec
-from shardinit.jax._filling import Filling
+from shardinit.jax._primitive._fill import fill_p
+from shardinit.jax._primitive._fill_spec import FillSpec
+from shardinit.jax._primitive._filling import Filling
 
 MODEL_DIGEST = "5ee65f38233709c6"
 

@@ -6,9 +6,9 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("shardinit.jax needs JAX: pip install 'shardinit[jax]'") from error
 
 from shardinit.jax import initializers
-from shardinit.jax._accelerate import Accelerated, accelerate
+from shardinit.jax._accelerate._accelerated import Accelerated, accelerate
+from shardinit.jax._accelerate._report import Call, Report
 from shardinit.jax._materialize import materialize, plan
-from shardinit.jax._report import Call, Report
 from shardinit.jax._samplers import bits, normal, truncated_normal, uniform
 
 __all__ = [

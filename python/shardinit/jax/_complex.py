@@ -10,9 +10,9 @@ import numpy as np
 
 from shardinit import Algorithm, Distribution, Normal, Uniform, VarianceScaling
 from shardinit.jax import _keys, _samplers
-from shardinit.jax._child_keys import fold_in_p
-from shardinit.jax._fill import OutSharding
-from shardinit.jax._fill_spec import FillSpec
+from shardinit.jax._primitive._child_keys import fold_in_p
+from shardinit.jax._primitive._fill import OutSharding
+from shardinit.jax._primitive._fill_spec import FillSpec
 
 # The share of a standard complex normal within modulus 2, and what JAX takes for its deviation.
 _MASS_WITHIN_TWO = 1 - math.exp(-4)

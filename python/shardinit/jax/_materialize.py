@@ -18,11 +18,10 @@ from shardinit import Algorithm, Bits, Constant, Distribution, Key, ModelPlan, T
 from shardinit._distributions import integer_constant
 from shardinit._model_plan import progress_bar
 from shardinit.jax import _keys, _leaves
-from shardinit.jax._fill import fill_p
-from shardinit.jax._fill_spec import FillSpec
-from shardinit.jax._filling import Filling, concatenated
-from shardinit.jax._grouping import MOST_IN_GROUP
 from shardinit.jax._leaves import Leaf, Role, Stacked
+from shardinit.jax._primitive._fill import MOST_IN_GROUP, fill_p
+from shardinit.jax._primitive._fill_spec import FillSpec
+from shardinit.jax._primitive._filling import Filling, concatenated
 
 # Ctrl-C and the progress bar act between batches, so a batch is this small, or one tensor.
 _BATCH_BYTES = 256 * 2**20

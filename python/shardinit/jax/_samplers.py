@@ -10,9 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from shardinit import Algorithm, Bits, Distribution, Normal, TruncatedNormal, Uniform, _core
 from shardinit.jax import _keys
-from shardinit.jax._fill import OutSharding, fill
-from shardinit.jax._fill_spec import FillSpec
 from shardinit.jax._keys import KeyLike
+from shardinit.jax._primitive._fill import OutSharding, fill
+from shardinit.jax._primitive._fill_spec import FillSpec
 
 Shape = Sequence[int] | int
 

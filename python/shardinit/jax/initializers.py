@@ -18,8 +18,8 @@ from jax.typing import ArrayLike, DTypeLike
 from shardinit import Algorithm, Distribution, Normal, Uniform, VarianceScaling
 from shardinit._distributions import Axes, Base, Mode
 from shardinit.jax import _complex, _samplers
-from shardinit.jax._fill import OutSharding
 from shardinit.jax._keys import KeyLike
+from shardinit.jax._primitive._fill import OutSharding
 
 # The first five are JAX's own, so that this module can stand in for JAX's.
 __all__ = [  # noqa: RUF022

@@ -89,6 +89,18 @@ def test_strict_philox_takes_every_kind_of_key(impl):
         assert_same_bits(lenient(key, SHAPE), random.uniform(key, SHAPE))
 
 
+def test_any_key_replaces_what_strict_does_and_leaves_the_rest_to_jax():
+    def init(key):
+        return random.normal(key, SHAPE), jax.nn.initializers.orthogonal()(key, (4, 4))
+
+    key = random.key(2, impl="unsafe_rbg")
+    weight, rotation = sj.accelerate(init, algorithm="philox", any_key=True)(key)
+    assert_same_bits(weight, sj.normal(key, SHAPE))
+    np.testing.assert_allclose(rotation, init(key)[1], atol=1e-6)
+    with pytest.raises(ValueError, match='pass algorithm="philox" with it'):
+        sj.accelerate(init, any_key=True)
+
+
 def test_a_huge_layer_without_partitionable_threefry_warns_or_is_made_in_place():
     model, x = nn.Dense(262144), jax.ShapeDtypeStruct((1, 32768), "float32")
     with jax.threefry_partitionable(False):
@@ -97,7 +109,7 @@ def test_a_huge_layer_without_partitionable_threefry_warns_or_is_made_in_place()
             jax.eval_shape(lenient, KEY, x)
             jax.eval_shape(lambda *given: lenient(*given), KEY, x)
         (message,) = (str(each.message) for each in caught)
-        for part in ("[32768, 262144]", "34,359,738,368 bytes", "is off", "strict=True"):
+        for part in ("[32768, 262144]", "34,359,738,368 bytes", "is off", "any_key=True"):
             assert part in message
 
         strict = sj.accelerate(model.init, algorithm="philox", strict=True)

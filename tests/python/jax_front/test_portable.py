@@ -14,8 +14,8 @@ import shardinit.jax as sj
 from bitwise import assert_same_bits
 from dtypes import FLOATS
 from meshes import COLLECTIVE, mesh_of
-from shardinit.jax import _portable
-from shardinit.jax._fill_spec import FillSpec
+from shardinit.jax._primitive import _portable
+from shardinit.jax._primitive._fill_spec import FillSpec
 
 KEY = jax.random.key(4)
 SHAPE = (24, 50)

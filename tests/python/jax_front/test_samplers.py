@@ -10,7 +10,7 @@ import shardinit as si
 import shardinit.jax as sj
 from bitwise import assert_same_bits
 from dtypes import FLOATS
-from shardinit.jax import _ffi, _fill_spec
+from shardinit.jax._primitive import _ffi, _fill_spec
 
 KEY = jax.random.key(5)
 SHAPE = (24, 40)

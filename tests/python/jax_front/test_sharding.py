@@ -11,7 +11,7 @@ import shardinit as si
 import shardinit.jax as sj
 from bitwise import assert_same_bits
 from meshes import assert_in_place, mesh_of
-from shardinit.jax import _ffi, _fill_spec, _partitioner
+from shardinit.jax._primitive import _ffi, _fill_spec, _partitioner
 
 KEY = jax.random.key(5)
 SHAPE = (512, 1024)

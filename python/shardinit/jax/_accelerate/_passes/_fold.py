@@ -14,11 +14,19 @@ from jax.extend.core import Var, unmapped_aval
 from jax.extend.core.primitives import copy_p
 
 from shardinit import Constant
-from shardinit.jax import _constraints, _grouping, _hooks, _jaxprs
-from shardinit.jax._constants import Constants, Known
-from shardinit.jax._fill import fill_equation, fill_p
-from shardinit.jax._fill_spec import FillSpec
-from shardinit.jax._filling import MOST_AXES, Filling, common_refinement, concatenated, share_keys
+from shardinit.jax import _jaxprs
+from shardinit.jax._accelerate import _hooks
+from shardinit.jax._accelerate._passes import _constraints, _grouping
+from shardinit.jax._accelerate._passes._constants import Constants, Known
+from shardinit.jax._primitive._fill import fill_equation, fill_p
+from shardinit.jax._primitive._fill_spec import FillSpec
+from shardinit.jax._primitive._filling import (
+    MOST_AXES,
+    Filling,
+    common_refinement,
+    concatenated,
+    share_keys,
+)
 
 # For each operation with a constant, the method of a Filling that rounds as it does.
 _ARITHMETIC = {

@@ -13,10 +13,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from shardinit.jax import _ffi, _hooks, _partitioner
-from shardinit.jax._child_keys import folded_in
-from shardinit.jax._filling import Filling, Piece, share_keys
-from shardinit.jax._local_program import PieceText
+from shardinit.jax._primitive import _ffi, _hooks, _partitioner
+from shardinit.jax._primitive._child_keys import folded_in
+from shardinit.jax._primitive._filling import Filling, Piece, share_keys
+from shardinit.jax._primitive._local_program import PieceText
 
 
 class _Keys(NamedTuple):

@@ -17,8 +17,8 @@ from jax.scipy.special import ndtri
 
 from shardinit import _core
 from shardinit._finish import Step
-from shardinit.jax._fill_spec import Family, FillSpec, ResolvedDistribution
-from shardinit.jax._filling import Filling, Piece, share_keys
+from shardinit.jax._primitive._fill_spec import Family, FillSpec, ResolvedDistribution
+from shardinit.jax._primitive._filling import Filling, Piece, share_keys
 
 _MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint32)
 _KEY_STEPS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)

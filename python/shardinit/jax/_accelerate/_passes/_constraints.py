@@ -10,7 +10,7 @@ from typing import Any
 
 from jax.sharding import NamedSharding, PartitionSpec
 
-from shardinit.jax._filling import axis_groups
+from shardinit.jax._primitive._filling import axis_groups
 
 Tail = tuple[Any, ...]
 Spec = list[Any]

@@ -8,12 +8,9 @@ import numpy as np
 from jax.extend.core import Literal
 
 from shardinit.jax import _jaxprs, _keys
-from shardinit.jax._child_keys import fold_in_p, split_p
-from shardinit.jax._constants import Constants
-from shardinit.jax._fill import fill_p
-
-# Shardy's work on one call grows faster than its results.
-MOST_IN_GROUP = 128
+from shardinit.jax._accelerate._passes._constants import Constants
+from shardinit.jax._primitive._child_keys import fold_in_p, split_p
+from shardinit.jax._primitive._fill import MOST_IN_GROUP, fill_p
 
 _MOST_CHILDREN = 2**20
 

@@ -12,7 +12,8 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, Sharding
 
-from shardinit.jax import _hooks, _jaxprs
+from shardinit.jax import _jaxprs
+from shardinit.jax._accelerate import _hooks
 
 Devices = tuple[Any, ...]
 

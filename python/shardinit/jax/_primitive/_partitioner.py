@@ -12,9 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardinit.jax import _ffi, _hooks
-from shardinit.jax._filling import Filling, Span
-from shardinit.jax._local_program import LocalProgram, PieceText, as_words, blocks_of, device_grid
+from shardinit.jax._primitive import _ffi, _hooks
+from shardinit.jax._primitive._filling import Filling, Span
+from shardinit.jax._primitive._local_program import (
+    LocalProgram,
+    PieceText,
+    as_words,
+    blocks_of,
+    device_grid,
+)
 
 
 def origins(shape: Sequence[int], tiles: Sequence[int]) -> NDArray[np.uint32]:

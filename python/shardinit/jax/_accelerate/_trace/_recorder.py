@@ -22,10 +22,11 @@ from jax.extend.core import (
 )
 from jax.sharding import NamedSharding, make_single_device_sharding
 
-from shardinit.jax import _hooks, _jaxprs
-from shardinit.jax._constants import MOST_STEPS, is_cheap
-from shardinit.jax._deferred import Deferred
-from shardinit.jax._placement import Placement
+from shardinit.jax import _jaxprs
+from shardinit.jax._accelerate import _hooks
+from shardinit.jax._accelerate._passes._constants import MOST_STEPS, is_cheap
+from shardinit.jax._accelerate._trace._deferred import Deferred
+from shardinit.jax._accelerate._trace._placement import Placement
 
 
 class Recorder(_hooks.Interceptor):

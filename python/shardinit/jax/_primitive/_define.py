@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 
-from shardinit.jax import _ffi
+from shardinit.jax._primitive import _ffi
 
 Rule = Callable[..., Any]
 

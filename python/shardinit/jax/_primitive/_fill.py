@@ -11,12 +11,15 @@ import numpy as np
 from jax.interpreters import batching, mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from shardinit.jax import _ffi, _hooks, _lowering, _partitioner, _portable, _primitive
-from shardinit.jax._child_keys import fold_in_p
-from shardinit.jax._fill_spec import FillSpec
-from shardinit.jax._filling import Filling, Piece, share_keys
+from shardinit.jax._primitive import _define, _ffi, _hooks, _lowering, _partitioner, _portable
+from shardinit.jax._primitive._child_keys import fold_in_p
+from shardinit.jax._primitive._fill_spec import FillSpec
+from shardinit.jax._primitive._filling import Filling, Piece, share_keys
 
 OutSharding = NamedSharding | PartitionSpec | None
+
+# Shardy's work on one call grows faster than its results.
+MOST_IN_GROUP = 128
 
 
 def _abstract_eval(*keys: Any, fillings: tuple[Filling, ...]) -> list[Any]:
@@ -67,7 +70,7 @@ def _lower(ctx: Any, *keys: Any, fillings: tuple[Filling, ...]) -> Any:
 
 
 # Its lowering looks at what follows each call, so JAX must not share it between calls.
-fill_p = _primitive.define(
+fill_p = _define.define(
     "shardinit_fill",
     _abstract_eval,
     _lower,

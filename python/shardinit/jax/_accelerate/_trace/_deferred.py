@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardinit.jax import _hooks
+from shardinit.jax._accelerate import _hooks
 
 
 def _through(function: Callable[..., Any]) -> Callable[..., Any]:

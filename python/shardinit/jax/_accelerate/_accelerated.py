@@ -13,14 +13,14 @@ from jax.extend.core import set_current_trace, take_current_trace
 
 from shardinit import Algorithm, Normal
 from shardinit._warnings import JaxVersionWarning, NotAcceleratedWarning
-from shardinit.jax import _references
-from shardinit.jax._deferred import Deferred
-from shardinit.jax._fill_spec import FillSpec
-from shardinit.jax._fold import fold
-from shardinit.jax._recognize import Options
-from shardinit.jax._recorder import Recorder
-from shardinit.jax._report import Call, Report, with_cures
-from shardinit.jax._rewrite import Rewriter
+from shardinit.jax._accelerate._options import Options
+from shardinit.jax._accelerate._passes._fold import fold
+from shardinit.jax._accelerate._passes._rewrite import Rewriter
+from shardinit.jax._accelerate._report import Call, Report, with_cures
+from shardinit.jax._accelerate._trace import _references
+from shardinit.jax._accelerate._trace._deferred import Deferred
+from shardinit.jax._accelerate._trace._recorder import Recorder
+from shardinit.jax._primitive._fill_spec import FillSpec
 from shardinit.jax._trees import Packed
 
 Parameters = ParamSpec("Parameters")
@@ -155,7 +155,7 @@ def _check_jax() -> None:
         )
 
     with jax.threefry_partitionable(True):
-        report = _report(probe, (), {}, Options("threefry", strict=False))
+        report = _report(probe, (), {}, Options())
     expected = {"fold_in", "split", "uniform", "normal", "truncated_normal"}
     if missed := expected - {call.operation for call in report.replaced}:
         warnings.warn(
@@ -173,14 +173,19 @@ class Accelerated(Generic[Parameters, Result]):
         fn: The function.
         algorithm: As for `accelerate`, which checks it.
         strict: As for `accelerate`.
+        any_key: As for `accelerate`.
     """
 
     def __init__(
-        self, fn: Callable[Parameters, Result], algorithm: Algorithm, strict: bool = False
+        self,
+        fn: Callable[Parameters, Result],
+        algorithm: Algorithm,
+        strict: bool = False,
+        any_key: bool = False,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
-        self._options = Options(algorithm, strict)
+        self._options = Options(algorithm, strict, any_key)
         self._warned: set[Call] = set()
 
     def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -217,7 +222,7 @@ class Accelerated(Generic[Parameters, Result]):
             return self
         if (fn := bind(self._fn, instance, owner)) is self._fn:
             return self
-        bound: Accelerated[..., Result] = Accelerated(fn, *self._options)  # type: ignore[arg-type]
+        bound: Accelerated[..., Result] = Accelerated(fn, *self._options)
         bound._warned = self._warned
         return bound
 
@@ -245,7 +250,11 @@ class Accelerated(Generic[Parameters, Result]):
 
 
 def accelerate(
-    fn: Callable[Parameters, Result], *, algorithm: Algorithm = "threefry", strict: bool = False
+    fn: Callable[Parameters, Result],
+    *,
+    algorithm: Algorithm = "threefry",
+    strict: bool = False,
+    any_key: bool = False,
 ) -> Accelerated[Parameters, Result]:
     """`fn`, with its uniform, normal and truncated-normal draws and its key derivation replaced.
 
@@ -255,13 +264,16 @@ def accelerate(
         fn: An init function, a method, or a model's class.
         algorithm: "threefry" keeps JAX's values; "philox" gives faster and more accurate ones.
         strict: Whether a draw that would stay with JAX is an error; otherwise a large one warns.
-            With "philox" it also replaces the draws from every other kind of key.
+            With "philox" it implies `any_key`.
+        any_key: Whether to replace the draws whose JAX values the kernels cannot give, too: those
+            from `rbg` and other keys, from non-partitionable Threefry, and in float64 or float8.
+            It needs "philox".
 
     Returns:
         A function like `fn`, with a method `report`. With `strict` it may raise ValueError.
 
     Raises:
-        ValueError: The algorithm is unknown.
+        ValueError: The algorithm is unknown, or `any_key` comes without "philox".
 
     >>> init = accelerate(lambda key: 0.02 * jax.random.normal(key, (4, 4)))
     >>> print(init.report(jax.random.key(0)))
@@ -272,5 +284,10 @@ def accelerate(
     FillSpec.of(
         Normal(), (), "float32", algorithm
     )  # A wrong name must not pass for "cannot replace".
+    if any_key and algorithm != "philox":
+        raise ValueError(
+            f"any_key=True cannot keep JAX's values, as algorithm={algorithm!r} would: pass "
+            'algorithm="philox" with it'
+        )
     _check_jax()
-    return Accelerated(fn, algorithm, strict)
+    return Accelerated(fn, algorithm, strict, any_key)

@@ -15,7 +15,7 @@ from jax.extend.core.primitives import random_fold_in_p, random_split_p
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 
-from shardinit.jax import _ffi, _primitive
+from shardinit.jax._primitive import _define, _ffi
 
 
 def _broadcast(words: Any, shape: Sequence[int], dimensions: Sequence[int]) -> Any:
@@ -81,7 +81,7 @@ def _batch(primitive: Any, operands: Any, axes: Any, **params: Any) -> tuple[Any
     return primitive.bind(*aligned, **params), 0
 
 
-fold_in_p = _primitive.define("shardinit_fold_in", _type_of_fold_in, _derive, _jaxs_fold_in)
-split_p = _primitive.define("shardinit_split", _type_of_split, _lower_split, _jaxs_split)
+fold_in_p = _define.define("shardinit_fold_in", _type_of_fold_in, _derive, _jaxs_fold_in)
+split_p = _define.define("shardinit_split", _type_of_split, _lower_split, _jaxs_split)
 for _each in (fold_in_p, split_p):
     batching.primitive_batchers[_each] = functools.partial(_batch, _each)

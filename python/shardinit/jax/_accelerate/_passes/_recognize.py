@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 from shardinit import Distribution, Normal, TruncatedNormal, Uniform, _core
 from shardinit.jax import _jaxprs, _keys
-from shardinit.jax._constants import Constants
-from shardinit.jax._fill_spec import FillSpec
+from shardinit.jax._accelerate._options import Options
+from shardinit.jax._accelerate._passes._constants import Constants
+from shardinit.jax._primitive._fill_spec import FillSpec
 
 
 class KeptError(Exception):
@@ -22,17 +23,7 @@ class KeptError(Exception):
         self.cure = cure
 
 
-class Options(NamedTuple):
-    algorithm: str
-    strict: bool
-
-    @property
-    def takes_any_key(self) -> bool:
-        """`philox` gives new values anyway, but only `strict` allows them for further draws."""
-        return self.strict and self.algorithm == "philox"
-
-
-_GO_STRICT = 'pass algorithm="philox", strict=True to accelerate, which gives other values'
+_ANY_KEY = 'pass algorithm="philox", any_key=True to accelerate, which gives other values'
 
 
 class Sampler(NamedTuple):
@@ -77,10 +68,10 @@ def check_key(equation: Any) -> None:
     """Raises KeptError unless the first operand is a key whose numbers the kernels have."""
     dtype = equation.invars[0].aval.dtype
     if not _keys.is_threefry(dtype):
-        raise KeptError(f"its key is {dtype}, not threefry2x32", f"use such a key, or {_GO_STRICT}")
+        raise KeptError(f"its key is {dtype}, not threefry2x32", f"use such a key, or {_ANY_KEY}")
     with equation.ctx.manager:  # the settings under which it was traced
         if not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
-            raise KeptError("jax_threefry_partitionable is off", f"turn it on, or {_GO_STRICT}")
+            raise KeptError("jax_threefry_partitionable is off", f"turn it on, or {_ANY_KEY}")
 
 
 @functools.lru_cache(maxsize=256)
@@ -97,15 +88,15 @@ def spec_of(equation: Any, sampler: Sampler, constants: Constants, options: Opti
     if len(equation.invars) != 1 + sampler.bounds or len(equation.outvars) != 1:
         raise KeptError("it is a fragment of a sampler")
     keys, out = equation.invars[0].aval, equation.outvars[0].aval
-    if not options.takes_any_key:
+    if not options.gives_every_draw_new_values:
         check_key(equation)
     elif (words := keys.dtype.itemsize // 4) not in (1, 2, 4):
         raise KeptError(f"its key has {words} words", "use one of JAX's own kinds of key")
     algorithms = _core.float_dtypes.get(out.dtype.name)
     if algorithms is None:
         raise KeptError(f"its dtype is {out.dtype}", "draw in float32 and convert the result")
-    if "threefry" not in algorithms and not options.takes_any_key:
-        raise KeptError(f"its dtype is {out.dtype}", f"draw in float32, or {_GO_STRICT}")
+    if "threefry" not in algorithms and not options.gives_every_draw_new_values:
+        raise KeptError(f"its dtype is {out.dtype}", f"draw in float32, or {_ANY_KEY}")
 
     arithmetic, shape = _outline(equation.params["jaxpr"])
     if arithmetic != sampler.arithmetic:
@@ -113,8 +104,8 @@ def spec_of(equation: Any, sampler: Sampler, constants: Constants, options: Opti
     bounds = list(filter(None, map(constants.get, equation.invars[1:])))
     if len(bounds) < sampler.bounds:
         raise KeptError("its bounds are traced or array-valued", "give them as Python numbers")
-    # Without `strict`, only a draw with plain bounds may get other values than JAX's.
-    is_free = options.strict or all(bound.is_plain for bound in bounds)
+    # By default, only a draw with plain bounds may get other values than JAX's.
+    is_free = options.gives_every_draw_new_values or all(bound.is_plain for bound in bounds)
     algorithm = options.algorithm if is_free else "threefry"
     if out.shape != (*keys.shape, *shape):
         raise KeptError("its batch dimensions are not the leading ones")

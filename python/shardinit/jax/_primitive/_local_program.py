@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardinit.jax import _ffi, _hooks
-from shardinit.jax._filling import Span
+from shardinit.jax._primitive import _ffi, _hooks
+from shardinit.jax._primitive._filling import Span
 
 # The origin of a device that does not take part in a call.
 _ELSEWHERE = 2**64 - 1

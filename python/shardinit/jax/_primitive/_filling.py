@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardinit._finish import Finish
-from shardinit.jax._fill_spec import FillSpec
+from shardinit.jax._primitive._fill_spec import FillSpec
 
 MOST_AXES = 16
 

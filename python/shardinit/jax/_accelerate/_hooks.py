@@ -1,83 +1,18 @@
-"""The only uses of JAX's private interfaces."""
+"""`accelerate`'s uses of JAX's private interfaces."""
 
 import contextlib
-import functools
-import itertools
 import sys
-import warnings
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import config, core, literals, sharding_impls
-from jax._src.interpreters import mlir, partial_eval
+from jax._src.interpreters import partial_eval
 from jax._src.lax import lax
 from jax._src.mesh import get_concrete_mesh
 
-from shardinit import _callers
-from shardinit._warnings import JaxVersionWarning
-from shardinit.jax import _jaxprs
-
-Callback = Callable[..., Any]
-
-
-def register_partitioners(callbacks: Mapping[str, tuple[Callback, Callback]]) -> bool:
-    """Registers with the CPU back end and with every plugin. Warns if that cannot be done."""
-    try:
-        from jax._src import xla_bridge
-        from jaxlib import xla_client
-
-        for call_name, (partition, infer) in callbacks.items():
-            register = functools.partial(
-                xla_client.register_custom_call_partitioner,
-                name=call_name,
-                prop_user_sharding=lambda user_sharding, shape, config: user_sharding,
-                partition=partition,
-                infer_sharding_from_operands=infer,
-            )
-            register()
-            # A GPU plugin has its own copy of XLA, and of XLA's registry.
-            xla_bridge.register_plugin_callbacks(register)
-    except (ImportError, AttributeError, TypeError) as error:
-        warnings.warn(
-            f"this JAX has no usable hook for custom-call partitioners ({error}). shardinit will "
-            "fill shard by shard only where a call is given out_sharding; elsewhere each device "
-            "builds the whole array first. The values are the same.",
-            JaxVersionWarning,
-            stacklevel=2,
-        )
-        return False
-    return True
-
-
-def tiled_sharding(devices: np.ndarray[Any, Any] | None) -> Any:
-    """The HloSharding that tiles like `devices`, whose last axis holds replicas."""
-    from jaxlib import xla_client
-
-    if devices is None or devices.size == devices.shape[-1]:
-        return xla_client.HloSharding.replicate()
-    return xla_client.HloSharding.subgroup_with_device_ordering(
-        np.ascontiguousarray(devices), [xla_client.OpSharding.Type.REPLICATED]
-    )
-
-
-def pin_sharding(ctx: Any, value: Any, aval: Any) -> Any:
-    """Tells XLA the sharding that a value's type has on an explicit mesh."""
-    return mlir.lower_with_sharding_in_types(ctx, value, aval)
-
-
-def _locals_of(function: Any, within: int = 32) -> Mapping[str, Any]:
-    """The variables of the nearest call of a function on this thread's stack, if there is one."""
-    for frame in itertools.islice(_callers.frames(), within):
-        if frame.f_code is function.__code__:
-            return frame.f_locals
-    return {}
-
-
-def is_exporting(ctx: Any) -> bool:
-    return bool(ctx.module_context.lowering_parameters.for_export)
+from shardinit.jax import _frames
 
 
 def needs_a_value() -> bool:
@@ -93,29 +28,11 @@ def needs_a_value() -> bool:
 def placement_of_full() -> tuple[Any, Any]:
     """While `jnp.zeros` or its like broadcasts: the sharding that it was given, and the tracer that
     it is to resemble. JAX honours both only outside a trace."""
-    if not (names := _locals_of(lax.full, within=12)):
+    if not (names := _frames.locals_of(lax.full, within=12)):
         return None, None
-    sharding, caller = names.get("sharding"), _locals_of(lax.full_like, within=13)
+    sharding, caller = names.get("sharding"), _frames.locals_of(lax.full_like, within=13)
     model = caller.get("x") if caller.get("shape") is None else None
     return (sharding if getattr(sharding, "_is_concrete", False) else None), model
-
-
-_fates: weakref.WeakKeyDictionary[Any, dict[Any, _jaxprs.Fate]] = weakref.WeakKeyDictionary()
-
-
-def fates_of_results(ctx: Any) -> list[_jaxprs.Fate]:
-    """In a lowering rule: what becomes of each result.
-
-    JAX tells a rule nothing of its equation, so this looks in the frame that lowers it. The answer
-    may decide a layout or a schedule, but never a value.
-    """
-    names = _locals_of(mlir.jaxpr_subcomp)
-    body, equation = names.get("jaxpr"), names.get("eqn")
-    if is_exporting(ctx) or not body or not equation or equation.primitive is not ctx.primitive:
-        return [_jaxprs.Fate()] * len(ctx.avals_out)
-    if body not in _fates:
-        _fates[body] = _jaxprs.fates(body)
-    return [_fates[body].get(result, _jaxprs.Fate()) for result in equation.outvars]
 
 
 def is_unconstrained_jit(params: Mapping[str, Any]) -> bool:

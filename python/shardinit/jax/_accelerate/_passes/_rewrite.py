@@ -12,14 +12,16 @@ from typing import Any
 import jax
 from jax.extend.core.primitives import copy_p
 
-from shardinit.jax import _jaxprs, _keys, _recognize
-from shardinit.jax._child_keys import fold_in_p, split_p
-from shardinit.jax._constants import Constants, Known
-from shardinit.jax._fill import fill_equation, fill_p
-from shardinit.jax._fill_spec import FillSpec
-from shardinit.jax._filling import Filling
-from shardinit.jax._recognize import KeptError, Options
-from shardinit.jax._report import Call, call_of
+from shardinit.jax import _jaxprs, _keys
+from shardinit.jax._accelerate._options import Options
+from shardinit.jax._accelerate._passes import _recognize
+from shardinit.jax._accelerate._passes._constants import Constants, Known
+from shardinit.jax._accelerate._passes._recognize import KeptError
+from shardinit.jax._accelerate._report import Call, call_of
+from shardinit.jax._primitive._child_keys import fold_in_p, split_p
+from shardinit.jax._primitive._fill import fill_equation, fill_p
+from shardinit.jax._primitive._fill_spec import FillSpec
+from shardinit.jax._primitive._filling import Filling
 
 _CHILD_KEYS = {"random_fold_in": ("fold_in", fold_in_p), "random_split": ("split", split_p)}
 

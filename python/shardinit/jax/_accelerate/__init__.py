@@ -1,0 +1,1 @@
+"""`accelerate`: runs an unedited function on the kernels."""

@@ -1,0 +1,1 @@
+"""From a recorded program to one whose draws are fills."""
