@@ -31,6 +31,7 @@ PRIVATE_NAMES = (
     "_C._nn._parse_to", "_C._len_torch_dispatch_stack",
     "_C._len_torch_function_stack", "_C._set_torch_function_state", "_C._storage_Use_Count",
     "_C._swap_tensor_impl", "Tensor._backward_hooks", "Tensor._base", "Tensor._make_subclass",
+    "Tensor._make_wrapper_subclass",
     "Tensor._post_accumulate_grad_hooks", "Tensor._reduce_ex_internal", "Tensor._use_count",
     "Tensor._version", "_has_compatible_shallow_copy_type", "_neg_view",
     "_library.custom_ops.OPDEFS", "_sobol_engine_draw", "ops.aten.detach.default._op_dk",
@@ -371,6 +372,8 @@ def _class_on(device: str) -> type:
 
 FSDP, DTENSOR = "torch.distributed.fsdp", "torch.distributed.tensor"
 
+_DEEPEST_IN_A_WRAPPER = 6  # calls, from its hook to an operator on its inner tensor
+
 
 def sharder_of(frame: FrameType | None) -> str | None:
     """`FSDP` or `DTENSOR`, if the call that has reached this frame comes from that package."""
@@ -380,6 +383,21 @@ def sharder_of(frame: FrameType | None) -> str | None:
             return next((each for each in (FSDP, DTENSOR) if module.startswith(each)), None)
         frame = frame.f_back
     return None
+
+
+def caller_of_wrapper(frame: FrameType | None) -> FrameType | None:
+    """If this frame works for a wrapper subclass's `__torch_dispatch__`: who used the wrapper."""
+    found, distance = None, 0
+    while frame is not None and distance < _DEEPEST_IN_A_WRAPPER:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("torch.distributed."):
+            break
+        distance += 1
+        hooks = ("__torch_dispatch__", "__torch_function__") if found else "__torch_dispatch__"
+        if frame.f_code.co_name.endswith(hooks) and not module.startswith("shardinit."):
+            found, distance = frame.f_back, 0
+        frame = frame.f_back
+    return found
 
 
 def skipped_move(frame: FrameType) -> torch.device | None:
@@ -428,6 +446,18 @@ def skipped_scatter(frame: FrameType) -> torch.Tensor | None:
     given = frame.f_locals
     part: torch.Tensor = given["scatter_list"][given["mesh"].get_local_rank(given["mesh_dim"])]
     return part
+
+
+def coming_scatter(frame: FrameType) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """If DTensor is here about to scatter: the part that it models its output on, and this rank's.
+
+    Should that function change, its output stays unwritten, and `materialize` refuses it by name.
+    """
+    if frame.f_code.co_name != "_shard_tensor" or "scatter_list" not in frame.f_locals:
+        return None
+    given = frame.f_locals
+    parts = given["scatter_list"]
+    return parts[0], parts[given["mesh"].get_local_rank(given["mesh_dim"])]
 
 
 def wait_for(result: Any) -> None:
@@ -488,6 +518,18 @@ def with_local(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
     """A DTensor like this one round another local tensor. `from_local` may communicate."""
     made: torch.Tensor = type(dtensor)(local, dtensor._spec, requires_grad=False)
     return made
+
+
+def empty_wrapper_like(wrapper: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """One of the same class and geometry, without any attributes."""
+    return torch.Tensor._make_wrapper_subclass(
+        type(wrapper),
+        wrapper.shape,
+        strides=wrapper.stride(),
+        storage_offset=wrapper.storage_offset(),
+        dtype=wrapper.dtype,
+        device=device,
+    )
 
 
 def split_factor(placement: Any) -> int | None:

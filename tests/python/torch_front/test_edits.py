@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torchvision
+import transformers
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
@@ -245,16 +246,58 @@ def test_a_gradient_and_an_attribute_that_plain_code_sets_get_their_values():
     assert weight.grad.eq(1).all() and weight.main_grad.eq(0).all()
 
 
-def test_a_vocabulary_grows_inside_a_second_deferred():
-    def grow(model):
-        model.resize_token_embeddings(136, mean_resizing=False)
+GROWTH_ROUTES = {
+    "in build": lambda grow, build: st.deferred(lambda: grow(build())),
+    "in plain code": lambda grow, build: grow(st.deferred(build)),
+    "in a second deferred": lambda grow, build: st.deferred(grow, st.deferred(build)),
+}
+
+
+@pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
+@pytest.mark.parametrize("route", GROWTH_ROUTES.values(), ids=GROWTH_ROUTES)
+def test_a_vocabulary_grows_and_keeps_its_old_rows(route):
+    def grow(model, **options):
+        assert model.resize_token_embeddings(136, **options) is model.get_input_embeddings()
         return model
 
-    table = st.materialize(st.deferred(grow, st.deferred(small_llama)), 0).lm_head.weight
-    assert_same_bits(table[:128], made(small_llama).lm_head.weight)
+    old = made(small_llama).lm_head.weight
+    model = route(lambda model: grow(model, mean_resizing=False), small_llama)
+    table = st.materialize(model, 0).lm_head.weight
+    assert_same_bits(table[:128], old)
     assert table[128:].std().item() == pytest.approx(0.02, rel=0.2)
-    with pytest.raises(ValueError, match=r"embed_tokens\.weight' depends on a meta tensor"):
-        st.materialize(grow(st.deferred(small_llama)), 0)
+
+    with pytest.warns(si.RandomSourceWarning, match="whole table.*pass mean_resizing=False"):
+        model = route(grow, small_llama)
+    table = st.materialize(model, 0).lm_head.weight
+    assert_same_bits(table[:128], old)
+    torch.testing.assert_close(table[128:], old.mean(0).expand(8, -1), atol=1e-5, rtol=0)
+    assert not torch.equal(table[128], table[129])
+
+
+def test_a_model_with_its_own_way_to_resize_grows_in_plain_code():
+    config = transformers.BartConfig(vocab_size=16, d_model=16, encoder_layers=0, decoder_layers=0)
+    model = st.deferred(transformers.BartForConditionalGeneration, config)
+    model.resize_token_embeddings(24, mean_resizing=False)
+    assert_same_bits(st.materialize(model, 0).final_logits_bias, torch.zeros(1, 24))
+
+
+@pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
+def test_a_swap_that_hands_over_only_real_weights_hands_over_recorded_ones():
+    def swapped(old):
+        new = nn.Linear(8, 8, device=old.weight.device)
+        if old.weight.device != torch.device("meta"):
+            new.weight = old.weight
+        if not old.bias.is_meta:
+            new.bias = old.bias
+        if old.weight.device.type != "meta":
+            pytest.fail("Code that does more than hand over must be told that this is on meta.")
+        return new
+
+    model = st.deferred(lambda: nn.Sequential(nn.Linear(8, 8)))
+    nn.init.normal_(model[0].weight, std=0.002)
+    expected = st.materialize(copy.deepcopy(model), 0)
+    model[0] = swapped(model[0])
+    assert_same_model(st.materialize(model, 0), expected)
 
 
 def unrecorded(layer):

@@ -11,6 +11,7 @@ from torch.nn import Module
 from shardinit.torch import _compat
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._record import _recorded, _storages
+from shardinit.torch._sharding import _wrappers
 from shardinit.torch._sharding._shards import at, layout_of
 
 _ALIGNMENT = 16  # of the widest element
@@ -88,10 +89,17 @@ class Installation:
     """
 
     def __init__(self, made: dict[TensorEntry, torch.Tensor]) -> None:
-        self._data = {id(entry.tensor): (entry.tensor, local) for entry, local in made.items()}
-        self._storages = {
-            id(entry.tensor): local.untyped_storage() for entry, local in made.items()
-        }
+        self._data: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._wrappers = [
+            slot.wrapping.tensor for entry in made for slot in entry.slots if slot.wrapping
+        ]
+        for entry, local in made.items():
+            tensor = entry.tensor
+            if _wrappers.is_wrapper(_compat.unwrap_dtensor(tensor)):
+                self._wrappers.append(tensor)
+                tensor = _wrappers.unwrap(tensor)
+            self._data[id(tensor)] = tensor, local
+        self._storages = {key: local.untyped_storage() for key, (_, local) in self._data.items()}
         # Another part of the model may still need a storage. FSDP's own views of a shard do not.
         users = Counter(entry.local.untyped_storage() for entry in made)
         shards = {each.local.untyped_storage() for each in made if _compat.is_dtensor(each.tensor)}
@@ -117,6 +125,8 @@ class Installation:
             _recorded.restore_class(tensor)
             if not _compat.is_dtensor(tensor):
                 _recorded.take_device_class(tensor, local)
+        for wrapper in self._wrappers:
+            _wrappers.move_to_inner_device(wrapper)
         for storage in self._replaced:
             _storages.published.pop(storage, None)
         for tensor, grad in self._gradients:
@@ -133,7 +143,8 @@ class Installation:
         kinds = {type(module) for _, module in named}
         if self._data and any(map(_compat.watches_conversions, kinds)):
             # PyTorch swaps a DTensor's attributes and hooks away when it converts one.
-            attributes = [(each.tensor, dict(vars(each.tensor))) for each in entries]
+            tensors = [*(each.tensor for each in entries), *self._wrappers]
+            attributes = [(each, dict(vars(each))) for each in tensors]
             _compat.announce_conversion(named[0][1])
             for tensor, kept in attributes:
                 vars(tensor).update(kept | vars(tensor))

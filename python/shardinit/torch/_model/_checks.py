@@ -11,7 +11,8 @@ from shardinit.torch import _compat
 from shardinit.torch._fill import _kernels
 from shardinit.torch._model import _hugging_face
 from shardinit.torch._model._entry import TensorEntry
-from shardinit.torch._model._slots import Kind
+from shardinit.torch._model._slots import Kind, Wrapping
+from shardinit.torch._sharding import _wrappers
 from shardinit.torch._sharding._shards import Shard
 from shardinit.torch._tape import _needs, _unshard
 from shardinit.torch._tape._recipe import Recipe
@@ -66,6 +67,9 @@ def refuse(entries: Sequence[TensorEntry], algorithm: Algorithm, caveat: str) ->
         )
 
     for entry in entries:
+        for slot in entry.slots:
+            if slot.wrapping is not None:
+                _check_wrapped(entry, slot.wrapping)
         if entry.recipe is not None:
             _check_recipe(entry, entry.recipe, algorithm, caveat)
         if entry.rule is not None and entry.kind is Kind.ATTRIBUTE:
@@ -103,6 +107,30 @@ def _check_recipe(entry: TensorEntry, recipe: Recipe, algorithm: Algorithm, cave
                 f"{entry.name!r} is a shard of {entry.shape}, and its draw of shape {shape} would "
                 "be the same on every rank: draw the whole tensor or the whole shard, without "
                 f"looking at the values, or give it a rule{caveat}"
+            )
+
+
+def _check_wrapped(entry: TensorEntry, wrapping: Wrapping) -> None:
+    """For an inner tensor of an opaque wrapper, whose relation to the weight we do not know."""
+    wrapper = _wrappers.unwrap(wrapping.tensor)
+    what = f"{wrapping.path!r} is a {type(wrapper).__name__}"
+    if entry.rule is not None:
+        raise TypeError(
+            f"{what}, whose values are computed from several tensors or otherwise encoded, so a "
+            "rule cannot fill it: leave it out of the rules, and initialize it before it is "
+            "converted, inside the function that deferred calls"
+        )
+    if entry.recipe is None or wrapper.shape == wrapping.tensor.shape:
+        return
+    memories = {view.memory for step in entry.recipe.steps for view in step.writes}
+    cuts = [each for memory in memories for each in (memory.cuts or {}).items()]
+    last_cut = max((time for whole, time in cuts if whole.count > entry.local.numel()), default=-1)
+    for step in entry.recipe.random:
+        is_whole = step.writes[0].memory.layout.count >= wrapping.tensor.numel()
+        if step.time > last_cut and not is_whole:
+            raise ValueError(
+                f"{what}, and a draw into its shard would be the same on every rank: initialize "
+                "it before it is sharded"
             )
 
 

@@ -38,12 +38,12 @@ from shardinit.torch._record._storages import (
     published,
     recorded_view,
 )
-from shardinit.torch._sharding import _shards
+from shardinit.torch._sharding import _shards, _wrappers
 from shardinit.torch._tape import _labels, _steps, _unshard
 from shardinit.torch._tape._labels import Labeller
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._replay import OWN_KEYS, Keys
-from shardinit.torch._tape._steps import Draw, Label, Memory, Moment, Random
+from shardinit.torch._tape._steps import Draw, Label, Memory, Moment, Numbering, Random
 
 Parameters = ParamSpec("Parameters")
 Model = TypeVar("Model", bound=Module)
@@ -103,6 +103,9 @@ class Construction:
         self._recording = Recording()
         self._had_collector = gc.isenabled()
         self._looks: dict[Random, str] = {}  # where the code looked at each
+        self._on_trial: list[tuple[Random, Numbering | None]] = []
+        """The draws that have a key only for one look, and how they were numbered before."""
+        self._has_resized_by_the_mean = False
         self._drawn_outside: list[torch.Tensor] = []
 
     def run(self, build: Callable[[], Model]) -> Model:
@@ -130,11 +133,16 @@ class Construction:
         return model
 
     def close(self) -> None:
+        self._end_trial()
         if self._had_collector:
             gc.enable()
 
     def _look(self, recipe: Recipe) -> Keys:
+        self._end_trial()
         unkeyed = [step for step in recipe.random if step.key is None]
+        if unkeyed and recipe.view.dtype == torch.bool and _hugging_face.is_resizing_by_the_mean():
+            self._has_resized_by_the_mean = True
+            return self._start_trial(unkeyed)
         if any(step.time < self.session.start for step in unkeyed):
             raise NotMaterializedError(recipe)
         for step in unkeyed:
@@ -144,13 +152,32 @@ class Construction:
             self._looks[step] = _calling_line()
         return OWN_KEYS
 
+    def _start_trial(self, steps: list[Random]) -> Keys:
+        """For a question whose answer is the same for nearly every key, such as whether a
+        covariance is positive definite. The draws go on to follow the real key."""
+        for number, step in enumerate(steps):
+            self._on_trial.append((step, step.numbering if isinstance(step, Draw) else None))
+            step.key = _FIXED_KEY.fold_in("trial").fold_in(number)
+            if isinstance(step, Draw):
+                step.numbering = step.numbering or _labels.own_numbering(step)
+        return OWN_KEYS
+
+    def _end_trial(self) -> None:
+        for step, numbering in self._on_trial:
+            step.key = None
+            if isinstance(step, Draw):
+                step.numbering = numbering
+        self._on_trial.clear()
+
     def _note_outside_write(self, tensor: torch.Tensor, recipe: Recipe) -> None:
         if any(step in self._looks for step in recipe.random):
             self._drawn_outside.append(tensor)
 
     def _finish(self, model: Module) -> list[Note]:
         """Ties the tensors to the tape, names them, and returns what there is to warn of."""
+        self._end_trial()
         named = _slots.modules(model)
+        _hugging_face.record_resizing((module for _, module in named), deferred)
         if (earlier := _slots.record_of(model)) is not None and not earlier.path:
             self._recording.namespace = earlier.recording.namespace
         for path, module in named:
@@ -163,11 +190,13 @@ class Construction:
             (ours if self._is_ours(held.tensor) else others).append(held)
         _note_unrecorded(named, others)
 
-        locals_ = [(slots[0].path, _compat.unwrap_dtensor(tensor)) for tensor, slots in ours]
+        locals_ = [(slots[0].path, _wrappers.unwrap(tensor)) for tensor, slots in ours]
         notes = self.session.unseen_writes(locals_)
         for _, local in locals_:
             self._storages.part_from_twins(local)
         owned = set(self._follow([local for _, local in locals_]))
+        for held in ours:
+            _wrappers.move_to_inner_device(held.outermost)
         ours += self._follow_aliases(ours)
         recipes = self._name(ours, others)
 
@@ -176,7 +205,7 @@ class Construction:
         drawn_outside = [
             slots[0].path
             for tensor, slots in (others if drawn else ())
-            if id(_compat.unwrap_dtensor(tensor).untyped_storage()) in drawn
+            if id(_wrappers.unwrap(tensor).untyped_storage()) in drawn
         ]
         self._storages.keep()
         notes += self.session.notes_on_randomness(recipes)
@@ -184,7 +213,7 @@ class Construction:
 
     def _is_ours(self, tensor: torch.Tensor) -> bool:
         """Whether this recording has made or written it, or is the first to give it a name."""
-        local = _compat.unwrap_dtensor(tensor)
+        local = _wrappers.unwrap(tensor)
         if torch.nn.parameter.is_lazy(tensor) or local.layout != torch.strided:
             return False
         if not _recorded.has_own_memory(type(local)):
@@ -203,7 +232,9 @@ class Construction:
 
     def _follow(self, tensors: list[torch.Tensor]) -> list[Memory]:
         memories = list(map(self._storages.publish, tensors))
-        _recorded.follow_all([each for each in tensors if not isinstance(each, Recorded)])
+        # A tensor comes twice if one module holds it, and another a wrapper round it.
+        plain = {id(each): each for each in tensors if not isinstance(each, Recorded)}
+        _recorded.follow_all(list(plain.values()))
         return memories
 
     def _follow_aliases(self, ours: list[Held]) -> list[Held]:
@@ -212,7 +243,7 @@ class Construction:
         owners: dict[torch.UntypedStorage, list[Held]] = defaultdict(list)
         for held in ours:
             if not _compat.is_dtensor(held.tensor):
-                owners[held.tensor.untyped_storage()].append(held)
+                owners[_wrappers.unwrap(held.tensor).untyped_storage()].append(held)
 
         def shared() -> list[torch.UntypedStorage]:
             return [each for each in owners if _compat.holder_count(each) > len(owners[each])]
@@ -233,7 +264,7 @@ class Construction:
         aliases = []
         for reference in references:
             if (alias := reference()) is not None:
-                path, module, attribute, _ = owners[alias.untyped_storage()][0].slots[0]
+                path, module, attribute, *_ = owners[alias.untyped_storage()][0].slots[0]
                 record = vars(module)[_slots.RECORD]
                 suffix = f".<alias {len(record.aliases)}>"
                 record.aliases[attribute + suffix] = reference
@@ -242,7 +273,7 @@ class Construction:
         return aliases
 
     def _name(self, ours: list[Held], others: list[Held]) -> NamedRecipes:
-        earlier = [_recorded.identity_of(_compat.unwrap_dtensor(each.tensor)) for each in others]
+        earlier = [_recorded.identity_of(_wrappers.unwrap(each.tensor)) for each in others]
         still_named = {
             (each.recording, each.name)
             for each in earlier
@@ -255,16 +286,20 @@ class Construction:
 
         labeller, time = Labeller(self._recording, name_of), _steps.now()
         recipes, identities = [], []
+        named_locals: dict[int, Identity] = {}
         for tensor, slots in ours:
-            name, local = slots[0].path, _compat.unwrap_dtensor(tensor)
+            name, local = slots[0].path, _wrappers.unwrap(tensor)
             recipe = self._recipe_of(tensor, time)
             assert recipe is not None
-            recipes.append((name, recipe))
+            # A weight has the draws that it would have if nothing had wrapped it.
+            key_name = name if slots[0].wrapping is None else slots[0].wrapping.path
+            recipes.append((key_name, recipe))
             for view in (recipe.view, *_unshard.before_sharding(recipe.view)):
-                labeller.own(name, view)
+                labeller.own(key_name, view)
             if (identity := _recorded.identity_of(local)) is not None:
-                labeller.inherit(name, identity.draws)
+                labeller.inherit(key_name, identity.draws)
             identity = Identity(self._recording, name, tuple(tensor.shape))
+            identity = named_locals.setdefault(id(local), identity)
             _recorded.set_identity(local, identity)
             identities.append((identity, published[local.untyped_storage()]))
             is_marked = _shards.is_marked(tensor, slots[0].module)
@@ -292,7 +327,7 @@ class Construction:
         return recipes
 
     def _recipe_of(self, tensor: torch.Tensor, time: int) -> Recipe | None:
-        local = _compat.unwrap_dtensor(tensor)
+        local = _wrappers.unwrap(tensor)
         if not isinstance(local, Recorded) or (view := recorded_view(local)) is None:
             return None
         shard = None
@@ -312,6 +347,13 @@ class Construction:
                 f"build needed random values before the key was known, at "
                 f"{_rules.listed(dict.fromkeys(self._looks.values()), 3)}, so {what} will be the "
                 "same for every key: do that step in materialize's init_fn, or give a rule",
+            )
+        if self._has_resized_by_the_mean:
+            yield Note(
+                RandomSourceWarning,
+                "resize_token_embeddings takes the new rows from statistics of the old ones, which "
+                "are random and not drawn yet. So the whole table is computed on the CPU, now with "
+                "another key and again in materialize: pass mean_resizing=False",
             )
         if names := [name for name, recipe in recipes if self._asked_for_meta(recipe)]:
             yield Note(
@@ -338,7 +380,7 @@ def _note_unrecorded(named: list[tuple[str, Module]], others: list[Held]) -> Non
     holders = {
         slot.module
         for tensor, slots in others
-        if not isinstance(_compat.unwrap_dtensor(tensor), Recorded)
+        if not isinstance(_wrappers.unwrap(tensor), Recorded)
         for slot in slots
         if slot.kind is Kind.PARAMETER
     }

@@ -1,24 +1,34 @@
-"""What the constructor of a transformers model does after its modules' defaults."""
+"""What a transformers model does after its modules' defaults, and when its vocabulary grows."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.nn import Module
 
 from shardinit import _callers
 from shardinit.torch._model._slots import Slot, join
+from shardinit.torch._record import _session
+from shardinit.torch._record._recorded import Recorded
 
 Scheme = Callable[[Module], object]
+Deferred = Callable[[Callable[[], Module]], object]
 
+_RESIZE = "resize_token_embeddings"
 _INITIALIZED = "_is_hf_initialized"
+
+_resized_inside_deferred: set[type] = set()
 
 
 def scheme_of(module: Module) -> Scheme | None:
     """The function that a model applies to each of its modules."""
-    if any(each.__name__ == "PreTrainedModel" for each in type(module).__mro__):
-        return getattr(module, "_init_weights", None)
-    return None
+    return getattr(module, "_init_weights", None) if _is_a_model(type(module)) else None
+
+
+def _is_a_model(kind: type) -> bool:
+    return any(each.__name__ == "PreTrainedModel" for each in kind.__mro__)
 
 
 def is_part_of_a_model(module: Module) -> bool:
@@ -29,6 +39,45 @@ def is_part_of_a_model(module: Module) -> bool:
 def is_loading() -> bool:
     """Whether we are inside `from_pretrained`, which builds on meta so as to initialize later."""
     return _callers.is_inside("from_pretrained")
+
+
+def is_resizing_by_the_mean() -> bool:
+    """Whether new tokens are getting rows from the mean and the covariance of the old ones."""
+    return _callers.is_inside("_init_added_embeddings_weights_with_mean")
+
+
+def record_resizing(modules: Iterable[Module], deferred: Deferred) -> None:
+    """From now on, these models' classes run `resize_token_embeddings` inside `deferred` if the
+    table is deferred. It makes a new layer on meta, whose draws plain code cannot see."""
+    for kind in set(map(type, modules)):
+        if hasattr(kind, _RESIZE) and _is_a_model(kind):
+            owner: Any = next(each for each in kind.__mro__ if _RESIZE in vars(each))
+            if owner not in _resized_inside_deferred:
+                setattr(owner, _RESIZE, _inside(deferred, getattr(owner, _RESIZE)))
+                _resized_inside_deferred.add(owner)
+
+
+def _inside(deferred: Deferred, resize: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(resize)
+    def run(model: Module, *args: Any, **kwargs: Any) -> Any:
+        if _session.is_recording() or not _has_a_deferred_table(model):
+            return resize(model, *args, **kwargs)
+        results = []
+
+        def edit() -> Module:
+            results.append(resize(model, *args, **kwargs))
+            return model
+
+        deferred(edit)
+        return results[0]
+
+    return run
+
+
+def _has_a_deferred_table(model: Any) -> bool:
+    if not any(isinstance(each, Recorded) for each in model.parameters()):
+        return False
+    return isinstance(getattr(model.get_input_embeddings(), "weight", None), Recorded)
 
 
 def tied_afterwards(named: Sequence[tuple[str, Module]]) -> set[str]:

@@ -8,7 +8,7 @@ from torch.nn import Module
 from shardinit.torch import _compat
 from shardinit.torch._model import _recordings
 from shardinit.torch._model._entry import TensorEntry
-from shardinit.torch._model._slots import Kind
+from shardinit.torch._model._slots import Held, Kind
 from shardinit.torch._record import _places
 from shardinit.torch._record._places import CPU, META, Place
 
@@ -18,12 +18,16 @@ def default_device(
 ) -> torch.device:
     """For the tensors whose device no code has named."""
     if asked is None:
-        meshes = (each.tensor.device_mesh for each in entries if _compat.is_dtensor(each.tensor))  # type: ignore[attr-defined]
+        meshes = (each.device_mesh for each in map(_outermost, entries) if _compat.is_dtensor(each))  # type: ignore[attr-defined]
         asked = next((mesh.device_type for mesh in meshes), _compat.default_device() or CPU)
         asked = CPU if torch.device(asked) == META else asked
     if (device := torch.device(asked)).type == "meta":
         raise ValueError("device must be one with memory, such as cpu or cuda, not meta")
     return _places.with_index(device)
+
+
+def _outermost(entry: TensorEntry) -> torch.Tensor:
+    return Held(entry.tensor, entry.slots).outermost
 
 
 def place_all(
@@ -44,10 +48,10 @@ def place_all(
         place = _places.place_of(entry.local)
         if entry.is_real:
             place = Place(entry.local.device)
-        elif id(entry.tensor) in offloaded:
-            place = Place(CPU, is_pinned=offloaded[id(entry.tensor)])
+        elif id(_outermost(entry)) in offloaded:
+            place = Place(CPU, is_pinned=offloaded[id(_outermost(entry))])
         elif overrides or place.device is None:
-            if place.device is None and not _compat.is_dtensor(entry.tensor):
+            if place.device is None and not _compat.is_dtensor(_outermost(entry)):
                 unplaced.append(entry)
             place = place._replace(device=default) if default == CPU else Place(default)
         entry.place = place

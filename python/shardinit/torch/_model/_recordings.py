@@ -36,6 +36,8 @@ def find(entry: TensorEntry, time: int) -> None:
     if (remembered := _remembered(entry)) is None:
         if view is None and not entry.is_real and _slots.was_pickled(entry.slots[0].module):
             entry.recorded = _faulty(entry, Fault.PICKLED)
+        elif view is None and not entry.is_real and entry.slots[0].wrapping is not None:
+            entry.recorded = _faulty(entry, Fault.NOT_RECORDED)  # No default makes such a tensor.
         return
 
     entry.identity, entry.is_on_tape = remembered.identity, False

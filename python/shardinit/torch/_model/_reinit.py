@@ -23,7 +23,7 @@ from shardinit.torch._model._stand_ins import StandIn
 from shardinit.torch._record import _initial_values, _left_outside, _places
 from shardinit.torch._record._session import Session
 from shardinit.torch._record._storages import on_meta
-from shardinit.torch._sharding import _shards
+from shardinit.torch._sharding import _shards, _wrappers
 from shardinit.torch._tape import _steps, _unshard
 from shardinit.torch._tape._labels import Labeller
 from shardinit.torch._tape._recipe import Recipe
@@ -33,7 +33,7 @@ from shardinit.torch._tape._steps import Fault, Label, Memory, Unknown, Values, 
 InitFn = Callable[[Module], object]
 
 
-class UnusableResetError(ValueError, TypeError, AttributeError):
+class UnusableResetError(ValueError, TypeError, AttributeError, NotImplementedError):
     """It is also what `reset_parameters` raised, for callers that catch that."""
 
 
@@ -231,7 +231,7 @@ class Reinit:
     def _reset(self, path: str, module: Module, reset: Callable[[], object]) -> None:
         try:
             self._call(path, module, reset)
-        except (AttributeError, TypeError) as error:
+        except (AttributeError, NotImplementedError, TypeError) as error:
             # As when a constructor has left something out, because it saw the meta device.
             raise UnusableResetError(
                 f"reset_parameters of {path or 'the model'!r} ({type(module).__name__}) fails on "
@@ -348,7 +348,7 @@ class Reinit:
         if stand_in is not None and stand_in.is_local:
             final = stand_in.local
         else:
-            current = self._functions.in_place_of(entry.tensor)
+            current = _wrappers.unwrap(self._functions.in_place_of(entry.tensor))
             final = self._storages.view(current)
             if final != view and stand_in is None:
                 entry.local = on_meta(current)
@@ -386,6 +386,11 @@ class Reinit:
             if entry.is_decided:
                 self._put_back(entry)
             elif is_new and entry.shard is not None and not _compat.is_dtensor(current):
+                if _wrappers.is_wrapper(current):
+                    raise ValueError(
+                        f"the model's code makes a {type(current).__name__} of the sharded "
+                        f"{entry.name!r}: do that before sharding"
+                    )
                 self._functions.stand_ins[id(entry.tensor)] = entry.tensor, current
                 self._put_back(entry)
 

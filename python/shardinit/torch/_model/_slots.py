@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from shardinit.torch import _compat
 from shardinit.torch._record._recorded import Identity, Recorded, Recording, attached_to
+from shardinit.torch._sharding import _wrappers
 from shardinit.torch._tape._steps import View
 
 RECORD = "_shardinit"
@@ -77,11 +78,20 @@ class Kind(enum.Enum):
     ATTRIBUTE = enum.auto()
 
 
+@dataclass(eq=False, frozen=True)
+class Wrapping:
+    """What a module holds in the place of an opaque wrapper's inner tensors."""
+
+    tensor: torch.Tensor  # the wrapper, or a DTensor round it
+    path: str
+
+
 class Slot(NamedTuple):
     path: str  # of the tensor
     module: Module
     attribute: str  # with dots, for a tensor inside an attribute
     kind: Kind
+    wrapping: Wrapping | None = None
 
     @property
     def store(self) -> dict[str, Any]:
@@ -130,18 +140,24 @@ class Held(NamedTuple):
     tensor: torch.Tensor
     slots: list[Slot]
 
+    @property
+    def outermost(self) -> torch.Tensor:
+        wrapping = self.slots[0].wrapping
+        return self.tensor if wrapping is None else wrapping.tensor
+
 
 def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> dict[int, Held]:
     """By id, each tensor and the slots that hold it: parameters, then buffers, then attributes.
 
     Deeper than a module's own attributes, only what is on meta or was recorded counts, unless
-    `search_all` is set.
+    `search_all` is set. An opaque wrapper that is or was on meta gives way to its inner tensors.
     """
     found: dict[int, Held] = {}
 
     def add(tensor: torch.Tensor, path: str, module: Module, name: str, kind: Kind) -> None:
-        slots = found.setdefault(id(tensor), Held(tensor, [])).slots
-        slots.append(Slot(join(path, name), module, name, kind))
+        slot = Slot(join(path, name), module, name, kind)
+        for each, its_slot in _opened(tensor, slot):
+            found.setdefault(id(each), Held(each, [])).slots.append(its_slot)
 
     for kind, store in ((Kind.PARAMETER, _compat.parameters), (Kind.BUFFER, _compat.buffers)):
         for path, module in named:
@@ -162,7 +178,7 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
                 add(value, path, module, name, Kind.ATTRIBUTE)
             elif type(value) not in _SCALARS:
                 for at, each in _nested(value, name, seen, _DEEPEST, entered):
-                    is_waiting = each.is_meta if record is None else isinstance(each, Recorded)
+                    is_waiting = each.is_meta if record is None else _is_recorded(each)
                     is_wanted = search_all or at in recorded or is_waiting
                     if is_wanted and id(each) not in found:
                         add(each, path, module, at, Kind.ATTRIBUTE)
@@ -176,6 +192,29 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
         for name, tensor in inner:
             if tensor is not None and id(tensor) not in found:
                 add(tensor, path, module, name, Kind.ATTRIBUTE)
+    return found
+
+
+def _is_recorded(tensor: torch.Tensor) -> bool:
+    inner = _wrappers.leaves(tensor) if _wrappers.is_wrapper(tensor) else [tensor]
+    return any(isinstance(each, Recorded) for each in inner)
+
+
+def _opened(tensor: torch.Tensor, slot: Slot) -> list[tuple[torch.Tensor, Slot]]:
+    wrapper = _wrappers.unwrap(tensor)
+    if not _wrappers.is_wrapper(wrapper):
+        return [(tensor, slot)]
+    record = record_of(slot.module)
+    remembered = () if record is None else record.tensors
+    was_recorded = any(name.startswith(f"{slot.attribute}.") for name in remembered)
+    is_waiting = any(each.is_meta for each in _wrappers.leaves(wrapper))
+    if not (was_recorded or is_waiting or slot.wrapping):
+        return [(tensor, slot)]
+    wrapping = slot.wrapping or Wrapping(tensor, slot.path)
+    found = []
+    for name, inner in _wrappers.inner_tensors(wrapper).items():
+        path, attribute = join(slot.path, name), join(slot.attribute, name)
+        found += _opened(inner, Slot(path, slot.module, attribute, slot.kind, wrapping))
     return found
 
 
@@ -213,6 +252,10 @@ class Snapshot:
             attributes = vars(module)
             for store in (attributes, *[attributes[name] for name in _compat.MODULE_STORES]):
                 self._stores.append((store, dict(store)))
+            for tensor in (*_compat.parameters(module).values(), *_compat.buffers(module).values()):
+                wrapper = _compat.unwrap_dtensor(tensor)
+                if _wrappers.is_wrapper(wrapper):  # A write may give it other inner tensors.
+                    self._stores.append((vars(wrapper), dict(vars(wrapper))))
 
     def has_changed(self) -> bool:
         return any(

@@ -11,6 +11,7 @@ from shardinit.torch._record import _places, _recorded
 from shardinit.torch._record._function_mode import FunctionMode, T, handles
 from shardinit.torch._record._places import CPU, DEFAULT_CPU, META, Place
 from shardinit.torch._record._recorded import Recorded
+from shardinit.torch._sharding import _wrappers
 from shardinit.torch._tape import _operators
 
 _DEVICE_TYPES = ("cpu", "cuda", "meta", "mps", "mtia", "xla", "xpu")
@@ -75,7 +76,8 @@ def _pin(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
         return tensor
     pinned = tensor.to(CPU, copy=True)
     with _compat.without_function_hooks():
-        _places.set_place(_compat.unwrap_dtensor(pinned), Place(CPU, is_pinned=True))
+        for leaf in _wrappers.leaves(pinned):
+            _places.set_place(leaf, Place(CPU, is_pinned=True))
     return pinned
 
 
@@ -150,12 +152,12 @@ def followed_place(meta: object) -> Place | None:
 
 def _is_on_meta(tensor: torch.Tensor) -> bool:
     with _compat.without_function_hooks():
-        return tensor.is_meta
+        return _wrappers.leaves(tensor)[0].is_meta
 
 
 def _has_twins(self: FunctionMode, tensor: torch.Tensor) -> bool:
     with _compat.without_function_hooks():
-        memory = self.storages.find(_compat.unwrap_dtensor(tensor))
+        memory = self.storages.find(_wrappers.leaves(tensor)[0])
     return memory is not None and memory.twins is not None
 
 

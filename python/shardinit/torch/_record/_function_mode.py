@@ -20,7 +20,7 @@ from shardinit.torch._record import _places, _recorded, _too_early
 from shardinit.torch._record._operator_mode import OperatorMode
 from shardinit.torch._record._places import CPU, DEFAULT_CPU, META, Place
 from shardinit.torch._record._recorded import Identity, Recorded
-from shardinit.torch._sharding import _layouts, _shards
+from shardinit.torch._sharding import _layouts, _shards, _wrappers
 from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._sharding._shards import layout_of
 from shardinit.torch._tape import _operators
@@ -144,7 +144,7 @@ class FunctionMode(TorchFunctionMode):
             return
         with _compat.without_function_hooks():
             given, made = (
-                list(map(_compat.unwrap_dtensor, _operators.tensors_in(each)))
+                [leaf for t in _operators.tensors_in(each) for leaf in _wrappers.leaves(t)]
                 for each in (args, result)
             )
             old = [each.untyped_storage() for each in given if each.layout == torch.strided]
@@ -158,7 +158,7 @@ class FunctionMode(TorchFunctionMode):
         if id(dtensor) in self.stand_ins:
             return True
         with _compat.without_function_hooks():
-            local = _compat.unwrap_dtensor(dtensor)
+            local = _wrappers.unwrap(dtensor)
             memory = self.storages.find(local) if _recorded.has_own_memory(type(local)) else None
             known = self.dtensors.get((memory, layout_of(local), tuple(dtensor.shape)))
         if known is None or id(known) not in self.stand_ins:
@@ -176,10 +176,10 @@ class FunctionMode(TorchFunctionMode):
 
     def place_of(self, tensor: torch.Tensor) -> Place:
         with _compat.without_function_hooks():
-            return self.storages.place_of(_compat.unwrap_dtensor(tensor))
+            return self.storages.place_of(_wrappers.leaves(tensor)[0])
 
     def values(self, tensor: torch.Tensor) -> torch.Tensor:
-        if _compat.is_dtensor(tensor):
+        if _has_inner_tensors(tensor):
             return tensor
         with _compat.without_modes():
             real = self.storages.real_behind(tensor)
@@ -198,7 +198,7 @@ class FunctionMode(TorchFunctionMode):
         with _compat.without_function_hooks():
             was_a_part = tensor.is_meta and tensor.nbytes < tensor.untyped_storage().nbytes()
             if id(tensor) in self.protected and _compat.is_dtensor(value):
-                _compat.unwrap_dtensor(tensor).detach().copy_(_compat.unwrap_dtensor(value))
+                _wrappers.unwrap(tensor).detach().copy_(_compat.unwrap_dtensor(value))
             elif id(tensor) in self.protected:
                 is_recorded = value.is_meta or self.storages.find(value) is not None
                 stand_in = value.detach() if is_recorded else value.clone()
@@ -248,6 +248,10 @@ class FunctionMode(TorchFunctionMode):
             self.asked_for_meta.add(memory)
         self.note_if_on_the_cpu(result, asked, args)
         return result
+
+
+def _has_inner_tensors(tensor: torch.Tensor) -> bool:
+    return _compat.is_dtensor(tensor) or _wrappers.is_wrapper(tensor)
 
 
 def _is_shallow_copy(func: Any) -> bool:
@@ -319,7 +323,7 @@ def _address(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> int:
 )  # fmt: skip
 def _look(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     values = self.values(args[0])
-    if values is args[0] and _compat.is_dtensor(values):
+    if _has_inner_tensors(values):
         return func(*args, **kwargs)
     with _compat.without_modes():
         return func(values, *args[1:], **kwargs)
@@ -373,6 +377,10 @@ def _deepcopy(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     from the other views of its storage."""
     tensor, memo = args
     source = self.in_place_of(tensor)
+    if _has_inner_tensors(source):
+        with self:  # PyTorch copies them while this mode is off, unless they are in the memo.
+            for leaf in _wrappers.leaves(source):
+                copy.deepcopy(leaf, memo)
     is_ours = type(source) is torch.Tensor or isinstance(source, Recorded)
     if not is_ours or source.layout != torch.strided or not tensor.is_leaf:
         return func(source, memo)

@@ -13,6 +13,7 @@ from shardinit.torch._fill import _init
 from shardinit.torch._record._operator_mode import OperatorMode
 from shardinit.torch._record._plain_code import PlainOperators
 from shardinit.torch._record._recorded import Recorded
+from shardinit.torch._sharding import _wrappers
 from shardinit.torch._tape import _steps
 from shardinit.torch._tape._steps import Fans, Fault, Unknown
 
@@ -20,6 +21,7 @@ from shardinit.torch._tape._steps import Fans, Fault, Unknown
 def _trunc_normal(tensor: torch.Tensor, *numbers: Any, **options: Any) -> Any:
     """PyTorch's is no operator, but a loop that looks at its values, and it skips meta tensors."""
     original = _TRUNC_NORMAL.original
+    _refuse_opaque(tensor, "trunc_normal_")
     if (operators := _operators_for(tensor)) is None:
         return original(tensor, *numbers, **options)
     session = _compat.thread.session
@@ -29,7 +31,7 @@ def _trunc_normal(tensor: torch.Tensor, *numbers: Any, **options: Any) -> Any:
     generator = numbers[4] if numbers[4:] else options.get("generator")
     mean, std, a, b = map(float, numbers[:4])
     with _compat.without_modes():
-        local = _compat.unwrap_dtensor(target)
+        local = _wrappers.unwrap(target)
         if operators.takes_over(local, generator):
             operators.draw(
                 operators.storages.view(local, is_write=True),
@@ -52,22 +54,41 @@ def _operators_for(tensor: torch.Tensor) -> OperatorMode | None:
         return None
     if (session := _compat.thread.session) is not None:
         return session.operators  # type: ignore[no-any-return]
-    return PlainOperators() if isinstance(_compat.unwrap_dtensor(tensor), Recorded) else None
+    return PlainOperators() if isinstance(_wrappers.unwrap(tensor), Recorded) else None
 
 
 def _is_refused(tensor: torch.Tensor) -> bool:
     """Plain code cannot do to a DTensor's shard what needs all of the tensor."""
-    local = _compat.unwrap_dtensor(tensor)
-    if _compat.thread.session is not None or local is tensor or not isinstance(local, Recorded):
+    local = _wrappers.unwrap(tensor)
+    is_sharded = _compat.is_dtensor(tensor) and isinstance(local, Recorded)
+    if _compat.thread.session is not None or not is_sharded:
         return False
     with _compat.without_modes():
         _steps.append(Unknown(PlainOperators().storages.view(local), Fault.SHARD_EDITED))
     return True
 
 
+def _refuse_opaque(tensor: torch.Tensor, function: str) -> None:
+    if torch.compiler.is_compiling() or not _wrappers.is_wrapper(local := _wrappers.unwrap(tensor)):
+        return
+    with _compat.without_function_hooks():
+        inner = [each for each in _wrappers.leaves(local) if each.is_meta]
+    if any(_compat.thread.session or isinstance(each, Recorded) for each in inner):
+        raise NotImplementedError(
+            f"{function} of a {type(local).__name__} cannot be recorded: initialize the tensor "
+            "before it is converted"
+        )
+
+
 def _refusing_dtensors(name: str) -> InitHook:
     def run(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and _is_refused(tensor):
+        if torch.compiler.is_compiling():
+            return hook.original(tensor, *args, **kwargs)
+        _refuse_opaque(tensor, name)
+        if _is_refused(tensor):
+            return tensor
+        if _wrappers.is_wrapper(tensor) and isinstance(inner := _wrappers.unwrap(tensor), Recorded):
+            hook.original(inner, *args, **kwargs)  # The wrapper would say that it is on meta.
             return tensor
         return hook.original(tensor, *args, **kwargs)
 
@@ -78,7 +99,7 @@ def _refusing_dtensors(name: str) -> InitHook:
 def _both_fans(tensor: torch.Tensor) -> Any:
     if (operators := _operators_for(tensor)) is not None:
         with _compat.without_function_hooks():
-            memory = operators.storages.find(_compat.unwrap_dtensor(tensor))
+            memory = operators.storages.find(_wrappers.unwrap(tensor))
         _compat.thread.fans = None if memory is None else Fans(memory, ("fan_in", "fan_out"))
     return _BOTH_FANS.original(tensor)
 

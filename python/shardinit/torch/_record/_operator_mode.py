@@ -15,7 +15,7 @@ from shardinit.torch._fill import _init, _kernels
 from shardinit.torch._record import _inverse_cdf, _places, _recorded, _twins
 from shardinit.torch._record._places import CPU, META, UNNAMED, Place
 from shardinit.torch._record._storages import Storages, on_meta
-from shardinit.torch._sharding import _shards
+from shardinit.torch._sharding import _shards, _wrappers
 from shardinit.torch._tape import _operators, _steps
 from shardinit.torch._tape._operators import Operator, tensors_in
 from shardinit.torch._tape._steps import (
@@ -77,6 +77,7 @@ class OperatorMode(_compat.DispatchMode):
         super().__init__()
         self.storages = storages
         self.fuses_inverse_cdf = True
+        self.ignores_generators = False
         self.random: list[Random] = []
         """Every step that would have advanced PyTorch's generator, needed or not."""
         self.generators: dict[torch.Generator, torch.Tensor] = {}
@@ -267,10 +268,16 @@ class OperatorMode(_compat.DispatchMode):
         """Whether a random fill of this tensor comes from the kernels."""
         if tensor.dtype not in _kernels.DRAWN_DTYPES:
             return False
-        if not _is_own_generator(generator):
+        if not self._is_own_generator(generator):
             return True
         memory = self.storages.find(tensor)
         return memory is not None and memory.name is not None  # A model's tensors take our keys.
+
+    def _is_own_generator(self, generator: torch.Generator | None) -> bool:
+        """Code that brings a generator may rely on its very numbers, as for a fixed projection."""
+        if generator is None or self.ignores_generators:
+            return False
+        return generator.device == CPU and not _compat.is_default_generator(generator)
 
     def _is_ours(self, given: Kwargs, tensors: Sequence[torch.Tensor]) -> bool:
         out = given.get("out")
@@ -280,7 +287,7 @@ class OperatorMode(_compat.DispatchMode):
         if out is not None and any(each is not out for each in tensors):
             return False
         generator = given.get("generator")
-        if not _is_own_generator(generator):
+        if not self._is_own_generator(generator):
             return True
         return "self" in given and "device" not in given and self.takes_over(tensors[0], generator)
 
@@ -296,7 +303,8 @@ class OperatorMode(_compat.DispatchMode):
             self._draw_like_pytorch(view, Normal, 0.0, 1.0 if tensors_in(std) else std)
             with self:
                 (result.mul_(std) if tensors_in(std) else result).add_(mean)
-        if given.get("generator") is not None and given["generator"].device != CPU:
+        generator = given.get("generator")
+        if generator is not None and generator.device != CPU and not self.ignores_generators:
             self.with_gpu_generator.add(self.random[-1])
         return result
 
@@ -335,7 +343,7 @@ class OperatorMode(_compat.DispatchMode):
         self, tensor: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorithm
     ) -> None:
         """Records `shardinit.torch.fill_`."""
-        memory = self.storages.find(_compat.unwrap_dtensor(tensor))
+        memory = self.storages.find(_wrappers.unwrap(tensor))
         is_whole = memory is not None and memory.name is not None  # as `init_fn` sees a model's
         shard = _init.checked_shard(tensor, dist, algorithm, is_whole)
         with _compat.without_modes():
@@ -413,7 +421,7 @@ class OperatorMode(_compat.DispatchMode):
         reads: Sequence[View],
         generator: torch.Generator | None,
     ) -> None:
-        if generator is None or not _is_own_generator(generator):
+        if generator is None or not self._is_own_generator(generator):
             self._commit_random(Foreign(invocation, writes, reads))
             return
 
@@ -485,15 +493,6 @@ class OperatorMode(_compat.DispatchMode):
 
 def _is_drawn_plainly(tensor: torch.Tensor) -> bool:
     return tensor.dtype in _kernels.DRAWN_DTYPES and tensor.layout == torch.strided
-
-
-def _is_own_generator(generator: torch.Generator | None) -> bool:
-    """Code that brings a generator may rely on its very numbers, as for a fixed projection."""
-    return (
-        generator is not None
-        and generator.device == CPU
-        and not _compat.is_default_generator(generator)
-    )
 
 
 def _placed(described: Operator, kwargs: Kwargs, device: torch.device) -> Kwargs:

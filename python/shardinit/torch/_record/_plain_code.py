@@ -17,6 +17,7 @@ from shardinit.torch import _compat
 from shardinit.torch._record import (
     _device_functions,
     _function_mode,
+    _handover,
     _holders,
     _places,
     _recorded,
@@ -27,6 +28,7 @@ from shardinit.torch._record._operator_mode import Args, Kwargs, OperatorMode
 from shardinit.torch._record._places import CPU, META, Place
 from shardinit.torch._record._recorded import Identity, Recorded
 from shardinit.torch._record._storages import Storages, note_emptied, refuse_to_look
+from shardinit.torch._sharding import _wrappers
 from shardinit.torch._tape import _operators, _steps
 from shardinit.torch._tape._operators import Operator, tensors_in
 from shardinit.torch._tape._steps import Carry, Copy, Draw, Fault, Random, Unknown, View
@@ -49,11 +51,13 @@ class PlainOperators(OperatorMode):
     Args:
         sharder: The package of PyTorch's that makes this call to shard a tensor, if any. What it
             copies is still the same tensor.
+        is_wrapped: Whether the call comes by way of a wrapper subclass.
     """
 
-    def __init__(self, sharder: str | None = None) -> None:
+    def __init__(self, sharder: str | None = None, is_wrapped: bool = False) -> None:
         super().__init__(Storages(refuse_to_look))
         self._sharder, self._is_sharding = sharder, sharder is not None
+        self._is_wrapped = is_wrapped
         self._named_after: Identity | None = None
         self._adopted: list[torch.UntypedStorage] = []
         """The storages of unrecorded meta tensors that recorded values were written to."""
@@ -66,7 +70,7 @@ class PlainOperators(OperatorMode):
             _too_early.refuse_training(described.name)
         device = kwargs.get("device")
         is_move = func.overloadpacket is _compat.TO_COPY and args[0].is_meta
-        if device is not None and device != META and not is_move:
+        if device is not None and device != META and not (is_move or described.is_composite):
             result = func(*args, **kwargs)
             if described.name == "empty_like" and isinstance(args[0], Recorded):
                 note_emptied(result, args[0])
@@ -84,7 +88,8 @@ class PlainOperators(OperatorMode):
         if described.is_view:
             result = super()._dispatch(func, described, args, kwargs)
             # FSDP cuts a piece for every rank, and only copies one, which its storage identifies.
-            if described.name == "split" and self._sharder == _compat.FSDP:
+            # A wrapper may copy it to a tensor of its own making, and then no hook would run.
+            if described.name == "split" and self._sharder == _compat.FSDP and not self._is_wrapped:
                 return result
         else:
             result = self._compute(func, described, tensors, args, kwargs)
@@ -220,6 +225,8 @@ class _Follower:
             if func == T.device.__get__:
                 _note_skipped_move(sys._getframe(2), args[0])
                 _too_early.refuse_replication()
+                if _handover.is_asking(sys._getframe(2)):
+                    return _places.place_of(args[0]).reported
                 return _places.meta_standing_for(_places.place_of(args[0]))
             if func is _compat.CAN_TAKE_DATA:
                 return all(isinstance(each, Recorded) for each in args)
@@ -234,9 +241,12 @@ class _Follower:
 
             # The mode also sees the tensors that PyTorch makes inside the call, as for a scalar.
             is_operator = hasattr(func, "overloadpacket")  # as DTensor calls on its local tensor
-            operators = PlainOperators(
-                None if is_operator else _compat.sharder_of(sys._getframe(2))
-            )
+            caller = sys._getframe(2)
+            if (user := _compat.caller_of_wrapper(caller)) is not None:
+                func, args, kwargs = _with_skipped_scatter(user, func, args, kwargs)
+                operators = PlainOperators(_compat.sharder_of(user), is_wrapped=True)
+            else:
+                operators = PlainOperators(None if is_operator else _compat.sharder_of(caller))
             _too_early.refuse_export(func, args)
             try:
                 with _compat.NotFollowing(), operators:
@@ -253,11 +263,23 @@ class _Follower:
             return result
 
     def operator(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        operators = PlainOperators()
+        if (user := _compat.caller_of_wrapper(sys._getframe(2))) is not None:
+            func, args, kwargs = _with_skipped_scatter(user, func, args, kwargs)
+        operators = PlainOperators(_compat.sharder_of(user), is_wrapped=user is not None)
         with _compat.NotFollowing():
             result = operators.__torch_dispatch__(func, types, args, kwargs)
         operators.finish()
         return result
+
+
+def _with_skipped_scatter(caller: Any, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    """A wrapper does not tell us when DTensor skips its scatter. So the call that makes the empty
+    tensor to receive in becomes a copy of what this rank would receive."""
+    if func is _compat.aten.empty_like.default and (pair := _compat.coming_scatter(caller)):
+        for first, received in zip(*map(_wrappers.leaves, pair), strict=True):
+            if first is args[0]:
+                return _compat.aten.clone.default, (received,), {}
+    return func, args, kwargs
 
 
 def _is_meta(caller: Any, tensor: torch.Tensor) -> bool:
@@ -265,7 +287,7 @@ def _is_meta(caller: Any, tensor: torch.Tensor) -> bool:
     _note_skipped_move(caller, tensor)
     if _compat.is_starting_fsdp(caller):
         raise _too_early.UsedTooEarlyError("FSDP2 is starting a forward pass")
-    if _compat.is_an_init_function(caller):
+    if _compat.is_an_init_function(caller) or _handover.is_asking(caller):
         return False
     if (received := _compat.skipped_scatter(caller)) is not None:
         with torch.no_grad(), _compat.NotFollowing(), PlainOperators(_compat.DTENSOR):

@@ -32,6 +32,38 @@ def is_recording() -> bool:
     return _compat.thread.session is not None
 
 
+@contextlib.contextmanager
+def ignore_generators() -> Iterator[None]:
+    """Inside `build` or `init_fn`: draws follow the key, even if they name a `generator=`.
+
+    Such a draw otherwise has that generator's numbers, and each rank computes all of it. Use this
+    for code that brings a generator only so that all ranks agree.
+
+    Raises:
+        RuntimeError: Nothing is being recorded.
+
+    >>> from shardinit.torch import deferred, materialize
+    >>> def build():
+    ...     layer = torch.nn.Linear(4, 2)
+    ...     with ignore_generators():
+    ...         torch.nn.init.normal_(layer.weight, generator=torch.Generator())
+    ...     return layer
+    >>> torch.equal(*(materialize(deferred(build), key).weight for key in (1, 2)))
+    False
+    """
+    if not is_recording():
+        raise RuntimeError(
+            "ignore_generators has no effect here: use it inside the function that deferred "
+            "calls, or inside an init_fn"
+        )
+    operators = _compat.thread.session.operators
+    before, operators.ignores_generators = operators.ignores_generators, True
+    try:
+        yield
+    finally:
+        operators.ignores_generators = before
+
+
 def then_always(work: Callable[[], Result], finish: Callable[[], None]) -> Result:
     """Does `work` and then `finish`, and leaves PyTorch as it was if either fails.
 

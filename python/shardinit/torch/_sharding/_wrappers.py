@@ -1,0 +1,92 @@
+"""Tensor subclasses that keep their values in other tensors, and list them by `__tensor_flatten__`.
+
+A transparent wrapper has one inner tensor, whose values are its own: it only changes how they are
+used, as by a cast before an all-gather. Any other wrapper is opaque, as a quantized weight is.
+"""
+
+from typing import Any
+
+import torch
+
+from shardinit.torch import _compat
+
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+
+_known_transparency: dict[tuple[type, torch.dtype, str], bool] = {}
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """A DTensor does not count, since its inner tensor is only a part of it."""
+    kind = type(tensor)
+    if kind in _PLAIN or not hasattr(kind, "__tensor_flatten__") or _compat.is_dtensor(tensor):
+        return False
+    with _compat.without_function_hooks():
+        return tensor.layout == torch.strided and not _compat.is_device_class(kind)
+
+
+def inner_tensors(wrapper: Any) -> dict[str, torch.Tensor]:
+    names, _ = wrapper.__tensor_flatten__()
+    found = {name: getattr(wrapper, name) for name in names}
+    return {name: each for name, each in found.items() if isinstance(each, torch.Tensor)}
+
+
+def unwrap(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor inside any DTensor and transparent wrappers, which has this rank's values."""
+    while type(tensor) not in _PLAIN:
+        tensor = _compat.unwrap_dtensor(tensor)
+        if torch.compiler.is_compiling() or not is_wrapper(tensor) or not _is_transparent(tensor):
+            break
+        (tensor,) = inner_tensors(tensor).values()
+    return tensor
+
+
+def leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that it consists of, through wrappers of any kind."""
+    local = _compat.unwrap_dtensor(tensor)
+    if not is_wrapper(local):
+        return [local]
+    return [leaf for each in inner_tensors(local).values() for leaf in leaves(each)]
+
+
+def _is_transparent(wrapper: Any) -> bool:
+    with _compat.without_modes():
+        names, context = wrapper.__tensor_flatten__()
+        inner = getattr(wrapper, names[0]) if len(names) == 1 else None
+        if not isinstance(inner, torch.Tensor) or _compat.is_dtensor(inner):
+            return False
+        if (inner.shape, inner.dtype) != (wrapper.shape, wrapper.dtype):
+            return False
+        key = type(wrapper), wrapper.dtype, repr(context)
+        if key not in _known_transparency:
+            _known_transparency[key] = _shows_a_sample_unchanged(wrapper)
+        return _known_transparency[key]
+
+
+def _shows_a_sample_unchanged(wrapper: Any) -> bool:
+    """Only trying tells such a class from one that scales its inner tensor, or permutes it."""
+    (name,), context = wrapper.__tensor_flatten__()
+    shape = (2,) * wrapper.dim()
+    sample = (torch.arange(2 ** wrapper.dim()) * 1.25 - 3).reshape(shape).to(wrapper.dtype)
+    try:
+        made = type(wrapper).__tensor_unflatten__({name: sample}, context, shape, sample.stride())
+        return torch.equal(torch.empty_like(sample).copy_(made), sample)
+    except Exception:  # A class may refuse the sample in any way.
+        return False
+
+
+def move_to_inner_device(tensor: torch.Tensor) -> None:
+    """Has a wrapper, and those within it, report the device that their inner tensors are on now.
+
+    The objects stay. Call this with PyTorch's hooks off.
+    """
+    local = _compat.unwrap_dtensor(tensor)
+    if is_wrapper(local):
+        inner = list(inner_tensors(local).values())
+        for each in inner:
+            move_to_inner_device(each)
+        devices = [each.device for each in inner] or [local.device]
+        device = next((each for each in devices if each.type == "meta"), devices[0])
+        if local.device != device:
+            _compat.become(local, _compat.empty_wrapper_like(local, device))
+    if tensor.device != local.device:
+        _compat.become(tensor, _compat.with_local(tensor, local))
