@@ -1,6 +1,7 @@
 """A deferred model that is used before `materialize` says so."""
 
 import io
+import math
 import types
 
 import accelerate
@@ -107,6 +108,21 @@ def test_checkpoint_writers_refuse(tmp_path):
     config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=16)
     with pytest.raises(RuntimeError, match=CURE):
         st.deferred(transformers.GPT2Model, config).save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("step", ["train", "evaluate"])
+def test_a_trainer_names_the_cure_which_then_works(step, tmp_path):
+    config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=16)
+    model = st.deferred(transformers.GPT2LMHeadModel, config)
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=1, use_cpu=True, save_strategy="no", report_to=[]
+    )
+    data = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}]
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data)
+    with pytest.raises(RuntimeError, match=CURE):
+        getattr(trainer, step)()
+    st.materialize(model, 0)
+    assert trainer.train().training_loss == pytest.approx(math.log(16), rel=0.2)
 
 
 def test_an_average_that_was_left_on_meta_warns():

@@ -17,6 +17,7 @@ T: Any = torch.Tensor
 _CURE = "call shardinit.torch.materialize(model, key) first"
 _EXPORTS = frozenset([T.numpy, T.tolist, T.__array__, T.__dlpack__, T.apply_, T.map_, T.map2_])
 _NEAREST_CALLERS = 16
+_TRAINER_STEPS = ("training_step", "prediction_step")  # as Hugging Face's Trainer names them
 
 
 class UsedTooEarlyError(RuntimeError):
@@ -59,6 +60,8 @@ def try_real_inputs(operator: Any, args: Any, kwargs: Any) -> None:
         refuse_real_inputs(args, kwargs)
         raise
     if _meets_real_inputs(args, kwargs):
+        if any(map(_callers.is_inside, _TRAINER_STEPS)):
+            raise UsedTooEarlyError("a trainer is running a step")
         text = f"a deferred model is run on real inputs, and its outputs have no values: {_CURE}"
         warn(UninitializedWarning, text)
 
