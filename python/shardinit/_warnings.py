@@ -53,6 +53,10 @@ class PartedCopyWarning(ShardinitWarning):
     """A rule or an `init_fn` makes a tensor differ from one that it was a copy of."""
 
 
+class QuantizationWarning(ShardinitWarning):
+    """A quantized checkpoint follows its format, but a loader is known to misread it."""
+
+
 class RandomSourceWarning(ShardinitWarning):
     """Random values do not come from the key alone, or the code's own seed is ignored."""
 

@@ -473,6 +473,11 @@ def parameters(module: Module) -> dict[str, Any]:
     return module._parameters
 
 
+def unsaved_buffers(module: Module) -> set[str]:
+    """The names of those that a state dict leaves out."""
+    return module._non_persistent_buffers_set
+
+
 def buffers(module: Module) -> dict[str, Any]:
     return module._buffers
 

@@ -1,7 +1,7 @@
 """A model's tensors, each with its name, its shard and what decides its values."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.nn import Module
@@ -25,8 +25,10 @@ def is_recorded(named: Sequence[tuple[str, Module]], held: Sequence[Held]) -> bo
     )
 
 
-def entries_of(held: Sequence[Held], names: Names, keeps: bool) -> list[TensorEntry]:
-    """With `keeps`, the tensors that have values are to stay as they are."""
+def entries_of(
+    held: Sequence[Held], names: Names, keeps: Callable[[TensorEntry], bool]
+) -> list[TensorEntry]:
+    """`keeps` says whether a tensor that has values is to stay as it is."""
     entries, time = [], _steps.now()
     for tensor, slots in held:
         entry = TensorEntry(slots[0].path, tensor, slots, _shards.local_of(tensor))
@@ -36,7 +38,7 @@ def entries_of(held: Sequence[Held], names: Names, keeps: bool) -> list[TensorEn
                 "function that deferred calls, or build it on meta and run it on meta inputs first"
             )
         entry.is_kept = entry.is_real and (
-            keeps or (entry.kind is not Kind.PARAMETER and not is_dense(entry.local))
+            keeps(entry) or (entry.kind is not Kind.PARAMETER and not is_dense(entry.local))
         )
         entry.is_kept |= entry.kind is Kind.ATTRIBUTE and not is_dense(entry.local)
         if not entry.is_kept:

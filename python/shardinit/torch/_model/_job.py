@@ -23,6 +23,7 @@ from shardinit.torch._model import (
     _slots,
 )
 from shardinit.torch._model._allocate import Installation
+from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._reinit import InitFn, Reinit
 from shardinit.torch._record import _initial_values, _session, _storages
 from shardinit.torch._tape import _real_values, _steps
@@ -41,6 +42,8 @@ class Request(NamedTuple):
     algorithm: Algorithm = "philox"
     device: torch.device | str | int | None = None
     is_dry: bool = False
+    redraws: bool = False
+    """Whether, by default, what an earlier `materialize` wrote gets its recipe again."""
 
 
 class Job:
@@ -66,7 +69,7 @@ class Job:
         # We make a few lasting objects for each tensor, and Python would answer by searching its
         # whole heap for garbage, again and again.
         gc.disable()
-        rules, init_fn, prefix, aliases, only_missing, root, algorithm, asked, is_dry = (
+        rules, init_fn, prefix, aliases, only_missing, root, algorithm, asked, is_dry, _ = (
             self._request
         )
         self.named = named = _slots.modules(self._model, _names.root_path(self._model, prefix))
@@ -82,8 +85,7 @@ class Job:
         with _compat.NotFollowing(), _compat.without_function_hooks():
             held = list(_slots.tensors(named).values())
             is_recorded = _inventory.is_recorded(named, held)
-            keeps = is_recorded if only_missing is None else only_missing
-            entries = _inventory.entries_of(held, names, keeps)
+            entries = _inventory.entries_of(held, names, lambda e: self._keeps(e, is_recorded))
             if rules is not None:
                 must_cover = init_fn is None and not is_recorded
                 _inventory.apply_rules(
@@ -117,6 +119,11 @@ class Job:
             notes += _notes.on_tensors(entries, only_missing, caveat)
         for note in notes:
             warn(*note)
+
+    def _keeps(self, entry: TensorEntry, is_recorded: bool) -> bool:
+        if self._request.only_missing is not None:
+            return self._request.only_missing
+        return is_recorded and not (self._request.redraws and _recordings.was_materialized(entry))
 
     def close(self) -> None:
         try:

@@ -72,6 +72,12 @@ def was_loaded(entry: TensorEntry) -> bool:
     return entry.is_real and remembered is not None and not remembered.is_materialized
 
 
+def was_materialized(entry: TensorEntry) -> bool:
+    """Whether `materialize` has given this real tensor, or one in its place, recorded values."""
+    remembered = _remembered(entry)
+    return entry.is_real and remembered is not None and remembered.is_materialized
+
+
 def _own_identity(entry: TensorEntry) -> Identity | None:
     identity = _recorded.identity_of(entry.local)
     return identity if identity and identity.shape in (entry.shape, entry.local.shape) else None

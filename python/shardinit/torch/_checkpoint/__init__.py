@@ -1,0 +1,1 @@
+"""A model's initial weights on demand, and checkpoints of them."""
