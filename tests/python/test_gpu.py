@@ -78,7 +78,7 @@ def test_keys_derived_on_the_device_feed_stacked_fills(jax, platform):
 
 
 def test_a_shard_reads_its_origin_from_the_device(jax):
-    from shardinit.jax import _ffi, _fill_spec
+    from shardinit.jax._primitive import _ffi, _fill_spec
 
     shape = (2**20, 2**20)
     spec = _fill_spec.FillSpec.of(si.Normal(), shape, "float32", "philox")
