@@ -19,11 +19,13 @@ from shardinit.torch._fill._init import (
 )
 from shardinit.torch._model._deferred import deferred
 from shardinit.torch._model._materialize import materialize, plan
+from shardinit.torch._record._session import ignore_generators
 from shardinit.torch._sharding._shards import mark_shard
 
 __all__ = [
     "deferred",
     "fill_",
+    "ignore_generators",
     "kaiming_normal_",
     "kaiming_uniform_",
     "mark_shard",

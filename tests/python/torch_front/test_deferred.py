@@ -396,3 +396,25 @@ def test_other_threads_are_not_affected_while_one_records():
     assert_same_bits(made(build).w, drawn("w", si.TruncatedNormal(), 9))
     assert results["eager"].max() <= 2
     assert_same_model(results["recorded"], made(GPT))
+
+
+@pytest.mark.parametrize("draw", [nn.init.normal_, nn.init.trunc_normal_, nn.init.orthogonal_])
+def test_a_generator_that_is_ignored_gives_the_values_of_a_draw_without_one(draw):
+    def build(generator):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        with st.ignore_generators():
+            draw(model[0].weight, generator=generator)
+        nn.init.normal_(model[1].weight, generator=torch.Generator().manual_seed(1))
+        return model
+
+    model, plain = (
+        st.materialize(st.deferred(build, each), 0) for each in (torch.Generator(), None)
+    )
+    assert_same_bits(model[0].weight, plain[0].weight)
+    own = torch.empty(4, 4).normal_(generator=torch.Generator().manual_seed(1))
+    assert_same_bits(model[1].weight, own)
+
+
+def test_generators_cannot_be_ignored_outside_a_recording():
+    with pytest.raises(RuntimeError, match="inside the function"), st.ignore_generators():
+        pass

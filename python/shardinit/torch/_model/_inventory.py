@@ -154,14 +154,20 @@ def apply_rules(
         if (counts_kept or not each.is_kept)
         and (each.kind is not Kind.ATTRIBUTE or each.name in exact)
     ]
+
+    def name_of(entry: TensorEntry) -> str:
+        """A rule for an opaque wrapper must reach its inner tensors, to be refused there."""
+        wrapping = entry.slots[0].wrapping
+        return entry.name if wrapping is None else wrapping.path
+
     required = [
-        each.name
+        name_of(each)
         for each in eligible
         if must_cover and each.kind is Kind.PARAMETER and not each.is_kept
     ]
-    matched = _rules.first_rules(rules, [each.name for each in eligible], required)
+    matched = _rules.first_rules(rules, list(map(name_of, eligible)), required)
     for entry in eligible:
-        if entry.is_kept or (rule := matched.get(entry.name)) is None:
+        if entry.is_kept or (rule := matched.get(name_of(entry))) is None:
             continue
         is_noise = rule.is_catch_all and not isinstance(rule.dist, Constant)
         was_left_empty = entry.recipe is not None and not entry.recipe.steps

@@ -10,7 +10,7 @@ import torch
 
 from shardinit import _core
 from shardinit.torch import _compat
-from shardinit.torch._sharding import _layouts, _placements, _stacks
+from shardinit.torch._sharding import _layouts, _placements, _stacks, _wrappers
 from shardinit.torch._sharding._layouts import Layout, row_major
 from shardinit.torch._sharding._placements import Segments
 
@@ -87,7 +87,7 @@ def pieces(local: torch.Tensor, shard: Shard) -> list[tuple[torch.Tensor, Layout
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that has this rank's values."""
     partition = _stacks.zero_partition(tensor)
-    return _compat.unwrap_dtensor(tensor) if partition is None else partition
+    return _wrappers.unwrap(tensor) if partition is None else partition
 
 
 def shard_of(tensor: torch.Tensor, owner: torch.nn.Module | None = None) -> Shard | None:
