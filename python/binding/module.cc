@@ -79,6 +79,24 @@ void check_resolved(const ResolvedFields& fields, std::string_view dtype,
   std::ignore = spec_of(fields, dtype, algorithm);
 }
 
+/// Equal for two requests if they run the same code: the same kernel, with the same branches.
+py::tuple kernel_of(const ResolvedFields& fields, std::optional<std::string_view> steps,
+                    std::string_view dtype, std::string_view algorithm) {
+  const std::optional<detail::KernelSpec> spec =
+      steps ? detail::try_plan_kernel(to_resolved(fields), detail::parse_finish(*steps),
+                                      algorithm_named(algorithm))
+            : spec_of(fields, dtype, algorithm);
+  if (!spec) throw py::value_error("the finish is not safe for this draw");
+  const detail::Coefficients& c = spec->coefficients;
+  py::object finish = py::none();
+  if (const std::optional<detail::Finish>& f = spec->finish) {
+    finish = py::make_tuple(static_cast<int>(f->working), f->has_first, f->has_middle, f->has_last,
+                            f->clamps, f->reciprocal != 0);
+  }
+  return py::make_tuple(detail::formula_name(spec->formula), dtype, c.clamps_body, c.reaches_tail,
+                        c.flush, finish);
+}
+
 /// The least and greatest value that `philox` may give.
 std::tuple<float, float> bounds(const ResolvedFields& fields, std::string_view dtype) {
   const detail::KernelSpec spec = spec_of(fields, dtype, "philox");
@@ -132,6 +150,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("finish_is_safe", finish_is_safe);
   module.def("resolve", resolve);
   module.def("check_resolved", check_resolved);
+  module.def("kernel_of", kernel_of);
   module.def("bounds", bounds);
 
   module.def("instruction_set", cpu::instruction_set);

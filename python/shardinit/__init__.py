@@ -36,6 +36,7 @@ from shardinit._warnings import (
     ShardinitWarning,
     UninitializedWarning,
     UnusedRuleWarning,
+    WholeTensorWarning,
 )
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "UninitializedWarning",
     "UnusedRuleWarning",
     "VarianceScaling",
+    "WholeTensorWarning",
     "__version__",
     "fill",
     "generate",

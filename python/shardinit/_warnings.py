@@ -73,6 +73,10 @@ class UnusedRuleWarning(ShardinitWarning):
     """A rule or an alias matches no tensor."""
 
 
+class WholeTensorWarning(ShardinitWarning):
+    """Each rank computes a large tensor whole. The values are right, but cost time and memory."""
+
+
 class Note(NamedTuple):
     """A warning that is yet to be given."""
 

@@ -6,7 +6,6 @@ import copy
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
@@ -414,7 +413,8 @@ def base_on(device):
 
 
 def with_lora(base):
-    return get_peft_model(base, LoraConfig(r=2, target_modules=["1"]))
+    peft = pytest.importorskip("peft")  # An offline GPU machine may lack it.
+    return peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["1"]))
 
 
 def lora_on_meta(device):

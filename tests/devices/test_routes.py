@@ -1,6 +1,5 @@
 """Where our kernels cannot run, or give other values, the CPU's come in bounded pieces."""
 
-import types
 import warnings
 
 import pytest
@@ -9,42 +8,14 @@ from torch import nn
 
 import shardinit as si
 import shardinit.torch as st
-from accelerator import CPU, IS_REAL, TYPE, assert_same_values, backend
+from accelerator import CPU, TYPE, assert_same_values, backend
 from bitwise import assert_same_bits
-from shardinit import _arrays, _core
-from shardinit.torch._fill import _devices, _kernels, _pieces
+from shardinit import _core
+from shardinit._check import with_torch
+from shardinit.torch._fill import _devices, _pieces
 from shardinit.torch._sharding._layouts import row_major
 
 pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    """A device that our kernels serve, and that this process has not met. `fault` spoils a launch.
-
-    For the stand-in they are the CPU's kernels, on the memory behind it.
-    """
-    state = types.SimpleNamespace(on_device=0, on_cpu=[], fault=lambda out: None)
-    launch, export = _kernels.Request.launch, _arrays.export
-
-    def noting(request, out, index):
-        launch(request, out, index)
-        if out.is_cpu:
-            state.on_cpu.append(out.nbytes)
-        else:
-            state.on_device += 1
-            state.fault(out.detach())
-
-    monkeypatch.setattr(_kernels.Request, "launch", noting)
-    monkeypatch.setattr(_devices, "_trusted", set())
-    monkeypatch.setattr(_devices, "_without_kernels", set())
-    if IS_REAL and torch.version.hip:
-        pytest.skip("needs an NVIDIA GPU")
-    if not IS_REAL:
-        monkeypatch.setattr(_devices, "is_nvidia", lambda device: device.type == TYPE)
-        monkeypatch.setattr(_core, "why_no_cuda_devices", lambda: "")
-        monkeypatch.setattr(_arrays, "export", lambda out: export(getattr(out, "held", out)))
-    return state
 
 
 def model_on(device, dtype=None):
@@ -63,6 +34,25 @@ def test_each_kernel_is_checked_once_on_a_few_elements(gpu):
     assert len(gpu.on_cpu) == 2 * 3
     model_on(TYPE, torch.bfloat16)
     assert len(gpu.on_cpu) == 4 * 3
+
+
+def test_other_bounds_and_factors_need_no_new_check_but_other_steps_do(gpu):
+    def checks_after(compute):
+        model = st.deferred(lambda: nn.ParameterList([compute(n) for n in range(2, 6)]))
+        st.materialize(model, 0, device=TYPE)
+        return len(gpu.on_cpu) // 3
+
+    assert checks_after(lambda n: torch.empty(100, 100).uniform_(-1 / n, 1 / n)) == 1
+    assert checks_after(lambda n: torch.randn(100, 100) * n) == 2
+    assert checks_after(lambda n: torch.randn(100, 100) * n + n) == 3
+
+
+def test_the_check_of_an_installation_does_not_take_the_cpus_values(gpu):
+    assert "match" in with_torch.Checker()._check_model(TYPE)
+    _devices._trusted.clear()
+    gpu.fault = torch.Tensor.neg_
+    with warnings.catch_warnings(action="ignore"), pytest.raises(si.KernelMismatchWarning):
+        with_torch.Checker()._check_model(TYPE)
 
 
 def test_a_small_tensor_does_not_clear_a_kernel(gpu):

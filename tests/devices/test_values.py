@@ -4,20 +4,17 @@ import random
 
 import pytest
 import torch
+import torch._lazy.ts_backend
 from torch import nn
 
 import shardinit as si
 import shardinit.torch as st
-import torch_golden
-import transformer
-from accelerator import CPU, FIRST, TYPE, assert_same_values, devices_of
+from accelerator import CPU, FIRST, TYPE, assert_same_values
 from bitwise import assert_same_bits
 from dtypes import FLOATS
 from edits import compare, programs
 from edits.programs import Draws, Program, Statement
 from torch_models import GPT, Eccentric
-from zoo import catalog, verdict
-from zoo.seeding import seeded
 
 VIEWS = {
     "whole": lambda t: t,
@@ -55,15 +52,6 @@ def test_a_bad_fill_writes_nothing():
     with pytest.raises(ValueError, match="Bits needs dtype uint32"):
         st.fill_(tensor, 0, si.Bits())
     assert not tensor.cpu().any()
-
-
-@pytest.mark.parametrize("case", torch_golden.CASES)
-def test_a_frozen_model_has_the_cpus_bits(case):
-    build, options = torch_golden.CASES[case]
-    make = st.deferred if case.startswith("recorded/") else transformer.on_meta
-    on_device, on_cpu = (st.materialize(make(build), 1, device=d, **options) for d in (TYPE, CPU))
-    assert set(devices_of(on_device).values()) == {FIRST}
-    assert_same_values(on_device, on_cpu)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn"])
@@ -104,43 +92,16 @@ def test_a_move_among_random_edits_changes_no_value(first):
             assert torch.equal(weight.cpu(), stayed.weights[name]), f"{name} of program {seed}"
 
 
-MODELS = [
-    "torch.nn:Transformer",
-    "torch.nn:LSTM",
-    "torch.nn:utils.spectral_norm",
-    "peft:lora",
-    "peft:vera",
-    "torchvision:mobilenet_v3_small",
-    "timm:test_nfnet",
-    "timm:eva02_tiny_patch14_224",
-    "diffusers:ControlNetModel",
-    "transformers:modernbert",
-    "transformers:mamba",
-    "transformers:mixtral",
-    "transformers:swin",
-    "transformers:t5",
-    "transformers:vit_mae",
-]
+@pytest.mark.parametrize("build", [Eccentric, GPT])
+def test_a_device_without_strides_gets_the_cpus_bits(build, lazy_device):
+    on_device, on_cpu = (
+        st.materialize(st.deferred(build), 1, device=d) for d in (lazy_device, CPU)
+    )
+    assert_same_values(on_device, on_cpu)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_real_model_lands_on_the_device_with_the_cpus_bits(name):
-    library, kind = name.split(":")
-    (build, _), _ = verdict.fitting(catalog.models_of(library)[kind])
-
-    def made(record, **options):
-        with seeded(0):
-            return st.materialize(record(), 7, **options)
-
-    def in_a_context():
-        with torch.device(TYPE):
-            return build()
-
-    expected = made(lambda: st.deferred(build))
-    by_argument = made(lambda: st.deferred(build), device=TYPE)
-    assert set(devices_of(by_argument).values()) == {FIRST}
-    assert_same_values(by_argument, expected)
-    for record in (lambda: st.deferred(in_a_context), lambda: st.deferred(build).to(TYPE)):
-        model = made(record)
-        assert {each.device for each in model.parameters()} == {FIRST}
-        assert_same_values(model, expected)
+@pytest.fixture(scope="module")
+def lazy_device():
+    """Like XLA's, it has no addresses, and runs nothing until a value is read."""
+    torch._lazy.ts_backend.init()
+    return "lazy"

@@ -1,12 +1,14 @@
 """The check through PyTorch."""
 
 import functools
+import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
 import shardinit.torch as st
+from shardinit import ShardinitWarning
 from shardinit._check import golden
 from shardinit._check.library import (
     CPU,
@@ -59,7 +61,9 @@ class Checker(InPlaceLibrary):
     def _check_model(self, device: str) -> str:
         cases = []
         for dtype, frozen in MODEL_DIGESTS.items():
-            model = st.materialize(st.deferred(Model).to(dtype), golden.ROOT_KEY, device=device)
+            # With a warning, `materialize` would take the CPU's values for a kernel that fails.
+            with warnings.catch_warnings(action="error", category=ShardinitWarning):
+                model = st.materialize(st.deferred(Model).to(dtype), golden.ROOT_KEY, device=device)
             data = b"".join(map(self.bytes_of, model.parameters()))
             cases.append((f"the model in {dtype}", data, frozen))
         return compare_digests(cases)

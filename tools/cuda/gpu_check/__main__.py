@@ -31,6 +31,7 @@ def main(dependencies: Path, results: Path) -> int:
         Step("PyTorch: streams, graphs, init_fn", 90, partial(checking.python, "pytorch")),
         Step("JAX and CuPy: streams, 8-way compile", 90, partial(checking.python, "not pytorch")),
         Step("speed beside memset and cuRAND", 30, partial(speeds.kernels, speed.MAIN_KERNELS)),
+        Step("PyTorch: placement and replay", 120, checking.placement),
         Step("C++: graphs, pools, two GPUs", 60, partial(checking.cpp, f"Gpu*-{LARGE}")),
         Step("C++: 32 GiB", 100, partial(checking.cpp, LARGE)),
         Step("compute-sanitizer", 60, checking.sanitizer),

@@ -1,5 +1,6 @@
 """The steps that compare the GPU's bits with the CPU's."""
 
+import importlib.util
 import json
 import re
 import shutil
@@ -58,13 +59,24 @@ def package(speeds: Speeds, shell: Shell) -> str:
 
 
 def python(only: str, shell: Shell) -> str:
+    return _pytest(shell, str(building.ROOT / "tests/python/test_gpu.py"), "-k", only)
+
+
+def placement(shell: Shell) -> str:
+    """Without a GPU these tests use a stand-in."""
+    if importlib.util.find_spec("torch") is None:
+        raise SkippedError("PyTorch is not installed")
+    folders = "pythonpath=tests/python tests/devices"
+    return _pytest(shell, "-o", folders, str(building.ROOT / "tests/devices"))
+
+
+def _pytest(shell: Shell, *arguments: str) -> str:
     building.install_package(shell)
     if capabilities():
         # Else every test would skip, and the step would pass.
         find = "import shardinit; raise SystemExit(shardinit.info()['cuda_problem'])"
         shell.run(sys.executable, "-c", find)
-    tests = building.ROOT / "tests/python/test_gpu.py"
-    output = shell.run(sys.executable, "-m", "pytest", "-v", "--tb=short", tests, "-k", only)
+    output = shell.run(sys.executable, "-m", "pytest", "-v", "--tb=short", *arguments)
     summary = output.strip().splitlines()[-1].strip("= ")
     if "passed" not in summary:
         raise SkippedError(summary)

@@ -71,7 +71,8 @@ class Request(NamedTuple):
     def kernel_for(self, dtype: torch.dtype) -> Hashable:
         drawn = dtype if self.finish is None else getattr(torch, self.finish.drawn)
         resolved = _resolve(fields_of(self.dist), self.shape, drawn, self.algorithm)
-        return resolved, dtype, self.algorithm, self.finish
+        steps = None if self.finish is None else self.finish.text
+        return _core.kernel_of(resolved, steps, dtype_name(dtype), self.algorithm)
 
     def launch(self, out: torch.Tensor, index: Layout) -> None:
         shape, key, dist, algorithm, finish = self

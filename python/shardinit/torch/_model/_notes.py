@@ -14,12 +14,16 @@ from shardinit._warnings import (
     RandomSourceWarning,
     ShardingWarning,
     UninitializedWarning,
+    WholeTensorWarning,
 )
 from shardinit.torch._model import _checks, _hugging_face, _recordings, _slots
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._slots import Kind
 from shardinit.torch._sharding import _shards, _stacks
+from shardinit.torch._tape import _whole
 from shardinit.torch._tape._steps import Draw, Foreign, Memory
+
+_MOST_WHOLE_BYTES = 2**30
 
 
 def on_tensors(
@@ -43,6 +47,8 @@ def on_tensors(
             "so each rank computes all of it with PyTorch's generator, seeded from the key. Its "
             f"numbers may change with PyTorch's release: give it a rule{caveat}",
         )
+
+    yield from _on_whole_tensors(entries, caveat)
 
     blank = [each for each in entries if _checks.is_blank(each)]
     if names := [each.name for each in blank if each.recipe is None]:
@@ -83,6 +89,22 @@ def on_tensors(
             f"the constructor scaled {_rules.listed(names)} by the fans of a shard, which are not "
             "those of the unsplit weight: initialize it in init_fn, which sees the global shape, "
             f"or give it a rule{caveat}",
+        )
+
+
+def _on_whole_tensors(entries: Sequence[TensorEntry], caveat: str) -> Iterator[Note]:
+    peaks: dict[str | None, dict[str, int]] = {}
+    for entry in entries:
+        if entry.recipe is not None and _whole.may_exceed(entry.recipe, _MOST_WHOLE_BYTES):
+            peak = _whole.peak_bytes(entry.recipe)
+            if peak > _MOST_WHOLE_BYTES:
+                peaks.setdefault(_whole.forcing_operator(entry.recipe), {})[entry.name] = peak
+    for operator, by_name in peaks.items():
+        yield Note(
+            WholeTensorWarning,
+            f"the step {operator!r} cannot be done on a shard, so each rank computes all of "
+            f"{_rules.listed(by_name)} on the CPU, in up to {max(by_name.values()) / 2**30:,.1f} "
+            f"GiB. To spare that, leave the step out or give the tensor a rule{caveat}",
         )
 
 

@@ -15,6 +15,7 @@ from shardinit.torch._sharding._layouts import Layout, row_major
 from shardinit.torch._tape import _replay, _unshard, _whole
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._replay import Keys, Shared
+from shardinit.torch._tape._steps import Call
 
 
 class Writer:
@@ -67,7 +68,9 @@ def write(
         with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
             has_overflowed = _replay.write(entry.recipe, pieces, keys, shared, following)
     except Exception as error:
-        error.add_note(f"while computing {entry.name!r}, which a rule would spare")
+        runs_models_code = any(isinstance(step, Call) for step in entry.recipe.steps)
+        cure = " by the model's own code, which a rule would replace" if runs_models_code else ""
+        error.add_note(f"while computing {entry.name!r}{cure}")
         raise
     if has_overflowed and _checks.is_cast_to_float8(entry.recipe, local.dtype):
         warn(

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardinit.torch._fill import _devices
 from shardinit.torch._tape import _accelerators, _alpha, _operators
 from shardinit.torch._tape._steps import Call, View
 
@@ -69,11 +68,9 @@ def _dtype_of_constant(name: str, parameter: str, dtype: torch.dtype) -> torch.d
 
 
 def can_run(stage: Call | Unary | torch.dtype, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether the device gives the CPU's bits. `dtype` is the one that a cast starts from."""
+    """Whether the CPU or NVIDIA GPU gives the CPU's bits. A cast starts from `dtype`."""
     if device.type == "cpu":
         return True
-    if not _devices.is_nvidia(device):  # We do not know how any other device rounds.
-        return False
     if isinstance(stage, torch.dtype):
         return _accelerators.casts_like_the_cpu(dtype, stage)
     return _is_portable(stage.step if isinstance(stage, Unary) else stage)

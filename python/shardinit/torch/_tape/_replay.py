@@ -9,7 +9,7 @@ import torch
 
 from shardinit import Algorithm, Key, VarianceScaling
 from shardinit._finish import Finish
-from shardinit.torch._fill import _kernels
+from shardinit.torch._fill import _devices, _kernels, _pieces
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk, row_major
 from shardinit.torch._sharding._shards import Shard, at, layout_of
@@ -108,14 +108,20 @@ def write(
     whole = None
     if schedule.as_written is not None:
         whole = _heap.compute(schedule.as_written, replay).resolve_conj().resolve_neg()
-    for out, index in pieces:
+
+    def compute(out: torch.Tensor, index: Layout) -> None:
         tail: Tail = () if out.dtype == view.dtype else (out.dtype,)
         walk, order = (index, layout_of(out)), row_major(view.layout.shape)
         if whole is not None:
-            parts.take(whole, order, walk, out, tail)
-            continue
+            return parts.take(whole, order, walk, out, tail)
         for part in _layouts.translate(walk, order, view.layout):
             parts.evaluate(schedule.result, part, out, tail)
+
+    for out, index in pieces:
+        if out.is_cpu or _devices.is_nvidia(out.device):
+            compute(out, index)
+        else:  # We do not know how any other device rounds, or that its tensors have strides.
+            _pieces.fill(out, index, compute)
     for step in results.keys() - kept:
         del results[step]
     return parts.has_overflowed

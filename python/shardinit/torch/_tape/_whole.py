@@ -13,7 +13,18 @@ from shardinit.torch._tape import _alpha, _indexed, _operators, _recipe, _steps
 from shardinit.torch._tape._heap import Heap
 from shardinit.torch._tape._indexed import Listing
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._steps import Call, Copy, Foreign, Moment, Seeded, Step, View, Write
+from shardinit.torch._tape._steps import (
+    Call,
+    Copy,
+    Draw,
+    Fill,
+    Foreign,
+    Moment,
+    Seeded,
+    Step,
+    View,
+    Write,
+)
 
 # Following a part back computes an operand again for each use, a piece at a time. These limit the
 # operands that wait for one another, the pieces, and the elements, against those of the whole.
@@ -282,6 +293,15 @@ def peak_bytes(recipe: Recipe) -> int:
     """The most that the steps computed whole hold at one time, or 0 if there are none. What an
     operator allocates for its own work is not in it."""
     return Schedule(recipe).peak_bytes
+
+
+def may_exceed(recipe: Recipe, nbytes: int) -> bool:
+    """Quick, and false only if `peak_bytes` is at most that. A whole step holds no more than the
+    memory that it writes and a copy of what it reads."""
+    views = [view for step in recipe.origin for view in (*step.reads, *step.writes)]
+    if len(recipe.origin) == 1 and isinstance(recipe.origin[0], (Draw, Fill)):
+        return is_opaque(recipe.view) or any(map(is_opaque, views))
+    return 2 * sum(view.memory.nbytes for view in (recipe.view, *views)) > nbytes
 
 
 def forcing_operator(recipe: Recipe) -> str | None:

@@ -1,0 +1,67 @@
+"""Other libraries' models land on the device with the CPU's bits."""
+
+import pytest
+import torch
+
+import shardinit.torch as st
+import transformer
+from accelerator import CPU, FIRST, TYPE, assert_same_values, devices_of
+from zoo import catalog, verdict
+from zoo.seeding import seeded
+
+# An offline GPU machine may lack the libraries.
+for library in ("diffusers", "peft", "timm", "torchvision", "transformers"):
+    pytest.importorskip(library, exc_type=ModuleNotFoundError)
+
+import torch_golden  # noqa: E402
+
+
+@pytest.mark.parametrize("case", torch_golden.CASES)
+def test_a_frozen_model_has_the_cpus_bits(case):
+    build, options = torch_golden.CASES[case]
+    make = st.deferred if case.startswith("recorded/") else transformer.on_meta
+    on_device, on_cpu = (st.materialize(make(build), 1, device=d, **options) for d in (TYPE, CPU))
+    assert set(devices_of(on_device).values()) == {FIRST}
+    assert_same_values(on_device, on_cpu)
+
+
+MODELS = [
+    "torch.nn:Transformer",
+    "torch.nn:LSTM",
+    "torch.nn:utils.spectral_norm",
+    "peft:lora",
+    "peft:vera",
+    "torchvision:mobilenet_v3_small",
+    "timm:test_nfnet",
+    "timm:eva02_tiny_patch14_224",
+    "diffusers:ControlNetModel",
+    "transformers:modernbert",
+    "transformers:mamba",
+    "transformers:mixtral",
+    "transformers:swin",
+    "transformers:t5",
+    "transformers:vit_mae",
+]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_real_model_lands_on_the_device_with_the_cpus_bits(name):
+    library, kind = name.split(":")
+    (build, _), _ = verdict.fitting(catalog.models_of(library)[kind])
+
+    def made(record, **options):
+        with seeded(0):
+            return st.materialize(record(), 7, **options)
+
+    def in_a_context():
+        with torch.device(TYPE):
+            return build()
+
+    expected = made(lambda: st.deferred(build))
+    by_argument = made(lambda: st.deferred(build), device=TYPE)
+    assert set(devices_of(by_argument).values()) == {FIRST}
+    assert_same_values(by_argument, expected)
+    for record in (lambda: st.deferred(in_a_context), lambda: st.deferred(build).to(TYPE)):
+        model = made(record)
+        assert {each.device for each in model.parameters()} == {FIRST}
+        assert_same_values(model, expected)

@@ -1,0 +1,73 @@
+"""What replay does on one of NVIDIA's GPUs: few launches, little from the host, the CPU's bits."""
+
+import pytest
+import torch
+from torch import nn
+
+import shardinit.torch as st
+from accelerator import CPU, IS_REAL, TYPE, assert_same_values
+from replay_steps import assert_same_numbers, recorded, some_chain
+
+SHAPE = (1024, 1536)  # three of the CPU's pieces
+
+ONE_LAUNCH = {
+    "linear, bfloat16": lambda: nn.Linear(*SHAPE, bias=False).weight.detach().bfloat16(),
+    "linear, float8": lambda: nn.Linear(*SHAPE).weight.detach().to(torch.float8_e4m3fn),
+    "truncated, bfloat16": lambda: nn.init.trunc_normal_(torch.empty(SHAPE), std=0.02).bfloat16(),
+    "scaled in bfloat16": lambda: torch.empty(SHAPE, dtype=torch.bfloat16).normal_().mul_(0.02),
+    "quotient": lambda: torch.randn(SHAPE) / 39.2,
+    "product, bfloat16": lambda: (torch.randn(SHAPE) * 0.02).bfloat16(),
+    "every step": lambda: (torch.randn(SHAPE) * 0.3 / 7 + 1).clamp(0.95, 1.05).half(),
+}
+
+NOTHING_LARGE_FROM_THE_HOST = {
+    "a cast constant": lambda: torch.full(SHAPE, 0.1).bfloat16(),
+    "two draws": lambda: torch.randn(SHAPE) * torch.rand(SHAPE) / 3,
+    "listed rows": lambda: torch.randn(SHAPE).index_fill_(0, torch.tensor([0, 7]), 0),
+    "a mask": lambda: torch.randn(SHAPE).masked_fill_(torch.rand(SHAPE) < 0.5, 0),
+    "a small whole factor": lambda: torch.randn(SHAPE) * torch.linspace(1, 2, SHAPE[1]),
+    "a cast of a sum": lambda: (torch.randn(SHAPE) + torch.randn(SHAPE)).bfloat16(),
+}
+
+
+@pytest.fixture
+def traffic(gpu):
+    """The operators that the stand-in ran, and its copies from the host. A GPU does not tell."""
+    if IS_REAL:
+        return {}, []
+    import remote_device
+
+    remote_device.calls.clear()
+    remote_device.uploads.clear()
+    return remote_device.calls, remote_device.uploads
+
+
+def made(compute, device):
+    return st.materialize(recorded(compute), 0, device=device)
+
+
+@pytest.mark.parametrize("name", ONE_LAUNCH)
+def test_a_draw_and_its_constant_steps_are_one_launch(name, gpu, traffic):
+    model = made(ONE_LAUNCH[name], TYPE)
+    calls, uploads = traffic
+    assert gpu.on_device == 1 and not uploads
+    assert set(calls) <= {"copy_"} and calls.get("copy_", 0) <= 3  # the spot check's reads
+    assert_same_values(model, made(ONE_LAUNCH[name], CPU))
+
+
+@pytest.mark.parametrize("name", NOTHING_LARGE_FROM_THE_HOST)
+def test_other_exact_steps_run_on_the_device(name, gpu, traffic):
+    model = made(NOTHING_LARGE_FROM_THE_HOST[name], TYPE)
+    _, uploads = traffic
+    assert gpu.on_device <= 2 and sum(uploads) <= 4 * SHAPE[1]
+    assert_same_values(model, made(NOTHING_LARGE_FROM_THE_HOST[name], CPU))
+
+
+@pytest.mark.filterwarnings("ignore::shardinit.CastOverflowWarning")
+@pytest.mark.filterwarnings("ignore::shardinit.RandomSourceWarning")
+@pytest.mark.parametrize("first", range(0, 300, 100))
+def test_a_shard_of_a_random_chain_has_the_cpus_bits(first, gpu):
+    for seed in range(first, first + 100):
+        compute, index = some_chain(seed)
+        shards = (st.materialize(recorded(compute, index), 0, device=d).w for d in (TYPE, CPU))
+        assert_same_numbers(*(each.cpu() for each in shards))

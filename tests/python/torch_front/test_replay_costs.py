@@ -1,0 +1,121 @@
+"""Replay's work is in proportion to the shard. It is counted, and never timed."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import shardinit as si
+import shardinit.torch as st
+from bitwise import assert_same_bits
+from replay_steps import by_pytorch, recorded
+from shardinit.torch._fill import _kernels
+from shardinit.torch._record._storages import recorded_view
+from shardinit.torch._tape import _heap, _steps
+from shardinit.torch._tape._recipe import Recipe
+from shardinit.torch._tape._steps import Values
+
+pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
+
+EDITS = {
+    "listed rows": lambda w: w.__setitem__([0, 1], 0.0),
+    "a mask": lambda w: w.masked_fill_(w < 0, 0),
+    "a computed divisor": lambda w: w.div_(torch.sqrt(torch.tensor(64.0))),
+    "alpha": lambda w: w.add_(torch.randn_like(w), alpha=0.1),
+    "a factor for each column": lambda w: w.mul_(torch.linspace(1, 2, 64)),
+}
+
+
+def table(edit, rows):
+    layer = nn.Embedding(rows, 64)
+    edit(layer.weight.data)
+    return layer.weight.detach()
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_shard_of_a_billion_rows_is_computed_alone(edit):
+    model = recorded(lambda: table(EDITS[edit], 10**9), (slice(1, 5), slice(None)))
+    assert st.plan(model).peak_bytes < 2**20
+    assert_same_bits(st.materialize(model, 0).w, by_pytorch(lambda: table(EDITS[edit], 8))[1:5])
+
+
+def test_computing_more_than_a_gibibyte_whole_warns_first_and_names_the_step():
+    model = st.deferred(lambda: nn.ParameterDict({"big": torch.randn(2**15, 2**14).tanh_()}))
+    with pytest.raises(si.WholeTensorWarning, match=r"'tanh_?'.*'big'.* 2\.0 GiB"):
+        st.materialize(model, 0)
+    assert model["big"].is_meta
+    st.plan(model, {"big": si.Normal()})
+    st.plan(st.deferred(lambda: nn.ParameterList([torch.randn(2**14, 2**14).tanh_()])))
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Materializes a model, and counts the searches of the tape, the fills and the whole steps."""
+    calls = []
+
+    def count(module, name):
+        function = getattr(module, name)
+
+        def counted(*args, **kwargs):
+            calls.append(name)
+            return function(*args, **kwargs)
+
+        monkeypatch.setattr(module, name, counted)
+
+    count(_steps, "history")
+    count(_kernels, "fill")
+    count(_heap, "run")
+
+    def measure(build, size):
+        model = st.deferred(build, size)
+        calls.clear()
+        st.materialize(model, 0)
+        return calls
+
+    return measure
+
+
+def hadamard(levels):
+    matrix = torch.ones(1, 1)
+    for _ in range(levels):
+        matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
+    return nn.ParameterList([matrix])
+
+
+def slices_of_a_whole(count):
+    return nn.ParameterList([each.clone() for each in torch.randn(count, 4096).tanh()])
+
+
+def copies_of_copies(count):
+    layers = [nn.Linear(4, 4)]
+    for _ in range(count):
+        layers.append(copy.deepcopy(layers[-1]))
+    return nn.ModuleList(layers)
+
+
+def reshaped_transpose(side):
+    return nn.ParameterList([torch.randn(side, side + 1).T.reshape(side, side + 1)])
+
+
+@pytest.mark.parametrize(
+    ("build", "size"),
+    [(hadamard, 4), (slices_of_a_whole, 20), (copies_of_copies, 20), (reshaped_transpose, 256)],
+)
+def test_twice_the_size_is_about_twice_the_work_at_most(build, size, work):
+    small = len(work(build, size))
+    assert len(work(build, 2 * size)) <= 2.5 * small
+
+
+def test_slices_of_one_whole_tensor_share_its_computation(work):
+    assert work(slices_of_a_whole, 20).count("run") == 1
+
+
+def test_reading_a_real_tensor_again_keeps_no_further_copy():
+    real = torch.randn(64, 32)
+    model = st.deferred(lambda: nn.ParameterList([real[[row, row + 1]] for row in range(5)]))
+    recipes = [Recipe(recorded_view(each), _steps.now()) for each in model]
+    kept = [step.values for each in recipes for step in each.steps if isinstance(step, Values)]
+    sizes = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in kept}
+    assert sum(sizes.values()) < 2 * real.nbytes
+    assert_same_bits(st.materialize(model, 0)[3], real[3:5])
