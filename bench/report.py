@@ -9,7 +9,20 @@ from typing import Any
 import issue_limit
 from huge_pages import CONDITIONS
 from suites import medians
-from tables import LIBRARIES, WORKS, Figures, Results, Rows, fastest, lead, number, table
+from tables import (
+    BFLOAT16_ROUTES,
+    LIBRARIES,
+    RECIPES,
+    WORKS,
+    WORLD_SIZES,
+    Figures,
+    Results,
+    Rows,
+    fastest,
+    lead,
+    number,
+    table,
+)
 from timing import Samples
 
 MARK = "<!-- ./dev bench writes all that follows. -->"
@@ -172,6 +185,38 @@ def fresh_memory_tables(results: Results) -> list[str]:
     ]
 
 
+def recipes_table(figures: Figures) -> str:
+    rows: Rows = {}
+    for name, label in RECIPES.items():
+        recorded, plain = figures[f"{name}/recorded"], figures[f"{name}/plain"]
+        rows[label] = [number(recorded * 1000), number(plain * 1000), number(recorded / plain)]
+    title = "One 4096 x 14336 weight, on one core (milliseconds)"
+    return table(title, ["`materialize`", "the plain draw", "ratio"], rows)
+
+
+def ranks_table(figures: Figures) -> str:
+    rows: Rows = {}
+    for model, world_size in WORLD_SIZES.items():
+        for route, label in BFLOAT16_ROUTES.items():
+            case = f"{model}/{route}"
+            seconds = figures[f"{case}/seconds"]
+            rows[f"{model} on {world_size} ranks, {label}"] = [
+                number(figures[f"{case}/bytes"] / 1e9),
+                number(seconds),
+                number(seconds / figures[f"{case}/one_buffer"]),
+                number(seconds / figures[f"{case}/same_tensors"]),
+                number(figures[f"{case}/peak"], decimals=3),
+            ]
+    columns = [
+        "GB",
+        "seconds",
+        "time / plain draw of one buffer",
+        "time / plain draws of the same tensors",
+        "peak memory / weights",
+    ]
+    return table("One rank of a full-size model, on every core", columns, rows)
+
+
 def compilation_table(figures: Figures) -> str:
     rows: Rows = {
         label: [number(figures[f"{name}/compile"]), number(figures[f"{name}/temporaries"] / 2**20)]
@@ -270,6 +315,9 @@ def figures(record: Mapping[str, Any]) -> str:
         f"## Machine\n\n{INSTRUCTION_SETS[instruction_set]}: {record['machine']}.\n",
         section("One core", one_core_tables(results, instruction_set)),
         section("Fresh memory, every core", fresh_memory_tables(results)),
+        section(
+            "Steps after a draw", [recipes_table(results["recipes"]), ranks_table(results["ranks"])]
+        ),
         section("Compiling and recording", planning_tables(results)),
         section("Every kernel", kernel_tables(results["kernels"])),
         section("GPU", [gpu]),

@@ -69,6 +69,8 @@ SUITES: dict[str, Callable[[], Samples]] = {
     "compilation": lambda: python_script("jax_models.py", "threefry2x32"),
     "many_draws": lambda: python_script("jax_compile.py", "560"),
     "recording": lambda: python_script("torch_recording.py", "models"),
+    "recipes": lambda: python_script("torch_recipes.py", preexec_fn=pin_to_one_core),
+    "ranks": lambda: python_script("torch_ranks.py"),
 }
 if si.info()["cuda_devices"]:
     SUITES["gpu"] = lambda: google_benchmark(PROGRAM.with_name("gpu_bench"), 7)

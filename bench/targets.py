@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from tables import WORKS, Results, Rows, fastest, number, table
+from tables import BFLOAT16_ROUTES, RECIPES, WORKS, WORLD_SIZES, Results, Rows, fastest, number, table
 
 
 class Target(NamedTuple):
@@ -33,6 +33,10 @@ def within_one_build(results: Results) -> list[Target]:
     small = min(core[f"si_philox/{w}/1KiB"] / core[f"numpy/{w}/1KiB"] for w in WORKS[:2])
     compiled = results["compilation"]
     compiling = compiled["jax_threefry2x32/compile"] / compiled["sj_threefry/compile"]
+    recipes, ranks = results["recipes"], results["ranks"]
+    recipe = np.min([recipes[f"{name}/plain"] / recipes[f"{name}/recorded"] for name in RECIPES])
+    cases = [f"{model}/{route}" for model in WORLD_SIZES for route in BFLOAT16_ROUTES]
+    rank = np.min([ranks[f"{case}/one_buffer"] / ranks[f"{case}/seconds"] for case in cases])
     return [
         Target("uniform, against oneMKL's fastest", over_mkl("uniform", "uniform"), goal=1),
         Target("normal, against oneMKL's fastest", over_mkl("normal", "normal"), 1.1, 1.5),
@@ -51,6 +55,8 @@ def within_one_build(results: Results) -> list[Target]:
         Target("`threefry` uniform, against JAX's", over_jax("uniform"), 15),
         Target("`threefry` normals, against JAX's", min(map(over_jax, WORKS[1:])), 8),
         Target("compiling 80 layers, against JAX", compiling, 10),
+        Target("a draw with steps after it, against the plain draw", recipe, 0.8, 0.91),
+        Target("one rank of a full-size model, against one plain draw", rank, 0.8),
     ]
 
 

@@ -90,17 +90,27 @@ def one_rank(world_size: int) -> Iterator[Callable[[nn.Module], nn.Module]]:
 
 
 def measure(model: nn.Module, dist: si.Distribution) -> dict[str, float]:
-    """The plain draw is one fill of fresh memory, as the model's is."""
-    count = sum(weight.to_local().numel() for weight in model.parameters())  # type: ignore[attr-defined]
+    """The plain draws fill fresh memory, as the model does: as one buffer, and tensor by tensor."""
+    shapes = [weight.to_local().shape for weight in model.parameters()]  # type: ignore[attr-defined]
+    count = sum(shape.numel() for shape in shapes)
 
-    def plain() -> None:
-        st.fill_(torch.empty(count, dtype=torch.bfloat16), 0, dist)
+    def draw(shapes: Sequence[Sequence[int]]) -> None:
+        for tensor in [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]:
+            st.fill_(tensor, 0, dist)
 
-    plain()  # The host of a virtual machine takes idle memory back, and is slow to supply it again.
-    _, plain_seconds, _ = resident.measure(plain)
+    # The host of a virtual machine takes idle memory back, and is slow to supply it again.
+    draw([[count]])
+    _, one_buffer, _ = resident.measure(lambda: draw([[count]]))
+    _, same_tensors, _ = resident.measure(lambda: draw(shapes))
     _, seconds, peak = resident.measure(lambda: st.materialize(model, 0))
     nbytes = count * torch.bfloat16.itemsize
-    return {"seconds": seconds, "plain": plain_seconds, "peak": peak / nbytes, "bytes": nbytes}
+    return {
+        "seconds": seconds,
+        "one_buffer": one_buffer,
+        "same_tensors": same_tensors,
+        "peak": peak / nbytes,
+        "bytes": nbytes,
+    }
 
 
 def take_turns(names: Sequence[str], rounds: int) -> timing.Samples:
