@@ -1,4 +1,4 @@
-"""The census of JAX models: python -m jax_zoo.census [LIBRARY | LIBRARY:MODEL ...]
+"""The census of JAX models: python -m jax_zoo.census [--full-depth] [LIBRARY | LIBRARY:MODEL ...]
 
 Writes each verdict to build/jax-zoo.jsonl. Fails if a weight differs beyond the documented
 rounding, a model crashes or does not build, or a model needs more temporaries than stock JAX.
@@ -25,6 +25,7 @@ from jax_zoo import table
 from jax_zoo.comparison import Outcome
 from jax_zoo.judge import Verdict, judge
 from jax_zoo.model import DEVICES
+from jax_zoo.sizes import Size
 
 HERE = Path(__file__).parent
 OUTPUT = HERE.parents[1] / "build/jax-zoo.jsonl"
@@ -54,8 +55,8 @@ def catalog_of(library):
     return f"{module.TITLE} {release}", module.architectures()
 
 
-def verdict_on(library, name):
-    return judge(functools.partial(module_of(library).model, name))
+def verdict_on(library, name, size):
+    return judge(functools.partial(module_of(library).model, name), compiled_size=size)
 
 
 class Worker:
@@ -79,7 +80,7 @@ class Worker:
         self.pool = None
 
 
-def run_library(library, asked, output):
+def run_library(library, asked, size, output):
     """Judges the models that were asked for, or else those that the library's rule picks."""
     worker = Worker()
     title, reasons = worker.call(catalog_of, library)
@@ -88,7 +89,7 @@ def run_library(library, asked, output):
     verdicts = {}
     for name in asked or [name for name, reason in reasons.items() if reason is None]:
         try:
-            verdict = worker.call(verdict_on, library, name)
+            verdict = worker.call(verdict_on, library, name, size)
         except BrokenProcessPool:
             verdict = Verdict(Outcome.CRASHED, "its process died")
         verdicts[name] = verdict
@@ -103,8 +104,11 @@ def run_library(library, asked, output):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=LIBRARIES, help=", ".join(LIBRARIES))
+    parser.add_argument("--full-depth", action="store_true", help="compile every unrolled layer")
+    arguments = parser.parse_args()
+    size = Size.FULL if arguments.full_depth else Size.SHALLOW
     asked = {}
-    for argument in parser.parse_args().models:
+    for argument in arguments.models:
         library, _, name = argument.partition(":")
         if library not in LIBRARIES:
             parser.error(f"{library!r} is not one of {', '.join(LIBRARIES)}")
@@ -112,7 +116,7 @@ def main():
     os.environ |= {"XLA_FLAGS": " ".join(XLA_FLAGS), "JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"}
     OUTPUT.parent.mkdir(exist_ok=True)
     with OUTPUT.open("w", buffering=1) as output:
-        libraries = [run_library(library, names, output) for library, names in asked.items()]
+        libraries = [run_library(library, names, size, output) for library, names in asked.items()]
     print(table.render(libraries))
     sys.exit(0 if all(library.passes for library in libraries) else 1)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import jax
 from jax_zoo.comparison import Outcome, compare_weights
+from jax_zoo.sizes import Size
 
 import shardinit
 import shardinit.jax as sj
@@ -33,7 +34,7 @@ class Verdict:
 
     @property
     def passes(self):
-        return self.outcome <= Outcome.ROUNDED
+        return self.outcome <= Outcome.REDRAWN
 
     def worsen(self, outcome, reason):
         if outcome > self.outcome:
@@ -77,17 +78,16 @@ def both_ways(measure, model, accelerate, shardings):
         raise AcceleratedError from error
 
 
-def judge_values(make_model, accelerate, verdict):
-    model = make_model(small=True)
+def judge_values(model, accelerate, verdict):
     with model.context():
         shardings = None if model.eager else model.shardings(abstract_weights(model))
-        difference = compare_weights(*both_ways(build, model, accelerate, shardings))
+        stock, ours = both_ways(build, model, accelerate, shardings)
+    difference = compare_weights(stock, ours, model.compare)
     verdict.sigmas = difference.sigmas
     verdict.worsen(difference.outcome, difference.reason)
 
 
-def judge_cost(make_model, accelerate, verdict):
-    model = make_model(small=False)
+def judge_cost(model, accelerate, verdict):
     with model.context():
         weights = abstract_weights(model)
         verdict.parameters = sum(weight.size for weight in jax.tree.leaves(weights))
@@ -98,15 +98,15 @@ def judge_cost(make_model, accelerate, verdict):
         verdict.worsen(Outcome.LARGER, reason)
 
 
-def judge(make_model, accelerate=sj.accelerate):
-    """The verdict on the architecture that `make_model(small=...)` makes."""
+def judge(make_model, accelerate=sj.accelerate, compiled_size=Size.SHALLOW):
+    """The verdict on the architecture that `make_model(size)` makes."""
     verdict, start = Verdict(), time.process_time()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", shardinit.ShardinitWarning)
-        for step in (judge_values, judge_cost):
+        for step, size in ((judge_values, Size.SMALL), (judge_cost, compiled_size)):
             try:
-                step(make_model, accelerate, verdict)
+                step(make_model(size), accelerate, verdict)
             except AcceleratedError as error:
                 traceback.print_exception(error.__cause__)
                 verdict.worsen(Outcome.CRASHED, describe(error.__cause__))

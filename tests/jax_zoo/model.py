@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax_zoo.comparison import compare_values
 
 DEVICES = 8
 
@@ -38,6 +39,7 @@ class Model:
         shardings: Gives the shardings of the weights, from their shapes.
         context: Makes the context that the library builds in, such as its mesh.
         options: Keyword arguments for `accelerate`.
+        compare: Compares a weight of plain JAX with the one made through `accelerate`.
     """
 
     init: Callable
@@ -46,3 +48,4 @@ class Model:
     shardings: Callable = split_longest_axes
     context: Callable = contextlib.nullcontext
     options: dict = field(default_factory=dict)
+    compare: Callable = compare_values

@@ -1,6 +1,7 @@
 """Shrinks a configuration by what its fields are called, alike for every library."""
 
 import dataclasses
+import enum
 import re
 
 UNROLLED_DEPTH = 2
@@ -22,11 +23,19 @@ WIDTH_LIMITS = {
     r"(emb|embed|embedding|hidden)_(dim|size)$|^d_model$": 128,
     r"max_(seq_len|length|\w+_positions)$": 64,
 }
-SMALL_LIMITS = DEPTH_LIMITS | WIDTH_LIMITS
+LIST_OF_LAYERS = r"(attention|layer)_(types|pattern)$|sparsity_pattern$"
 
 
-def limits_of_unrolled(small):
-    return SMALL_LIMITS if small else DEPTH_LIMITS
+class Size(enum.Enum):
+    SMALL = enum.auto()
+    # Full size, but with few layers if they are unrolled: stock JAX compiles each of those anew.
+    SHALLOW = enum.auto()
+    FULL = enum.auto()
+
+    def limits(self, scanned=False):
+        if self is Size.SMALL:
+            return DEPTH_LIMITS | WIDTH_LIMITS
+        return DEPTH_LIMITS if self is Size.SHALLOW and not scanned else {}
 
 
 def changes(fields, limits):
@@ -36,8 +45,8 @@ def changes(fields, limits):
         limit = next((most for pattern, most in limits.items() if re.search(pattern, name)), None)
         if limit is not None and type(value) is int and value > limit:
             changed[name] = limit
-        elif re.search(r"(attention|layer)_(types|pattern)$|sparsity_pattern$", name) and value:
-            changed[name] = layer_kinds(value) if DEPTH_LIMITS.keys() <= limits.keys() else value
+        elif limits and re.search(LIST_OF_LAYERS, name) and value:
+            changed[name] = layer_kinds(value)
     return changed
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from jax_zoo.comparison import Outcome
 from jax_zoo.judge import Verdict
 
+COSTS = ["Temporaries: stock", "accelerated", "Compiling: stock", "accelerated"]
+
 
 @dataclass(frozen=True)
 class Library:
@@ -39,22 +41,39 @@ def summary_row(title, verdicts):
         len(verdicts),
         outcomes[Outcome.EQUAL],
         outcomes[Outcome.ROUNDED],
+        outcomes[Outcome.REDRAWN],
         sum(not verdict.passes for verdict in verdicts),
         *(size(max((cost.temporary_bytes for cost in side), default=0)) for side in sides),
         *(f"{sum(cost.compile_seconds for cost in side):.0f} s" for side in sides),
     ]
 
 
+def model_row(name, verdict):
+    costs = verdict.stock, verdict.accelerated
+    return [
+        name,
+        verdict.outcome,
+        f"{verdict.parameters / 1e6:,.0f} M",
+        *(size(cost.temporary_bytes) for cost in costs),
+        *(f"{cost.compile_seconds:.1f} s" for cost in costs),
+    ]
+
+
 def render(libraries):
-    header = ["Library", "Models", "Equal", "Rounded", "Failed"]
-    header += ["Temporaries: stock", "accelerated", "Compiling: stock", "accelerated"]
+    header = ["Library", "Models", "Equal", "Rounded", "Redrawn", "Failed"]
     rows = [summary_row(each.title, list(each.verdicts.values())) for each in libraries]
-    everything = [verdict for each in libraries for verdict in each.verdicts.values()]
-    parts = [markdown(header, [*rows, summary_row("All", everything)], "---:")]
-    remarks = [
-        [f"{each.title}: `{name}`", verdict.outcome, verdict.reason, verdict.warning or "none"]
+    named = {
+        f"{each.title}: `{name}`": verdict
         for each in libraries
         for name, verdict in each.verdicts.items()
+    }
+    everything = list(named.values())
+    parts = [markdown([*header, *COSTS], [*rows, summary_row("All", everything)], "---:")]
+    rows = [model_row(name, verdict) for name, verdict in named.items() if verdict.stock]
+    parts.append(markdown(["Model", "Weights", "Compiled size", *COSTS], rows, "---:"))
+    remarks = [
+        [name, verdict.outcome, verdict.reason, verdict.warning or "none"]
+        for name, verdict in named.items()
         if not verdict.passes or verdict.warning
     ]
     if remarks:

@@ -6,6 +6,7 @@ import re
 import haiku as hk
 import jax.numpy as jnp
 from jax_zoo.model import Model
+from jax_zoo.sizes import Size
 
 TITLE = "Haiku"
 DISTRIBUTION = "dm-haiku"
@@ -32,10 +33,11 @@ def architectures():
     return reasons
 
 
-def model(name, small):
-    def forward(images):
-        return getattr(hk.nets, name)(num_classes=10 if small else 1000)(images, is_training=True)
+def model(name, size):
+    classes, side = (10, 32) if size is Size.SMALL else (1000, 224)
 
-    side = 32 if small else 224
+    def forward(images):
+        return getattr(hk.nets, name)(num_classes=classes)(images, is_training=True)
+
     init = hk.transform_with_state(forward).init
     return Model(lambda key: init(key, jnp.zeros((1, side, side, 3))))

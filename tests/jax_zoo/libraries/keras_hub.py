@@ -62,10 +62,10 @@ def architectures():
     return dict(sorted(reasons.items()))
 
 
-def model(name, small):
+def model(name, size):
     backbone = getattr(models, name)
     arguments = {argument: SIZES[argument] for argument in required_arguments(backbone)}
-    arguments |= sizes.changes(arguments, sizes.limits_of_unrolled(small))
+    arguments |= sizes.changes(arguments, size.limits())
 
     def init(key):
         # Keras takes no key: each initializer gets a seed from Python's generator.

@@ -36,7 +36,7 @@ def scans_layers(config):
     return any(map(is_stack, jax.tree.leaves(built, is_leaf=is_stack)))
 
 
-def model(name, small):
+def model(name, size):
     config = CONFIGS[name]()
     is_explicit = config.requires_explicit_mesh_axes
     axis_type = AxisType.Explicit if is_explicit else AxisType.Auto
@@ -53,9 +53,8 @@ def model(name, small):
         return haliax.partitioning.infer_resource_partitions(weights, MAPPING, mesh=mesh)
 
     with context():
-        if small or not scans_layers(config):
-            config = sizes.shrunk(config, sizes.limits_of_unrolled(small))
-    vocabulary = haliax.Axis("vocab", 256 if small else 32000)
+        config = sizes.shrunk(config, size.limits(scanned=scans_layers(config)))
+    vocabulary = haliax.Axis("vocab", 256 if size is sizes.Size.SMALL else 32000)
     return Model(
         lambda key: config.build(vocabulary, key=key),
         lambda built: eqx.filter(built, eqx.is_array),

@@ -47,7 +47,7 @@ def architectures():
     return reasons
 
 
-def model(name, small):
+def model(name, size):
     config = pyconfig.initialize(
         ["", str(FOLDER / "base.yml")],
         model_name=name,
@@ -56,7 +56,7 @@ def model(name, small):
         skip_jax_distributed_system=True,
         enable_checkpointing=False,
         log_config=False,
-        **sizes.changes(CONFIGURATIONS[name], sizes.SMALL_LIMITS if small else {}),
+        **sizes.changes(CONFIGURATIONS[name], size.limits(scanned=True)),
     )
     mesh = creation.maxtext_utils.get_mesh_from_config(config)
 

@@ -56,10 +56,9 @@ def weights(built):
     return {parameter.label: parameter.value for parameter in parameters}
 
 
-def model(name, small):
+def model(name, size):
     builder, form = name.split("-")
     build, config = BUILDERS[builder]
     config = dataclasses.replace(config, use_layer_stack=form == "stacked")
-    if small or not config.use_layer_stack:
-        config = sizes.shrunk(config, sizes.limits_of_unrolled(small))
+    config = sizes.shrunk(config, size.limits(scanned=config.use_layer_stack))
     return Model(lambda key: build(config, init_base_rng=key), weights, eager=True)

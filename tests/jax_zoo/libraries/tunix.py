@@ -35,9 +35,9 @@ def architectures():
     return {name: None if name in last.values() else "is another size" for name in presets()}
 
 
-def model(name, small):
+def model(name, size):
     module, preset = presets()[name]
-    config = sizes.shrunk(preset(), sizes.limits_of_unrolled(small))
+    config = sizes.shrunk(preset(), size.limits())
     (network,) = (
         each
         for each in vars(module).values()

@@ -15,13 +15,14 @@ from processes import ROOT
 sys.path.append(str(ROOT / "tests"))
 
 from jax_zoo import table
-from jax_zoo.comparison import Outcome, compare_weights
+from jax_zoo.comparison import Outcome, compare_distributions, compare_weights
 from jax_zoo.judge import judge
 from jax_zoo.model import Model
+from jax_zoo.sizes import Size, changes
 
 
-def layer(small, eager=False):
-    shape = (8, 16) if small else (1024, 1024)
+def layer(size, eager=False):
+    shape = (8, 16) if size is Size.SMALL else (1024, 1024)
     return Model(lambda key: {"kernel": jax.random.uniform(key, shape)}, eager=eager)
 
 
@@ -36,7 +37,7 @@ def passes(verdict):
 
 @pytest.mark.parametrize("eager", [False, True])
 def test_a_right_model_passes(eager):
-    verdict = judge(lambda small: layer(small, eager))
+    verdict = judge(lambda size: layer(size, eager))
     assert (verdict.outcome, verdict.warning) == (Outcome.EQUAL, "")
     assert verdict.accelerated.temporary_bytes < verdict.stock.temporary_bytes
     assert passes(verdict)
@@ -45,7 +46,7 @@ def test_a_right_model_passes(eager):
 @pytest.mark.parametrize("eager", [False, True])
 def test_one_wrong_value_fails(eager):
     faulty = followed_by(lambda weight: weight.at[7, 15].add(1e-5))
-    verdict = judge(lambda small: layer(small, eager), faulty)
+    verdict = judge(lambda size: layer(size, eager), faulty)
     assert verdict.outcome is Outcome.WRONG
     assert "kernel" in verdict.reason
     assert not passes(verdict)
@@ -73,7 +74,7 @@ def test_a_crash_fails_and_the_table_gives_its_warning():
 
 
 def test_a_model_that_plain_jax_cannot_build_fails_as_such():
-    verdict = judge(lambda small: Model(lambda key: jax.random.normal(key, (-1,))))
+    verdict = judge(lambda size: Model(lambda key: jax.random.normal(key, (-1,))))
     assert verdict.outcome is Outcome.NOT_BUILT_BY_PLAIN_JAX
     assert not passes(verdict)
 
@@ -104,3 +105,31 @@ def test_only_the_last_digit_of_a_float32_counts_as_rounding(dtype, change, outc
 def test_keys_are_compared():
     assert compare_weights(jax.random.key(0), jax.random.key(0)).outcome is Outcome.EQUAL
     assert compare_weights(jax.random.key(0), jax.random.key(1)).outcome is Outcome.WRONG
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome"),
+    [
+        (lambda weight: weight, Outcome.REDRAWN),
+        (lambda weight: weight * 1.2, Outcome.WRONG),
+        (lambda weight: weight.at[1].set(weight[0]), Outcome.WRONG),
+        (lambda weight: weight.at[0, 0].set(jnp.nan), Outcome.WRONG),
+    ],
+)
+def test_new_values_must_have_the_same_distribution(change, outcome):
+    first, second = (sj.normal(seed, (2, 16384)) for seed in (0, 1))
+    assert compare_weights(first, change(second), compare_distributions).outcome is outcome
+
+
+def test_a_constant_may_not_be_redrawn():
+    ones = jnp.ones(1024)
+    assert compare_weights(ones, ones.at[0].set(0), compare_distributions).outcome is Outcome.WRONG
+
+
+def test_only_unrolled_layers_are_cut_from_a_shallow_model():
+    fields = {"num_layers": 32, "hidden_dim": 4096, "layer_types": ["local"] * 31 + ["global"]}
+    two_layers = {"num_layers": 2, "layer_types": ("local", "global")}
+    assert changes(fields, Size.SMALL.limits(scanned=True)) == two_layers | {"hidden_dim": 128}
+    assert changes(fields, Size.SHALLOW.limits()) == two_layers
+    assert changes(fields, Size.SHALLOW.limits(scanned=True)) == {}
+    assert changes(fields, Size.FULL.limits()) == {}
