@@ -1,45 +1,77 @@
 """Reading and building jaxprs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.interpreters import partial_eval
 
+Atom: TypeAlias = Var | Literal
+Equation: TypeAlias = JaxprEqn
+Program: TypeAlias = Jaxpr | ClosedJaxpr
+Params: TypeAlias = Mapping[str, Any]
+
 # Equations that hand their one operand's values on unchanged.
-TRANSPARENT = frozenset({"reshard", "sharding_constraint", "mesh_cast", "pvary", "copy"})
+TRANSPARENT = frozenset(
+    {"reshard", "sharding_constraint", "mesh_cast", "pvary", "copy", "shardinit_done"}
+)
 
 REMATS = frozenset({"checkpoint", "remat", "remat2"})
 
 
-def is_program(value: object) -> bool:
-    return isinstance(value, Jaxpr | ClosedJaxpr)
+def aval(atom: Atom) -> ShapedArray:
+    """The type of an atom that is known to be an array."""
+    return cast(ShapedArray, atom.aval)
 
 
-def body_of(program: Any) -> Any:
+def nbytes(atom: Atom) -> int:
+    """The size of the whole array. 0 for a symbolic shape, and for what is no array."""
+    if not isinstance(atom.aval, ShapedArray) or not isinstance(atom.aval.size, int | np.integer):
+        return 0
+    return int(atom.aval.size * atom.aval.dtype.itemsize)
+
+
+def is_key(atom: Atom) -> bool:
+    return isinstance(atom.aval, ShapedArray) and jax.dtypes.issubdtype(
+        atom.aval.dtype, jax.dtypes.prng_key
+    )
+
+
+def body_of(program: Program) -> Jaxpr:
     """The part with the equations. Later JAX releases have one class for both."""
     return program if isinstance(program, Jaxpr) else program.jaxpr
 
 
-def constants_of(program: Any) -> Iterable[tuple[Any, Any]]:
+def constants_of(program: Program) -> dict[Var, Any]:
     """The variables that a program closes over, with their values."""
-    return zip(body_of(program).constvars, getattr(program, "consts", ()), strict=False)
+    return dict(zip(body_of(program).constvars, getattr(program, "consts", ()), strict=False))
 
 
-def with_equations(program: Any, equations: list[Any], **changes: Any) -> Any:
-    body = body_of(program).replace(eqns=equations, **changes)
-    return body if isinstance(program, Jaxpr) else program.replace(jaxpr=body)
+def with_equations(program: Program, equations: list[Equation], **changes: object) -> Program:
+    body: Jaxpr = body_of(program).replace(eqns=equations, **changes)
+    return body if isinstance(program, Jaxpr) else ClosedJaxpr(body, program.consts)
 
 
-def with_programs(equation: Any, change: Callable[[Any], Any]) -> Any:
+def programs_in(equation: Equation) -> Iterator[Program]:
+    """The programs among an equation's parameters, with the constants that they close over."""
+    for value in equation.params.values():
+        for each in value if type(value) is tuple else (value,):
+            if isinstance(each, Program):
+                yield each
+
+
+def with_programs(equation: Equation, change: Callable[[Program], Program]) -> Equation:
     """The equation with `change` applied to each program among its parameters."""
 
-    def visit(value: Any) -> Any:
-        if type(value) is tuple and any(map(is_program, value)):
-            return tuple(map(visit, value))
-        return change(value) if is_program(value) else value
+    def visit(value: object) -> object:
+        if type(value) is tuple and any(isinstance(each, Program) for each in value):
+            changed = tuple(map(visit, value))
+            return value if changed == value else changed
+        return change(value) if isinstance(value, Program) else value
 
     params = {name: visit(value) for name, value in equation.params.items()}
     unchanged = all(params[name] is value for name, value in equation.params.items())
@@ -47,28 +79,47 @@ def with_programs(equation: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def closed(
-    constants: dict[Any, Any], inputs: Sequence[Any], outputs: Sequence[Any], equations: list[Any]
-) -> Any:
+    constants: Mapping[Var, object],
+    inputs: Sequence[Var],
+    outputs: Sequence[Atom],
+    equations: Sequence[Equation],
+) -> ClosedJaxpr:
     """A program from its parts."""
-    effects = set().union(*(equation.effects for equation in equations))
+    effects = {effect for equation in equations for effect in equation.effects}
     info = jax.api_util.debug_info("accelerate", closed, (), {}).with_unknown_names()
     body = Jaxpr(list(constants), list(inputs), list(outputs), equations, effects, info)
     return ClosedJaxpr(body, list(constants.values()))
 
 
-def pruned(program: Any, used: Sequence[bool]) -> Any:
-    """The program with only the used outputs, and only what they need, in nested programs too."""
-    body, constants = body_of(program), dict(constants_of(program))
+def needed(equations: Sequence[Equation], results: Iterable[Atom]) -> list[Equation]:
+    """The equations that have effects, and those that they or the results depend on."""
+    wanted = set(variables(results))
+    kept = []
+    for equation in reversed(equations):
+        if equation.effects or not wanted.isdisjoint(equation.outvars):
+            kept.append(equation)
+            wanted.update(variables(equation.invars))
+    return kept[::-1]
+
+
+def pruned(program: Program, used: Sequence[bool]) -> ClosedJaxpr:
+    """The program with only the used outputs. Unlike `needed`, JAX also trims nested programs."""
+    body, constants = body_of(program), constants_of(program)
     is_open = closed({}, [*constants, *body.invars], body.outvars, body.eqns)
     body, _ = partial_eval.dce_jaxpr(body_of(is_open), used, instantiate=True)
     return closed(constants, body.invars[len(constants) :], body.outvars, body.eqns)
 
 
-def variables(atoms: Iterable[Any]) -> Iterator[Any]:
+def variables(atoms: Iterable[Atom]) -> Iterator[Var]:
     return (atom for atom in atoms if not isinstance(atom, Literal))
 
 
-def walk(equations: Iterable[Any], seen: set[Any] | None = None) -> Iterator[Any]:
+def operands_of(equations: Iterable[Equation]) -> Iterator[Var]:
+    """The variable of each use."""
+    return variables(atom for equation in equations for atom in equation.invars)
+
+
+def walk(equations: Iterable[Equation], seen: set[Jaxpr] | None = None) -> Iterator[Equation]:
     """The equations and all that are nested in them. A shared program is entered once."""
     seen = set() if seen is None else seen
     for equation in equations:
@@ -79,7 +130,21 @@ def walk(equations: Iterable[Any], seen: set[Any] | None = None) -> Iterator[Any
                 yield from walk(program.eqns, seen)
 
 
-def leaves(equation: Any) -> Iterator[Any]:
+def iterations(equation: Equation) -> int:
+    """How often an equation runs its nested programs, or 1 if that is not known."""
+    length = equation.params["length"] if equation.primitive.name == "scan" else 1
+    return int(length) if isinstance(length, int | np.integer) else 1
+
+
+def bodies(body: Jaxpr, times: int = 1) -> Iterator[tuple[Jaxpr, int]]:
+    """A body and each call of a body within it, with how often it runs."""
+    yield body, times
+    for equation in body.eqns:
+        for nested in jaxprs_in_params(equation.params):
+            yield from bodies(nested, times * iterations(equation))
+
+
+def leaves(equation: Equation) -> Iterator[Equation]:
     """The equations that do an equation's work, with nested programs opened."""
     nested = list(jaxprs_in_params(equation.params))
     if not nested:
@@ -89,13 +154,13 @@ def leaves(equation: Any) -> Iterator[Any]:
             yield from leaves(inner)
 
 
-def is_random(equation: Any) -> bool:
+def is_random(equation: Equation) -> bool:
     """Whether an equation, or one nested in it, draws or handles keys."""
     names = (each.primitive.name for each in walk([equation]))
     return any(name.startswith(("random_", "rng_", "shardinit_")) for name in names)
 
 
-def sole_users(body: Any) -> dict[Any, Any]:
+def sole_users(body: Jaxpr) -> dict[Var, Equation]:
     """For each variable that one equation uses once and nothing else uses, that equation."""
     uses = [(atom, eqn) for eqn in body.eqns for atom in variables(eqn.invars)]
     counts = Counter([*(atom for atom, _ in uses), *variables(body.outvars)])
@@ -111,7 +176,7 @@ class Fate(NamedTuple):
     """Whether the program returns it, after sharding constraints at most."""
 
 
-def fates(body: Any) -> dict[Any, Fate]:
+def fates(body: Jaxpr) -> dict[Var, Fate]:
     """For the variables that have other than the default."""
     found = dict.fromkeys(variables(body.outvars), Fate(is_returned=True))
     for atom, user in reversed(sole_users(body).items()):
@@ -122,30 +187,30 @@ def fates(body: Any) -> dict[Any, Fate]:
     return found
 
 
-def inlined(program: Any, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def renamed(atoms: Iterable[Atom], names: Mapping[Var, Atom]) -> list[Atom]:
+    return [atom if isinstance(atom, Literal) else names.get(atom, atom) for atom in atoms]
+
+
+def inlined(program: Program, operands: Sequence[Atom]) -> tuple[list[Equation], list[Atom]]:
     """The equations and results of a program without constants or effects, on new variables."""
     body = body_of(program)
     names = dict(zip(body.invars, operands, strict=True))
-
-    def renamed(atoms: Sequence[Any]) -> list[Any]:
-        return [atom if isinstance(atom, Literal) else names[atom] for atom in atoms]
-
     equations = []
     for equation in body.eqns:
         results = [Var(each.aval) for each in equation.outvars]
-        equations.append(equation.replace(invars=renamed(equation.invars), outvars=results))
+        equations.append(equation.replace(invars=renamed(equation.invars, names), outvars=results))
         names.update(zip(equation.outvars, results, strict=True))
-    return equations, renamed(body.outvars)
+    return equations, renamed(body.outvars, names)
 
 
-def can_inline(program: Any) -> bool:
+def can_inline(program: Program) -> bool:
     body = body_of(program)
     return not body.constvars and not body.effects
 
 
 def traced(
-    fn: Callable[..., Any], operands: Sequence[Any], beside: Any
-) -> tuple[list[Any], list[Any]]:
+    fn: Callable[..., object], operands: Sequence[Atom], beside: Equation
+) -> tuple[list[Equation], list[Atom]]:
     """The equations and results of `fn(*operands)`, under the settings of the equation `beside`."""
     with beside.ctx.manager:
         return inlined(jax.make_jaxpr(fn)(*(atom.aval for atom in operands)), operands)

@@ -6,18 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 import shardinit
 
 KeyLike = jax.Array | np.ndarray[Any, Any] | shardinit.Key | int
 
 
-def wrap(words: Any) -> jax.Array:
+def wrap(words: ArrayLike) -> jax.Array:
     key: jax.Array = jax.random.wrap_key_data(words, impl="threefry2x32")
     return key
 
 
-def is_threefry(dtype: Any) -> bool:
+def is_threefry(dtype: np.dtype[Any]) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and dtype.name == "key<fry>"
 
 
@@ -35,11 +36,10 @@ def as_threefry(key: KeyLike) -> jax.Array:
             f"key must be a single PRNG key, not {key.dtype}{list(key.shape)}: make one with "
             "jax.random.key, and map over several with jax.vmap"
         )
-    folded: jax.Array = from_words(words, jax.random.fold_in)
-    return folded
+    return from_words(words, jax.random.fold_in)
 
 
-def from_words(words: Any, fold_in: Callable[[Any, Any], Any]) -> Any:
+def from_words(words: jax.Array | np.ndarray, fold_in: Callable[..., jax.Array]) -> jax.Array:
     """Keys from one, two or four words each, along the last axis."""
     if words.shape[-1] == 4:
         return fold_in(fold_in(wrap(words[..., :2]), words[..., 2]), words[..., 3])

@@ -13,8 +13,6 @@ import shardinit as si
 import shardinit.jax as sj
 from bitwise import assert_same_bits
 from meshes import JAX_HAS_OUR_NORMALS, assert_in_place, mesh_of
-from shardinit.jax._accelerate import _accelerated
-from shardinit.jax._accelerate._passes import _recognize
 
 KEY = jax.random.key(3)
 X = np.ones((2, 16), "float32")
@@ -221,17 +219,6 @@ def test_non_partitionable_threefry_stays_with_jax():
 
 def test_a_users_function_with_a_samplers_name_is_not_mistaken_for_it():
     assert_same_parameters(sj.accelerate(_uniform)(KEY, 0.0, 8.0), _uniform(KEY, 0.0, 8.0))
-
-
-@pytest.mark.filterwarnings("error")
-def test_this_jax_is_recognized_and_a_changed_one_warns(monkeypatch):
-    _accelerated._check_jax.cache_clear()
-    sj.accelerate(branches)
-    changed = _recognize.SAMPLERS["_normal"]._replace(arithmetic="random_bits box_muller")
-    monkeypatch.setitem(_recognize.SAMPLERS, "_normal", changed)
-    _accelerated._check_jax.cache_clear()
-    with pytest.warns(RuntimeWarning, match="does not recognize normal"):
-        sj.accelerate(branches)
 
 
 def test_a_wrong_algorithm_is_an_error():

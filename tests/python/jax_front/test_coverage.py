@@ -55,6 +55,29 @@ def test_constant_bounds_are_recognized_and_keep_jaxs_numbers_unless_strict(fn):
     assert_same_bits(strict(KEY), sj.uniform(KEY, SHAPE, maxval=0.25))
 
 
+@pytest.mark.parametrize(
+    "constant",
+    [
+        lambda: jnp.float32(300).astype("uint8"),
+        lambda: jnp.float32(3e9).astype("int32"),
+        lambda: jnp.float32(5e9).astype("uint32"),
+        lambda: jnp.float32(np.nan).astype("int32") + 1,
+        lambda: jnp.float32(9).astype("int4"),
+        lambda: jax.lax.div(jnp.uint32(7), jnp.uint32(0)),
+        lambda: jnp.float32(1e-20) * jnp.float32(1e-20) * jnp.float32(1e38) + 1,
+    ],
+)
+def test_a_constant_is_what_jax_computes_and_not_what_numpy_does(constant):
+    def init(key):
+        factor, number = constant().astype("float32"), constant().astype("uint32")
+        return (below(key, 1.0) * factor).T, below(key, factor), random.fold_in(key, number)
+
+    *ours, our_key = sj.accelerate(init, strict=True)(KEY)
+    *theirs, their_key = init(KEY)
+    jax.tree.map(assert_same_bits, ours, theirs)
+    assert our_key == their_key
+
+
 def test_a_look_at_a_constant_changes_no_draw():
     def init(key, look):
         bound = look(jnp.sqrt(jnp.asarray(0.1)))
@@ -142,6 +165,17 @@ def test_a_draw_that_nothing_uses_is_no_cause_for_a_word():
     with warnings.catch_warnings(action="error"):
         for strict in (False, True):
             assert sj.accelerate(Model().init, strict=strict)(KEY, x)["params"]
+
+
+def test_the_report_and_the_warning_count_every_iteration_of_a_scan():
+    def stacks(sampler):
+        layers = jax.jit(lambda keys: jax.lax.map(lambda key: sampler(key, (64, 64)), keys))
+        return lambda key: [jax.lax.map(layers, random.split(key, (4, 32))) for _ in range(2)]
+
+    calls = sj.accelerate(stacks(random.normal)).report(KEY).replaced
+    assert sum(each.nbytes for each in calls if each.operation == "normal") == 2 * 128 * 64 * 64 * 4
+    with pytest.warns(UserWarning, match="2 x exponential .*2,097,152 bytes in 128 iterations"):
+        jax.eval_shape(sj.accelerate(stacks(random.exponential)), KEY)
 
 
 def test_a_report_shows_bytes_and_takes_abstract_arguments():

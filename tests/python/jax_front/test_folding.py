@@ -1,7 +1,5 @@
 """What follows a draw is done in place, and gives the values of the separate steps."""
 
-import math
-import random as python_random
 import re
 
 import flax.linen as nn
@@ -17,15 +15,13 @@ import shardinit as si
 import shardinit.jax as sj
 from bitwise import assert_same_bits
 from dtypes import FLOATS, THREEFRY_FLOATS
+from jax_front import programs
+from jax_front.programs import scanned
 from meshes import JAX_HAS_OUR_NORMALS, assert_in_place, mesh_of
 
 KEY = random.key(7)
 ALL = ("x", "y")
 LECUN = jax.nn.initializers.lecun_normal()
-
-
-def scanned(layer, keys, axis):
-    return jnp.moveaxis(jax.lax.scan(lambda _, key: (None, layer(key)), None, keys)[1], 0, axis)
 
 
 def steps(width):
@@ -287,121 +283,24 @@ def assert_values(ours, theirs):
         np.testing.assert_allclose(*(np.asarray(a, "f4") for a in (ours, theirs)), 2**-6, 1e-4)
 
 
-class Programs:
-    """Random functions of a key. With `plain`, they loop in Python where they would transform."""
+def test_an_empty_part_of_a_concatenation_does_not_overwrite_the_draw():
+    def init(key):
+        return jnp.concatenate([random.uniform(key, (4, 1)), jnp.zeros((4, 0))], 1).reshape(2, 2)
 
-    def __init__(self, seed):
-        self.random = python_random.Random(seed)
+    assert_same_bits(sj.accelerate(init)(KEY), init(KEY))
 
-    def array(self, shape, dtype, depth, may_cast=True):
-        # Casting down and up again is left out, because XLA may skip both.
-        choices = [self.transpose, self.reshape, self.concatenate, self.stack, self.mapped]
-        choices += [self.mapped, self.arithmetic, self.call, *[self.cast] * may_cast]
-        if depth == 0 or not shape:
-            return self.draw(shape, dtype)
 
-        def part(shape, dtype=dtype, may_cast=may_cast):
-            return self.array(tuple(shape), dtype, depth - 1, may_cast)
-
-        return self.random.choice(choices)(part, shape, dtype, self.random.randrange(len(shape)))
-
-    def draw(self, shape, dtype):
-        sample = self.random.choice(
-            [
-                lambda key: random.uniform(key, shape, dtype, -1, 3),
-                lambda key: random.normal(key, shape, dtype),
-                lambda key: random.truncated_normal(key, -2, 2, shape, dtype) * 0.3,
-            ]
+def test_a_constraint_stays_before_a_reshape_that_it_cannot_pass():
+    def init(key):
+        sharding = NamedSharding(mesh_of(), P(ALL))
+        return (
+            jax.lax.with_sharding_constraint(random.uniform(key, (16,)), sharding).reshape(2, 8).T
         )
-        return lambda key, plain: sample(key)
 
-    def cast(self, part, shape, dtype, axis):
-        inner = part(shape, self.random.choice(THREEFRY_FLOATS), may_cast=False)
-        return lambda *given: inner(*given).astype(dtype)
-
-    def arithmetic(self, part, shape, dtype, axis):
-        steps = [lambda x: -x, lambda x: x * -2, *[lambda x: x + 0.7] * (dtype == "float32")]
-        inner, step = part(shape), self.random.choice(steps)
-        return lambda *given: step(inner(*given))
-
-    def transpose(self, part, shape, dtype, axis):
-        order = self.random.sample(range(len(shape)), len(shape))
-        inner = part(shape[i] for i in np.argsort(order))
-        return lambda *given: inner(*given).transpose(order)
-
-    def reshape(self, part, shape, dtype, axis):
-        sizes, left = [], math.prod(shape)
-        for _ in range(self.random.randrange(3)):
-            sizes.append(self.random.choice([n for n in range(1, 17) if left % n == 0]))
-            left //= sizes[-1]
-        inner = part(self.random.sample([*sizes, left], len(sizes) + 1))
-        return lambda *given: inner(*given).reshape(shape)
-
-    def concatenate(self, part, shape, dtype, axis):
-        cuts = sorted({0, shape[axis], *(self.random.randint(0, shape[axis]) for _ in range(2))})
-        shapes = [(*shape[:axis], int(size), *shape[axis + 1 :]) for size in np.diff(cuts)]
-        return self._join(jnp.concatenate, part, shapes, dtype, axis)
-
-    def stack(self, part, shape, dtype, axis):
-        if shape[axis] > 4:
-            return self.mapped(part, shape, dtype, axis)
-        shapes = [shape[:axis] + shape[axis + 1 :]] * shape[axis]
-        return self._join(jnp.stack, part, shapes, dtype, axis)
-
-    def _join(self, join, part, shapes, dtype, axis):
-        parts = [part(shape) for shape in shapes]
-        if len(parts) > 1 and self.random.random() < 0.3:
-            parts[-1] = lambda key, plain: jnp.full(shapes[-1], -0.0, dtype)
-
-        def joined(key, plain):
-            keys = random.split(key, len(parts))
-            return join([each(own, plain) for each, own in zip(parts, keys, strict=True)], axis)
-
-        return joined
-
-    def mapped(self, part, shape, dtype, axis):
-        if shape[axis] > 8:
-            return self.concatenate(part, shape, dtype, axis)
-        inner, scans = part(shape[:axis] + shape[axis + 1 :]), self.random.random() < 0.5
-
-        def layers(key, plain):
-            keys = random.split(key, shape[axis])
-            if plain:
-                return jnp.stack([inner(each, plain) for each in keys], axis)
-            if scans:
-                return scanned(lambda key: inner(key, plain), keys, axis)
-            return jax.vmap(lambda key: inner(key, plain), out_axes=axis)(keys)
-
-        return layers
-
-    def call(self, part, shape, dtype, axis):
-        inner, sharding = part(shape), self.sharding(shape)
-
-        def constrain(fn):
-            return lambda key: jax.lax.with_sharding_constraint(fn(key), sharding)
-
-        wrap = self.random.choice([jax.jit, jax.checkpoint, constrain])
-        return lambda key, plain: (wrap if not plain else lambda fn: fn)(
-            lambda key: inner(random.fold_in(key, 5), plain)
-        )(key)
-
-    def sharding(self, shape, evenly=False):
-        mesh, spec = mesh_of(order=[3, 1, 4, 0, 5, 2, 7, 6]), [()] * len(shape)
-        for name in self.random.sample(ALL, 2):
-            axis = self.random.randrange(len(shape))
-            tiles = math.prod(mesh.shape[each] for each in (*spec[axis], name))
-            if not evenly or shape[axis] % tiles == 0:
-                spec[axis] += (name,)
-        return NamedSharding(mesh, P(*(names or None for names in spec)))
+    assert_same_bits(sj.accelerate(init)(KEY), init(KEY))
 
 
 @pytest.mark.parametrize("seed", range(16))
 def test_any_composition_of_steps_has_the_values_of_plain_jax(seed):
-    programs = Programs(seed)
-    shape = tuple(programs.random.choices([2, 3, 4, 8, 24], k=programs.random.randint(2, 3)))
-    fn = programs.array(shape, programs.random.choice(THREEFRY_FLOATS), depth=3)
-    init = sj.accelerate(lambda key: fn(key, False), strict=True)
-    expected = fn(KEY, True)
-    assert_values(jax.jit(init, out_shardings=programs.sharding(shape, evenly=True))(KEY), expected)
-    outer = [init, lambda key: jax.vmap(init, out_axes=-1)(jnp.stack([key, key]))[..., 1]]
-    assert_values(programs.random.choice(outer)(KEY), expected)
+    ways = [programs.sharded, [programs.eagerly, programs.under_vmap][seed % 2]]
+    programs.check(seed, programs.PlainJax(), ways)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import threading
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -14,6 +15,7 @@ import optax
 import pytest
 from flax import nnx
 from jax import random
+from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -100,6 +102,95 @@ def test_an_eager_device_put_is_filled_shard_by_shard(monkeypatch):
     with pytest.raises(InterruptedError):
         init(KEY)
     assert sizes[0].output_size_in_bytes < 2**31 + 1024 and sizes[0].temp_size_in_bytes < 2**16
+
+
+def test_an_inner_jit_keeps_its_memory_kind_and_layout():
+    rows = NamedSharding(mesh_of(), P("x"))
+    formats = [rows.with_memory_kind("pinned_host"), Format(Layout((1, 0)), rows)]
+    inner = [jax.jit(draw, out_shardings=each) for each in formats]
+
+    def init(key):
+        return [each(random.fold_in(key, 1)) for each in inner]
+
+    ours, theirs = sj.accelerate(init)(KEY), init(KEY)
+    assert_alike(ours, theirs)
+    assert [each.format for each in ours] == [each.format for each in theirs]
+    philox = sj.accelerate(inner[0], algorithm="philox")(KEY)
+    assert_same_bits(philox, sj.uniform(KEY, (8, 8)))
+
+
+def test_an_inner_jit_donates_once_earlier_operations_have_read_the_array():
+    step = jax.jit(lambda weight, key: weight + draw(key), donate_argnums=0)
+
+    def init(given, key):
+        made, zeros = draw(key), jnp.zeros((8, 8))
+        earlier = [each * 2 for each in (given, made, zeros)]
+        stepped = [step(each, key) for each in (given, made, zeros)]
+        assert given.is_deleted() and made.is_deleted() and zeros.is_deleted()
+        return earlier, stepped
+
+    assert_alike(sj.accelerate(init)(jnp.ones((8, 8)), KEY), init(jnp.ones((8, 8)), KEY))
+
+
+@pytest.mark.parametrize("wrap", [sj.accelerate, lambda fn: sj.accelerate(sj.accelerate(fn))])
+def test_an_array_may_be_deleted_after_its_last_use(wrap):
+    def run(wrap):
+        def init(given, keys):
+            made = draw(keys[0])
+            narrow = [each.astype("float16") for each in (given, made, scalar)]
+            later = draw(keys[1])
+            for each in (given, made, scalar, keys[1]):
+                each.delete()
+            return narrow, later
+
+        scalar = jnp.float32(3)
+        return wrap(init)(jnp.ones(4), list(random.split(KEY)))
+
+    assert_alike(run(wrap), run(lambda fn: fn))
+
+
+@pytest.mark.parametrize("how", ["scalar", "view", "jit", "scalar in a jit", "cond"])
+def test_a_numpy_array_is_read_when_it_is_used(how):
+    def init(key):
+        scale = np.ones(() if "scalar" in how else 8, "float32")
+        seen = np.broadcast_to(scale, (8, 8)) if how == "view" else scale
+
+        def times(x):
+            return x * seen
+
+        def branch(x):
+            return jax.lax.cond(x[0, 0] < 2, jax.jit(times), jnp.negative, x)
+
+        weight = (jax.jit(times) if "jit" in how else branch if how == "cond" else times)(draw(key))
+        scale *= 5
+        return weight
+
+    assert_same_bits(sj.accelerate(init)(KEY), draw(KEY))
+    assert_same_bits(jax.jit(sj.accelerate(init))(KEY), draw(KEY))
+
+
+def test_the_function_may_turn_64_bit_types_on():
+    def init(key):
+        before = draw(key)
+        with jax.enable_x64():
+            wide = random.uniform(key, (4,), "float64") + np.float64(2**-40)
+        return before, wide, draw(key)
+
+    assert_alike(sj.accelerate(init)(KEY), init(KEY))
+
+
+def test_a_cached_table_serves_later_calls_and_keeps_no_weight_alive():
+    table = functools.lru_cache(lambda size: jnp.arange(size) * 2.0)
+
+    def init(key):
+        return draw(key) + table(8)
+
+    made, expected = sj.accelerate(init)(KEY), draw(KEY) + np.arange(8, dtype="f4") * 2
+    for each in (sj.accelerate(init), init, jax.jit(init), jax.jit(sj.accelerate(init))):
+        assert_same_bits(each(KEY), expected)
+    assert_same_bits(made, expected)
+    made = weakref.ref(made)
+    assert made() is None
 
 
 def test_what_passes_through_keeps_its_identity():

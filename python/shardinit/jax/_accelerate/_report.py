@@ -1,24 +1,29 @@
 """What `accelerate` did with each random operation that it found."""
 
-import math
+import dataclasses
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+
+from jax.extend.core import Var
+
+from shardinit.jax import _jaxprs
 
 
 @dataclass(frozen=True)
 class Call:
-    """One operation in the traced program. A scan's body counts once.
+    """One operation in the traced program.
 
     Attributes:
         operation: Its name, such as "normal" or "split".
         shape: The shape of its result.
         dtype: The dtype of its result.
         reason: Why it stays with JAX; None if it was replaced.
-        nbytes: The size of the whole result, over all its shards; 0 if its shape is symbolic.
+        nbytes: The size of the whole result, over all its shards and all its iterations; 0 if its
+            shape is symbolic.
         cure: How to have it replaced.
         algorithm: Whose values a replaced draw has.
+        iterations: How often the scans around it run it.
     """
 
     operation: str
@@ -28,9 +33,24 @@ class Call:
     nbytes: int = 0
     cure: str | None = None
     algorithm: str | None = None
+    iterations: int = 1
+
+    def repeated(self, times: int) -> "Call":
+        """The same operation in a scan.
+
+        Args:
+            times: The scan's length.
+
+        Returns:
+            A copy whose bytes and iterations are so many times these.
+        """
+        return dataclasses.replace(
+            self, nbytes=self.nbytes * times, iterations=self.iterations * times
+        )
 
     def __str__(self) -> str:
-        details = ", ".join(filter(None, [f"{self.nbytes:,} bytes", self.algorithm]))
+        scanned = "" if self.iterations == 1 else f" in {self.iterations:,} iterations"
+        details = ", ".join(filter(None, [f"{self.nbytes:,} bytes{scanned}", self.algorithm]))
         reason = f": {self.reason}" if self.reason else ""
         return f"{self.operation} {self.dtype}{list(self.shape)} ({details}){reason}"
 
@@ -42,24 +62,36 @@ class Report:
     Attributes:
         replaced: Those that the kernels do.
         kept: Those that stay with JAX.
+        unfolded: The steps after a replaced draw that its kernel cannot do, and that XLA may not
+            do in place. Each has the step's name, with the shape, dtype and bytes of the draw,
+            which needs a temporary buffer until the step has read it.
     """
 
     replaced: tuple[Call, ...]
     kept: tuple[Call, ...]
+    unfolded: tuple[Call, ...] = ()
 
     def __str__(self) -> str:
         lines = []
-        for title, calls in (("replaced", self.replaced), ("left with JAX", self.kept)):
+        sections = {"replaced": self.replaced, "left with JAX": self.kept}
+        if self.unfolded:
+            sections["steps that need a temporary buffer"] = self.unfolded
+        for title, calls in sections.items():
             lines.append(f"{title}: {len(calls)}")
             lines += [f"  {count} x {call}" for call, count in Counter(calls).items()]
         return "\n".join(lines)
 
 
-def call_of(operation: str, aval: Any, **fields: Any) -> Call:
-    """The entry for an operation whose result has this type."""
-    count = math.prod(aval.shape)
-    nbytes = count * aval.dtype.itemsize if isinstance(count, int) else 0
-    return Call(operation, aval.shape, str(aval.dtype), nbytes=nbytes, **fields)
+def call_of(
+    operation: str,
+    result: Var,
+    *,
+    algorithm: str | None = None,
+    reason: str | None = None,
+    cure: str | None = None,
+) -> Call:
+    aval, nbytes = _jaxprs.aval(result), _jaxprs.nbytes(result)
+    return Call(operation, aval.shape, str(aval.dtype), reason, nbytes, cure, algorithm)
 
 
 def with_cures(calls: Iterable[Call], most: int = 8) -> str:

@@ -28,10 +28,10 @@ def define(
     _ffi.register_lowering(primitive, lowering, portable, cacheable)
 
     @functools.lru_cache(maxsize=1024)
-    def compiled(**params: Any) -> Rule:
+    def compiled(**params: object) -> Rule:
         return jax.jit(functools.partial(primitive.bind, **params))
 
-    def run_eagerly(*operands: Any, **params: Any) -> Any:
+    def run_eagerly(*operands: jax.Array, **params: object) -> object:
         with jax.disable_jit(False):
             return compiled(**params)(*operands)
 

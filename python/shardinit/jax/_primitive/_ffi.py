@@ -1,6 +1,6 @@
 """Registers the extension's handlers with XLA, and emits calls to them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,27 +9,21 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
+from numpy.typing import ArrayLike, DTypeLike
 
 from shardinit import _core
 from shardinit._warnings import NoKernelsWarning, warn
+from shardinit.jax._primitive._hooks import Context
 
 FILL = "shardinit_fill"
-FILL_MANY = "shardinit_fill_many"  # It has no handler: the partitioner always replaces it.
 FILL_SHARD = "shardinit_fill_shard"
 FOLD_IN = "shardinit_fold_in"
 
-# FILL_SHARD writes into its third operand.
-IN_PLACE = (
-    "[#stablehlo.output_operand_alias<output_tuple_indices = [], operand_index = 2, "
-    "operand_tuple_indices = []>]"
-)
+# These have no handler: the partitioner always replaces them.
+FILL_MANY = "shardinit_fill_many"
+WAIT = "shardinit_wait"
 
-with ir.Context():  # The partitioner, which needs these, runs without one.
-    ELEMENT_TYPES = {
-        name: str(mlir.dtype_to_ir_type(jax.numpy.dtype(name)))
-        for name in (*_core.float_dtypes, "uint32")
-    }
-    """MLIR's text for each dtype that the handlers write."""
+Attributes = dict[str, object]
 
 
 def check_jaxlib(installed: str, built_on: str) -> None:
@@ -52,7 +46,7 @@ def register_lowering(
 
     by_jax = mlir.lower_fun(portable, multiple_results=primitive.multiple_results)
 
-    def without_cuda_kernels(ctx: Any, *args: Any, **params: Any) -> Any:
+    def without_cuda_kernels(ctx: Context, *args: ir.Value, **params: Any) -> Any:
         fillings = params.get("fillings", ())
         algorithms = {piece.spec.algorithm for each in fillings for piece in each.keyed}
         if "philox" in algorithms:  # JAX's operations would not give its bits.
@@ -73,48 +67,81 @@ def register_lowering(
         mlir.register_lowering(primitive, each, platform=platform, cacheable=cacheable)
 
 
-def row_major(rank: int) -> str:
-    """XLA's text for the layout that the handlers expect."""
-    return f"dense<{list(reversed(range(rank))) or ''}> : tensor<{rank}xindex>"
-
-
-def tensor_type(shape: Sequence[int], dtype: Any) -> Any:
+def tensor_type(shape: Sequence[int], dtype: DTypeLike) -> ir.RankedTensorType:
     return ir.RankedTensorType.get(list(shape), mlir.dtype_to_ir_type(jax.numpy.dtype(dtype)))
 
 
-def _dictionary(attributes: dict[str, Any]) -> Any:
+def shape_of(value: ir.Value) -> list[int]:
+    return list(ir.RankedTensorType(value.type).shape)
+
+
+def constant(array: ArrayLike) -> ir.Value:
+    value: ir.Value = mlir.ir_constant(array)
+    return value
+
+
+def _dictionary(attributes: Mapping[str, object]) -> ir.DictAttr:
     return ir.DictAttr.get({name: mlir.ir_attribute(each) for name, each in attributes.items()})
 
 
-def attributes_text(attributes: dict[str, Any]) -> str:
-    """The entries of a call's `backend_config`."""
-    return str(_dictionary(attributes))[1:-1]
+def attributes_text(attributes: Attributes) -> str:
+    """A call's `backend_config`, as the partitioner is handed it."""
+    return str(_dictionary(attributes))
+
+
+def parse_attributes(text: str) -> Attributes:
+    dictionary = ir.DictAttr(ir.Attribute.parse(text))
+    entries = (dictionary[i] for i in range(len(dictionary)))
+    return {entry.name: entry.attr for entry in entries}
+
+
+def _row_major(types: Sequence[ir.Type]) -> ir.Attribute:
+    """The layouts that the handlers expect."""
+    ranks = [ir.RankedTensorType(each).rank for each in types]
+    layouts = [f"dense<{list(reversed(range(n))) or ''}> : tensor<{n}xindex>" for n in ranks]
+    return ir.Attribute.parse(f"[{', '.join(layouts)}]")
 
 
 def call(
     call_name: str,
-    results: Sequence[Any],
-    operands: Sequence[Any],
-    attributes: dict[str, Any] | str,
-) -> Any:
-    """A custom call: of the typed FFI, or with a text for the partitioner. Unlike `jax.ffi`, this
-    takes key arrays and gives back the op."""
+    results: Sequence[ir.Type],
+    operands: Sequence[ir.Value],
+    attributes: Attributes | str,
+    *,
+    any_layout: bool = False,
+    extras: Mapping[str, str] | None = None,
+) -> list[ir.Value]:
+    """A custom call: of the typed FFI, or with a text for the partitioner.
 
-    def layouts(types: Sequence[Any]) -> Any:
-        return ir.Attribute.parse(f"[{', '.join(row_major(each.rank) for each in types)}]")
-
+    Unlike `jax.ffi`, this takes key arrays. `extras` are attributes of the operation itself, in
+    MLIR's syntax.
+    """
+    operation = stablehlo.CustomCallOp(results, operands, call_name)
     if isinstance(attributes, str):
-        text = ir.StringAttr.get(attributes)
-        return stablehlo.CustomCallOp(results, operands, call_name, backend_config=text)
-    return stablehlo.CustomCallOp(
-        results,
-        operands,
-        call_name,
-        api_version=mlir.i32_attr(4),
-        backend_config=_dictionary(attributes),
-        operand_layouts=layouts([operand.type for operand in operands]),
-        result_layouts=layouts(results),
-    )
+        operation.attributes["backend_config"] = ir.StringAttr.get(attributes)
+    else:
+        operation.attributes["api_version"] = mlir.i32_attr(4)
+        operation.attributes["backend_config"] = _dictionary(attributes)
+        if not any_layout:
+            operation.attributes["operand_layouts"] = _row_major([each.type for each in operands])
+            operation.attributes["result_layouts"] = _row_major(results)
+    for name, text in (extras or {}).items():
+        operation.attributes[name] = ir.Attribute.parse(text)
+    return list(operation.results)
+
+
+def fill_shard(
+    results: Sequence[ir.Type],
+    keys: ir.Value,
+    origin: ir.Value,
+    written: Sequence[ir.Value],
+    attributes: Attributes,
+) -> list[ir.Value]:
+    """Writes into the one buffer in `written`, or else into new ones."""
+    alias = "output_tuple_indices = [], operand_index = 2, operand_tuple_indices = []"
+    in_place = {"output_operand_aliases": f"[#stablehlo.output_operand_alias<{alias}>]"}
+    operands = [keys, origin, *written]
+    return call(FILL_SHARD, results, operands, attributes, extras=in_place if written else None)
 
 
 def _register_handlers() -> None:

@@ -2,15 +2,21 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import batching, mlir
+from jax.core import ShapedArray
+from jax.extend.core import Var
+from jax.extend.mlir import ir
+from jax.interpreters import batching, mlir, partial_eval
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from shardinit.jax import _jaxprs
+from shardinit.jax._jaxprs import Atom, Equation
 from shardinit.jax._primitive import _define, _ffi, _hooks, _lowering, _partitioner, _portable
 from shardinit.jax._primitive._child_keys import fold_in_p
 from shardinit.jax._primitive._fill_spec import FillSpec
@@ -22,18 +28,20 @@ OutSharding = NamedSharding | PartitionSpec | None
 MOST_IN_GROUP = 128
 
 
-def _abstract_eval(*keys: Any, fillings: tuple[Filling, ...]) -> list[Any]:
+def _abstract_eval(*keys: ShapedArray, fillings: tuple[Filling, ...]) -> list[ShapedArray]:
     results = []
     for filling, own in zip(fillings, share_keys(fillings, keys), strict=True):
-        like = own[0] if own else jax.core.ShapedArray((), filling.dtype)
+        like = own[0] if own else ShapedArray((), filling.dtype)
         batch_spec = tuple(like.sharding.spec)[: len(filling.shape)]
         sharding = filling.sharding or like.sharding.update(spec=PartitionSpec(*batch_spec))
         results.append(like.update(shape=filling.shape, dtype=filling.dtype, sharding=sharding))
     return results
 
 
-def _batch(keys: Any, axes: Any, *, fillings: tuple[Filling, ...]) -> tuple[Any, list[int | None]]:
-    operands: list[Any] = []
+def _batch(
+    keys: Sequence[jax.Array], axes: Sequence[int | None], *, fillings: tuple[Filling, ...]
+) -> tuple[list[jax.Array], list[int | None]]:
+    operands: list[jax.Array] = []
     mapped: list[Filling] = []
     result_axes: list[int | None] = []
     pairs = list(zip(keys, axes, strict=True))
@@ -56,12 +64,25 @@ def _batch(keys: Any, axes: Any, *, fillings: tuple[Filling, ...]) -> tuple[Any,
     return fill_p.bind(*operands, fillings=tuple(mapped)), result_axes
 
 
-def _lower(ctx: Any, *keys: Any, fillings: tuple[Filling, ...]) -> Any:
+def _without_unused(used: Sequence[bool], equation: Equation) -> tuple[list[bool], Equation | None]:
+    """Nothing would tell an unused array its sharding, so every device would fill all of it."""
+    fillings = equation.params["fillings"]
+    used_keys = [flag for flag, each in zip(used, fillings, strict=True) for _ in each.keyed]
+    if not any(used):
+        return used_keys, None
+    return used_keys, equation.replace(
+        invars=list(itertools.compress(equation.invars, used_keys)),
+        outvars=list(itertools.compress(equation.outvars, used)),
+        params={"fillings": tuple(itertools.compress(fillings, used))},
+    )
+
+
+def _lower(ctx: _hooks.Context, *keys: ir.Value, fillings: tuple[Filling, ...]) -> object:
     """An exported program gets plain fills alone: they run on any mesh, and with later releases."""
     if not _hooks.is_exporting(ctx) or (len(fillings) == 1 and fillings[0].is_plain):
         return _lowering.lower(ctx, *keys, fillings=fillings)
 
-    def sample(piece: Piece, shape: tuple[int, ...], key: jax.Array) -> Any:
+    def sample(piece: Piece, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
         if piece.child is not None:
             key = fold_in_p.bind(key, np.uint32(piece.child))
         return _fill_whole(key, dataclasses.replace(piece.spec, shape=shape))
@@ -79,19 +100,26 @@ fill_p = _define.define(
     cacheable=False,
 )
 batching.primitive_batchers[fill_p] = _batch
+partial_eval.dce_rules[fill_p] = _without_unused
 
 
-def fill_equation(beside: Any, filling: Filling, keys: Sequence[Any], result: Any) -> Any:
+def fill_equation(
+    beside: Equation, filling: Filling, keys: Sequence[Atom], result: Var
+) -> Equation:
     """An equation that defines `result`, with the source and settings of `beside`."""
-    sharding = result.aval.sharding
+    sharding = _jaxprs.aval(result).sharding
     params = {"fillings": (filling._replace(sharding=None if sharding.mesh.empty else sharding),)}
     return beside.replace(
         primitive=fill_p, invars=list(keys), outvars=[result], params=params, effects=frozenset()
     )
 
 
-def _fill_whole(key: jax.Array, fill_spec: FillSpec, typed: NamedSharding | None = None) -> Any:
-    return fill_p.bind(key, fillings=(Filling.of(fill_spec)._replace(sharding=typed),))[0]
+def _fill_whole(
+    key: jax.Array, fill_spec: FillSpec, typed: NamedSharding | None = None
+) -> jax.Array:
+    filling = Filling.of(fill_spec)._replace(sharding=typed)
+    values: jax.Array = fill_p.bind(key, fillings=(filling,))[0]
+    return values
 
 
 def fill(key: jax.Array, fill_spec: FillSpec, out_sharding: OutSharding = None) -> jax.Array:
@@ -126,13 +154,13 @@ def _is_off_device(sharding: NamedSharding) -> bool:
 
 # Even an eager call needs the fill and its sharding in one program, or it would fill the whole.
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
-def _fill_sharded(key: jax.Array, fill_spec: FillSpec, sharding: NamedSharding) -> Any:
+def _fill_sharded(key: jax.Array, fill_spec: FillSpec, sharding: NamedSharding) -> jax.Array:
     if not _partitioner.is_registered:
         return _fill_with_shard_map(key, fill_spec, sharding)
     explicit, auto = (_along(sharding, kind) for kind in (AxisType.Explicit, AxisType.Auto))
     if AxisType.Explicit in sharding.mesh.axis_types:
         typed = NamedSharding(sharding.mesh.abstract_mesh, explicit.spec)
-        values = jax.sharding.reshard(_fill_whole(key, fill_spec, typed), explicit)
+        values: jax.Array = jax.sharding.reshard(_fill_whole(key, fill_spec, typed), explicit)
     else:
         values = _fill_whole(key, fill_spec)
     if any(auto.spec) or AxisType.Explicit not in sharding.mesh.axis_types:
@@ -153,7 +181,7 @@ def _along(sharding: NamedSharding, kind: AxisType) -> NamedSharding:
     return sharding.update(spec=PartitionSpec(*map(kept, sharding.spec)))
 
 
-def _fill_with_shard_map(key: jax.Array, fill_spec: FillSpec, sharding: NamedSharding) -> Any:
+def _fill_with_shard_map(key: jax.Array, fill_spec: FillSpec, sharding: NamedSharding) -> jax.Array:
     """For a JAX without the partitioner hook: each device looks its origin up in a table."""
     local = sharding.shard_shape(fill_spec.shape)
     tiles = [size // part if part else 1 for size, part in zip(fill_spec.shape, local, strict=True)]
@@ -162,7 +190,7 @@ def _fill_with_shard_map(key: jax.Array, fill_spec: FillSpec, sharding: NamedSha
         _ffi.FILL_SHARD, jax.ShapeDtypeStruct(local, fill_spec.dtype), vmap_method="sequential"
     )
 
-    def fill_shard(key: jax.Array) -> Any:
+    def fill_shard(key: jax.Array) -> jax.Array:
         tile = tuple(0 if axes is None else jax.lax.axis_index(axes) for axes in spec)
         origin = jax.numpy.asarray(_partitioner.origins(fill_spec.shape, tiles))[tile]
         return call(jax.random.key_data(key), origin, **fill_spec.attributes())

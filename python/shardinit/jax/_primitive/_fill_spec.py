@@ -1,10 +1,12 @@
 """What a compiled program knows of one fill: all but its key."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shardinit import _core
 from shardinit._distributions import Distribution, fields_of
@@ -45,7 +47,9 @@ class FillSpec:
         object.__setattr__(self, "_signs", np.signbit(self.resolved).tobytes())
 
     @classmethod
-    def of(cls, dist: Distribution, shape: Any, dtype: Any, algorithm: str) -> Self:
+    def of(
+        cls, dist: Distribution, shape: Sequence[int] | int, dtype: DTypeLike, algorithm: str
+    ) -> Self:
         shape, dtype = tuple(_core.checked_shape(shape)), np.dtype(dtype)
         resolved = ResolvedDistribution(
             *_core.resolve(fields_of(dist), shape, dtype.name, algorithm)
@@ -61,7 +65,7 @@ class FillSpec:
         """Whether its values stay clear of float32's subnormals, which XLA's steps flush."""
         return all(number == 0 or abs(number) > 2**-30 for number in self.resolved)
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, object]:
         """The handlers' attributes."""
         return {
             **{name: np.float64(number) for name, number in self.resolved._asdict().items()},

@@ -8,14 +8,17 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from jax.sharding import NamedSharding
 
 from shardinit._finish import Finish
 from shardinit.jax._primitive._fill_spec import FillSpec
 
 MOST_AXES = 16
+
+_Operand = TypeVar("_Operand")
 
 # In float32, XLA makes one step of these: it joins the constants, or fuses a multiply-add.
 _MERGED = frozenset({("times", "times"), ("plus", "plus"), ("times", "plus")})
@@ -59,7 +62,7 @@ class Filling(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     pieces: tuple[Piece, ...]
-    sharding: Any = None
+    sharding: NamedSharding | None = None
     """The result's type on an explicit mesh. By default it is sharded as the keys are."""
 
     @classmethod
@@ -184,7 +187,7 @@ def concatenated(parts: Sequence[Filling], axis: int) -> Filling:
     return Filling(shape, parts[0].dtype, tuple(pieces))
 
 
-def share_keys(fillings: Sequence[Filling], keys: Sequence[Any]) -> list[list[Any]]:
+def share_keys(fillings: Sequence[Filling], keys: Sequence[_Operand]) -> list[list[_Operand]]:
     """Each filling's part of one flat list of operands."""
     remaining = iter(keys)
     return [list(itertools.islice(remaining, len(filling.keyed))) for filling in fillings]

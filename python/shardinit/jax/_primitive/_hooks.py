@@ -1,18 +1,42 @@
-"""The primitive's uses of JAX's private interfaces."""
+"""The primitive's uses of JAX's private interfaces.
+
+None of them decides a value. Where one has moved, a warning says what is lost, and draws go on.
+"""
 
 import functools
-import warnings
+import math
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
-from jax._src.interpreters import mlir
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, Var
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+from numpy.typing import NDArray
 
-from shardinit._warnings import JaxVersionWarning
+from shardinit._warnings import JaxVersionWarning, warn
 from shardinit.jax import _frames, _jaxprs
 
-Callback = Callable[..., Any]
+if TYPE_CHECKING:
+    from jaxlib import xla_client
+
+    Context: TypeAlias = mlir.LoweringRuleContext
+    HloShape: TypeAlias = xla_client.Shape
+    HloSharding: TypeAlias = xla_client.HloSharding
+else:  # An annotation must not fail where a name has moved.
+    Context = HloShape = HloSharding = object
+
+Callback = Callable[..., object]
+
+
+def _warn_of_move(hook: str, loss: str) -> None:
+    warn(
+        JaxVersionWarning,
+        f"JAX {jax.__version__} has no usable {hook}, so {loss}. The values are the same.",
+    )
 
 
 def register_partitioners(callbacks: Mapping[str, tuple[Callback, Callback]]) -> bool:
@@ -21,6 +45,7 @@ def register_partitioners(callbacks: Mapping[str, tuple[Callback, Callback]]) ->
         from jax._src import xla_bridge
         from jaxlib import xla_client
 
+        tiled_sharding(np.arange(4).reshape(2, 2))  # A callback has no way to fail gently.
         for call_name, (partition, infer) in callbacks.items():
             register = functools.partial(
                 xla_client.register_custom_call_partitioner,
@@ -33,19 +58,17 @@ def register_partitioners(callbacks: Mapping[str, tuple[Callback, Callback]]) ->
             # A GPU plugin has its own copy of XLA, and of XLA's registry.
             xla_bridge.register_plugin_callbacks(register)
     except (ImportError, AttributeError, TypeError) as error:
-        warnings.warn(
-            f"this JAX has no usable hook for custom-call partitioners ({error}). shardinit will "
-            "fill shard by shard only where a call is given out_sharding; elsewhere each device "
-            "builds the whole array first. The values are the same.",
-            JaxVersionWarning,
-            stacklevel=2,
+        _warn_of_move(
+            f"hook for custom-call partitioners ({error})",
+            "shardinit fills shard by shard only where a call is given out_sharding; elsewhere "
+            "each device builds the whole array first",
         )
         return False
     return True
 
 
-def tiled_sharding(devices: np.ndarray[Any, Any] | None) -> Any:
-    """The HloSharding that tiles like `devices`, whose last axis holds replicas."""
+def tiled_sharding(devices: NDArray[np.int64] | None) -> HloSharding:
+    """The sharding that tiles like `devices`, whose last axis holds replicas."""
     from jaxlib import xla_client
 
     if devices is None or devices.size == devices.shape[-1]:
@@ -55,28 +78,90 @@ def tiled_sharding(devices: np.ndarray[Any, Any] | None) -> Any:
     )
 
 
-def pin_sharding(ctx: Any, value: Any, aval: Any) -> Any:
+def pin_sharding(ctx: Context, value: ir.Value, aval: ShapedArray) -> ir.Value:
     """Tells XLA the sharding that a value's type has on an explicit mesh."""
-    return mlir.lower_with_sharding_in_types(ctx, value, aval)
+    try:
+        from jax._src.interpreters.mlir import lower_with_sharding_in_types
+    except ImportError:
+        _warn_of_move(
+            "lower_with_sharding_in_types",
+            "a draw on an explicit mesh may be made in another sharding than its type has",
+        )
+        return value
+    pinned: ir.Value = lower_with_sharding_in_types(ctx, value, aval)
+    return pinned
 
 
-def is_exporting(ctx: Any) -> bool:
-    return bool(ctx.module_context.lowering_parameters.for_export)
+def is_exporting(ctx: Context) -> bool:
+    try:
+        return ctx.module_context.lowering_parameters.for_export
+    except AttributeError:
+        _warn_of_move("LoweringParameters.for_export", "jax.export may refuse a draw")
+        return False
 
 
-_fates: weakref.WeakKeyDictionary[Any, dict[Any, _jaxprs.Fate]] = weakref.WeakKeyDictionary()
+class Devices(NamedTuple):
+    """The devices that a program is lowered for."""
+
+    is_one: bool = False
+    lanes: int = 0
+    """In a shard_map, among how many devices XLA still partitions. 0 outside one."""
 
 
-def fates_of_results(ctx: Any) -> list[_jaxprs.Fate]:
+def devices_of(ctx: Context) -> Devices:
+    try:
+        context: Any = ctx.module_context.axis_context
+        if not hasattr(context, "mesh"):
+            return Devices(is_one=context.num_devices == 1)
+        if not context.manual_axes:
+            return Devices()
+        sizes = context.mesh.shape.items()
+        return Devices(lanes=math.prod(n for axis, n in sizes if axis not in context.manual_axes))
+    except AttributeError:
+        _warn_of_move("axis_context", "a draw may fail to compile on one device or in a shard_map")
+        return Devices()
+
+
+def has_shardy() -> bool:
+    """The setting goes when the older partitioner does."""
+    return bool(getattr(jax.config, "jax_use_shardy_partitioner", True))
+
+
+def notes_on_module(ctx: Context) -> dict[Hashable, Any]:
+    """A dictionary that lowering rules share for as long as one module is being lowered."""
+    try:
+        return ctx.module_context.cached_primitive_lowerings
+    except AttributeError:
+        _warn_of_move(
+            "cached_primitive_lowerings",
+            "the draws that need temporary buffers may hold them all at once",
+        )
+        return {}
+
+
+_fates: weakref.WeakKeyDictionary[Jaxpr, dict[Var, _jaxprs.Fate]] = weakref.WeakKeyDictionary()
+
+
+def fates_of_results(ctx: Context) -> list[_jaxprs.Fate]:
     """In a lowering rule: what becomes of each result.
 
     JAX tells a rule nothing of its equation, so this looks in the frame that lowers it. The answer
     may decide a layout or a schedule, but never a value.
     """
-    names = _frames.locals_of(mlir.jaxpr_subcomp)
+    unknown = [_jaxprs.Fate()] * len(ctx.avals_out)
+    if is_exporting(ctx):
+        return unknown
+    lowerer = getattr(mlir, "jaxpr_subcomp", None)
+    names = _frames.locals_of(lowerer) if lowerer else {}
     body, equation = names.get("jaxpr"), names.get("eqn")
-    if is_exporting(ctx) or not body or not equation or equation.primitive is not ctx.primitive:
-        return [_jaxprs.Fate()] * len(ctx.avals_out)
+    if not isinstance(body, Jaxpr) or not isinstance(equation, _jaxprs.Equation):
+        _warn_of_move(
+            "jaxpr_subcomp, with the variables jaxpr and eqn",
+            "a transposed draw needs a temporary buffer, and many draws compile more slowly",
+        )
+        return unknown
+    if equation.primitive is not ctx.primitive:
+        return unknown
     if body not in _fates:
         _fates[body] = _jaxprs.fates(body)
     return [_fates[body].get(result, _jaxprs.Fate()) for result in equation.outvars]

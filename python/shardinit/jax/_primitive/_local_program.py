@@ -1,18 +1,30 @@
-"""What every device runs in place of a partitioned fill, as the text of a StableHLO module."""
+"""What every device runs in place of a partitioned call, as a StableHLO module."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func, stablehlo
+from jax.interpreters import mlir
+from numpy.typing import DTypeLike, NDArray
 
+from shardinit import Constant
 from shardinit.jax._primitive import _ffi, _hooks
+from shardinit.jax._primitive._fill_spec import FillSpec
 from shardinit.jax._primitive._filling import Span
+from shardinit.jax._primitive._hooks import HloShape, HloSharding
 
 # The origin of a device that does not take part in a call.
 _ELSEWHERE = 2**64 - 1
+
+Grid = NDArray[np.int64] | None
+"""The partition ids by tile, with one last axis for replicas. None if nothing is tiled."""
+
+Block = tuple[tuple[int, int], ...]
+"""A start and an extent along each axis."""
 
 
 class PieceText(NamedTuple):
@@ -28,10 +40,14 @@ class PieceText(NamedTuple):
     """Whether it is a whole array that outlives the program, and so can be written at any time."""
 
 
-class _Value(NamedTuple):
-    name: str
-    type: str
-    rank: int
+class Tiling:
+    """How XLA has divided an array among the devices."""
+
+    def __init__(self, shape: HloShape, sharding: HloSharding | None) -> None:
+        self.shape, self.dtype, self.sharding = shape.dimensions(), shape.numpy_dtype(), sharding
+        self.grid = device_grid(sharding, len(self.shape))
+        self.tiles = (1,) * len(self.shape) if self.grid is None else self.grid.shape[:-1]
+        self.local = [-(-size // count) for size, count in zip(self.shape, self.tiles, strict=True)]
 
 
 def as_words(indices: NDArray[np.uint64]) -> NDArray[np.uint32]:
@@ -40,14 +56,16 @@ def as_words(indices: NDArray[np.uint64]) -> NDArray[np.uint32]:
 
 def blocks_of(
     spans: Sequence[Span], shape: Sequence[int], tiles: Sequence[int]
-) -> dict[tuple[tuple[int, int], ...], NDArray[np.uint64]]:
-    """Each block that a piece covers in some tile, as a start and an extent along each axis, with
-    its origin in every tile. A call's block is fixed, so a tile skips the calls for other blocks.
+) -> dict[Block, NDArray[np.uint64]]:
+    """Each block that a piece covers in some tile, with its origin in every tile.
+
+    A call's block is fixed, so a tile skips the calls for other blocks.
     """
-    blocks: dict[Any, Any] = {(): np.zeros((), np.uint64)}
+    blocks: dict[Block, NDArray[np.uint64]] = {(): np.zeros((), np.uint64)}
     for span, size, count in zip(spans, shape, tiles, strict=True):
         local = -(-size // count)
-        parts: Any = defaultdict(functools.partial(np.full, count, _ELSEWHERE, np.uint64))
+        parts: dict[tuple[int, int], NDArray[np.uint64]]
+        parts = defaultdict(functools.partial(np.full, count, _ELSEWHERE, np.uint64))
         for tile, corner in enumerate(range(0, local * count, local)):
             start = max(corner, span.start)
             # XLA drops a last tile's padding, so a piece that spans the axis may fill that too.
@@ -68,15 +86,14 @@ def _sum_of(outer: NDArray[np.uint64], inner: NDArray[np.uint64]) -> NDArray[np.
     return np.where((outer == elsewhere) | (inner == elsewhere), elsewhere, outer + inner)
 
 
-def device_grid(sharding: Any, rank: int) -> NDArray[np.int64] | None:
-    """The partition ids by tile, with one last axis for replicas. None if nothing is tiled."""
+def device_grid(sharding: HloSharding | None, rank: int) -> Grid:
     if sharding is None or not sharding.is_tiled():
         return None
     tiles = sharding.tile_assignment_dimensions()[:rank]
     return np.array(sharding.tile_assignment_devices(), np.int64).reshape(*tiles, -1)
 
 
-def _keys_sharding(grid: NDArray[np.int64] | None, axes: Sequence[int]) -> Any:
+def _keys_sharding(grid: Grid, axes: Sequence[int]) -> HloSharding:
     """The sharding of keys that run along these axes of an array that is tiled as `grid`."""
     if grid is not None:
         grid = np.moveaxis(grid, axes, range(len(axes)))
@@ -84,119 +101,112 @@ def _keys_sharding(grid: NDArray[np.int64] | None, axes: Sequence[int]) -> Any:
     return _hooks.tiled_sharding(grid)
 
 
-def _tensor(shape: Sequence[int], element: str = "ui32") -> str:
-    return f"tensor<{''.join(f'{size}x' for size in shape)}{element}>"
+def _module(
+    arguments: Sequence[tuple[Sequence[int], DTypeLike]], body: Callable[..., list[ir.Value]]
+) -> bytes:
+    with mlir.make_ir_context(), ir.Location.unknown():
+        module = ir.Module.create()
+        types = [_ffi.tensor_type(shape, dtype) for shape, dtype in arguments]
+        with ir.InsertionPoint(module.body):
+            func.FuncOp.from_py_func(*types, name="main")(body)
+        return mlir.module_to_bytecode(module)
 
 
-class LocalProgram:
-    def __init__(self, operands: Sequence[Any]) -> None:
-        self._shapes = [operand.dimensions() for operand in operands]
-        self.shardings: list[Any] = [None] * len(operands)
-        self._lines: list[str] = []
-        self._results: dict[int, _Value] = {}
-        self._origins: dict[bytes, str] = {}
+def zero_after(values: Sequence[ir.Value]) -> ir.Value:
+    """A float32 zero, from a fill that takes these values as operands and ignores them."""
+    spec = FillSpec.of(Constant(0), (), np.float32, "philox")
+    zeros = _ffi.constant(np.zeros(2, np.uint32))
+    result = _ffi.tensor_type((), np.float32)
+    operands = [zeros, zeros, *values]
+    (zero,) = _ffi.call(_ffi.FILL_SHARD, [result], operands, spec.attributes(), any_layout=True)
+    return zero
 
-    def add_arrays(
-        self,
-        arrays: Sequence[Sequence[PieceText]],
-        results: Sequence[Any],
-        shardings: Sequence[Any],
-    ) -> None:
+
+def for_wait(operands: Sequence[Tiling]) -> bytes:
+    """Each device waits for its own shards alone."""
+    arguments = [(each.local, each.dtype) for each in operands]
+    return _module(arguments, lambda *shards: [zero_after(shards)])
+
+
+def for_fills(
+    arrays: Sequence[Sequence[PieceText]], operands: Sequence[HloShape], results: Sequence[Tiling]
+) -> tuple[bytes, list[HloSharding]]:
+    """The module, and the sharding that it needs of each operand."""
+    shapes = [list(operand.dimensions()) for operand in operands]
+    shardings: dict[int, HloSharding] = {}
+    for pieces, result in zip(arrays, results, strict=True):
+        for piece in pieces:
+            if piece.operand is not None:
+                axes = [axis for axis, span in enumerate(piece.spans) if span.of_keys]
+                shapes[piece.operand][: len(axes)] = [result.local[axis] for axis in axes]
+                shardings[piece.operand] = _keys_sharding(result.grid, axes)
+
+    # In a partial shard_map the sharding counts within a group and partition_id does not. There XLA
+    # hands each device its own element of a last operand, an arange, which counts as it should.
+    has_lanes = len(shardings) < len(operands)
+    if has_lanes:
+        (lanes,), shapes[-1] = shapes[-1], [1]
+        shardings[len(operands) - 1] = _hooks.tiled_sharding(np.arange(lanes).reshape(lanes, 1))
+
+    def main(*arguments: ir.Value) -> list[ir.Value]:
+        scalar = _ffi.tensor_type((), np.uint32)
+        device = stablehlo.reshape(scalar, arguments[-1]) if has_lanes else stablehlo.partition_id()
+        return _Writer(arguments, device).arrays(arrays, results)
+
+    module = _module([(shape, np.uint32) for shape in shapes], main)
+    return module, [shardings[i] for i in range(len(operands))]
+
+
+class _Writer:
+    """Emits one device's fills."""
+
+    def __init__(self, keys: Sequence[ir.Value], device: ir.Value) -> None:
+        self._keys, self._device = keys, device
+        self._zeros = _ffi.constant(np.zeros(2, np.uint32))
+        self._origins: dict[bytes, ir.Value] = {}
+
+    def arrays(
+        self, arrays: Sequence[Sequence[PieceText]], results: Sequence[Tiling]
+    ) -> list[ir.Value]:
         """Arrays that differ in their keys alone share a call, since XLA is slow on each."""
-        alike: dict[Any, list[int]] = defaultdict(list)
+        alike: dict[Hashable, list[int]] = defaultdict(list)
         for i, (first, *_) in enumerate(arrays):
-            kind = (first._replace(row=None), results[i].numpy_dtype(), shardings[i])
+            kind = (first._replace(row=None), results[i].dtype, results[i].sharding)
             alike[kind if first.may_share and first.row is not None else i].append(i)
+        made: dict[int, ir.Value] = {}
         for members in alike.values():
-            pieces, result, sharding = (each[members[0]] for each in (arrays, results, shardings))
-            written: list[_Value] = []
-            for piece in pieces:
+            written: list[ir.Value] = []
+            for piece in arrays[members[0]]:
                 rows = [arrays[i][0].row for i in members] if piece.may_share else [piece.row]
-                written = self._write(piece, rows, result, sharding, written)
-            self._results.update(zip(members, written, strict=True))
+                written = self._piece(piece, rows, results[members[0]], written)
+            made.update(zip(members, written, strict=True))
+        return [made[i] for i in range(len(arrays))]
 
-    def text(self) -> bytes:
-        partition = "stablehlo.partition_id : tensor<ui32>"
-        if self.shardings and self.shardings[-1] is None:
-            # In a partial shard_map the sharding counts within a group and partition_id does not.
-            # XLA hands each device its own element of an arange, which counts as the sharding does.
-            (lanes,), self._shapes[-1] = self._shapes[-1], [1]
-            self.shardings[-1] = _hooks.tiled_sharding(np.arange(lanes).reshape(lanes, 1))
-            lane = f"%operand{len(self._shapes) - 1}"
-            partition = f"stablehlo.reshape {lane} : (tensor<1xui32>) -> tensor<ui32>"
-        arguments = (f"%operand{i}: {_tensor(shape)}" for i, shape in enumerate(self._shapes))
-        results = [self._results[i] for i in range(len(self._results))]
-        names, types, _ = zip(*results, strict=True)
-        return f"""module @shard {{
-          func.func public @main({", ".join(arguments)}) -> ({", ".join(types)}) {{
-            %partition = {partition}
-            %zero = stablehlo.constant dense<0> : tensor<ui32>
-            %zeros = stablehlo.constant dense<0> : tensor<2xui32>
-            {" ".join(self._lines)}
-            return {", ".join(names)} : {", ".join(types)}
-        }} }}""".encode()
-
-    def _write(
-        self, piece: PieceText, rows: list[Any], result: Any, sharding: Any, written: list[_Value]
-    ) -> list[_Value]:
+    def _piece(
+        self, piece: PieceText, rows: list[int | None], result: Tiling, written: list[ir.Value]
+    ) -> list[ir.Value]:
         """Writes a piece into the buffer in `written`, or else into a new one for each row."""
-        shape = result.dimensions()
-        grid = device_grid(sharding, len(shape))
-        tiles = (1,) * len(shape) if grid is None else grid.shape[:-1]
-        local = [-(-size // count) for size, count in zip(shape, tiles, strict=True)]
-        out = _tensor(local, _ffi.ELEMENT_TYPES[result.numpy_dtype().name])
-        keys = _Value("%zeros", _tensor([2]), 1)
-        if (position := piece.operand) is not None:
-            axes = [axis for axis, span in enumerate(piece.spans) if span.of_keys]
-            sizes = [*(local[axis] for axis in axes), *self._shapes[position][len(axes) :]]
-            self._shapes[position], self.shardings[position] = sizes, _keys_sharding(grid, axes)
-            keys = _Value(f"%operand{position}", _tensor(sizes), len(sizes))
-        for block, firsts in blocks_of(piece.spans, shape, tiles).items():
-            attributes = piece.attributes
+        types = [_ffi.tensor_type(result.local, result.dtype)] * len(rows)
+        keys = self._zeros if piece.operand is None else self._keys[piece.operand]
+        for block, firsts in blocks_of(piece.spans, result.shape, result.tiles).items():
+            attributes = _ffi.parse_attributes(piece.attributes)
             if piece.row is not None:
-                attributes += f", rows = {_array(rows)}"
-            if [extent for _, extent in block] != local:
-                starts, extents = map(_array, zip(*block, strict=True))
-                attributes += f", start = {starts}, extent = {extents}"
-            operands = [keys, _Value(self._origin(grid, firsts), _tensor([2]), 1), *written]
-            name = self._call(operands, attributes, [out] * len(rows), len(shape))
-            written = [_Value(f"{name}#{i}", out, len(shape)) for i in range(len(rows))]
+                attributes["rows"] = np.array(rows, np.int64)
+            if [extent for _, extent in block] != result.local:
+                attributes["start"], attributes["extent"] = np.array(block, np.int64).T
+            origin = self._origin(result.grid, firsts)
+            written = _ffi.fill_shard(types, keys, origin, written, attributes)
         return written
 
-    def _emit(self, operation: str, results: int = 1) -> str:
-        name = f"%{len(self._lines)}"
-        self._lines.append(f"{name}:{results} = {operation}\n")
-        return name
-
-    def _origin(self, grid: NDArray[np.int64] | None, firsts: NDArray[np.uint64]) -> str:
+    def _origin(self, grid: Grid, firsts: NDArray[np.uint64]) -> ir.Value:
         if grid is None or not firsts.any():
-            return "%zeros"
+            return self._zeros
         table = np.zeros((grid.size, 2), np.uint32)  # Row p is partition p's origin.
         table[grid] = as_words(firsts)[..., None, :]
         if (content := table.tobytes()) not in self._origins:
-            kind = _tensor(table.shape)
-            rows = self._emit(f"stablehlo.constant dense<{table.tolist()}> : {kind}")
-            row = self._emit(
-                f"stablehlo.dynamic_slice {rows}, %partition, %zero, sizes = [1, 2] "
-                f": ({kind}, tensor<ui32>, tensor<ui32>) -> tensor<1x2xui32>"
+            corner = [self._device, _ffi.constant(np.uint32(0))]
+            row = stablehlo.dynamic_slice(
+                _ffi.constant(table), corner, mlir.dense_int_array([1, 2])
             )
-            self._origins[content] = self._emit(
-                f"stablehlo.reshape {row} : (tensor<1x2xui32>) -> tensor<2xui32>"
-            )
+            self._origins[content] = stablehlo.reshape(self._zeros.type, row)
         return self._origins[content]
-
-    def _call(self, operands: Sequence[_Value], attributes: str, outs: list[str], rank: int) -> str:
-        names, types, ranks = zip(*operands, strict=True)
-        aliases = f"output_operand_aliases = {_ffi.IN_PLACE}, " if len(operands) > 2 else ""
-        return self._emit(
-            f"stablehlo.custom_call @{_ffi.FILL_SHARD}({', '.join(names)}) {{"
-            f"api_version = 4 : i32, backend_config = {{{attributes}}}, {aliases}"
-            f"operand_layouts = [{', '.join(map(_ffi.row_major, ranks))}], "
-            f"result_layouts = [{', '.join([_ffi.row_major(rank)] * len(outs))}]}} "
-            f": ({', '.join(types)}) -> ({', '.join(outs)})",
-            len(outs),
-        )
-
-
-def _array(sizes: Sequence[int]) -> str:
-    return f"array<i64: {', '.join(map(str, sizes))}>"

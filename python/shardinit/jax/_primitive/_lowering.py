@@ -2,12 +2,10 @@
 
 import functools
 import json
-import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -22,11 +20,11 @@ from shardinit.jax._primitive._local_program import PieceText
 class _Keys(NamedTuple):
     """A piece's operand: its keys, or a table in which its one key is a row."""
 
-    words: Any
+    words: ir.Value
     row: int | None = None
 
 
-def lower(ctx: Any, *keys: Any, fillings: tuple[Filling, ...]) -> list[Any]:
+def lower(ctx: _hooks.Context, *keys: ir.Value, fillings: tuple[Filling, ...]) -> list[ir.Value]:
     # A transpose that follows costs a copy. Drawn transposed and transposed back, the two cancel.
     fates = _hooks.fates_of_results(ctx)
     orders = [fate.transpose for fate in fates]
@@ -45,24 +43,21 @@ def lower(ctx: Any, *keys: Any, fillings: tuple[Filling, ...]) -> list[Any]:
 
 
 def _emit(
-    ctx: Any, fillings: Sequence[Filling], keys: Sequence[Any], returned: Sequence[bool]
-) -> list[Any]:
-    context = ctx.module_context.axis_context
-    has_shardy = jax.config.jax_use_shardy_partitioner  # type: ignore[attr-defined]
-    manual = getattr(context, "manual_axes", ())
-    lanes = 0
-    if manual:
-        lanes = math.prod(size for axis, size in context.mesh.shape.items() if axis not in manual)
+    ctx: _hooks.Context,
+    fillings: Sequence[Filling],
+    keys: Sequence[ir.Value],
+    returned: Sequence[bool],
+) -> list[ir.Value]:
+    (is_alone, lanes), has_shardy = _hooks.devices_of(ctx), _hooks.has_shardy()
     # There is nothing to partition in a full shard_map, and GSPMD aborts in a partial one.
     is_local = lanes == 1 or (lanes and not has_shardy) or not _partitioner.is_registered
-    is_alone = getattr(context, "num_devices", None) == 1
 
-    results: dict[int, Any] = {}
+    results: dict[int, ir.Value] = {}
     together: dict[int, list[_Keys]] = {}
     operands = share_keys(fillings, _operands(fillings, keys))
     for i, (filling, own) in enumerate(zip(fillings, operands, strict=True)):
         if 0 in filling.shape:
-            results[i] = mlir.ir_constant(np.zeros(filling.shape, filling.dtype))
+            results[i] = _ffi.constant(np.zeros(filling.shape, filling.dtype))
         elif is_local or (is_alone and not filling.is_plain):
             results[i] = _whole(filling, own)
         elif filling.is_plain and (is_alone or len(fillings) == 1 or not has_shardy):
@@ -83,30 +78,30 @@ def _emit(
     return [results[i] for i in range(len(fillings))]
 
 
-def _operands(fillings: Sequence[Filling], keys: Sequence[Any]) -> list[_Keys]:
+def _operands(fillings: Sequence[Filling], keys: Sequence[ir.Value]) -> list[_Keys]:
     """The children of one key are derived by one call: XLA's time grows faster than its calls."""
     pieces = [(piece, filling.shape) for filling in fillings for piece in filling.keyed]
     operands: dict[int, _Keys] = {}
-    siblings: dict[Any, list[int]] = defaultdict(list)
+    siblings: dict[ir.Value, list[int]] = defaultdict(list)
     for i, (words, (piece, shape)) in enumerate(zip(keys, pieces, strict=True)):
-        if piece.child is not None and words.type.rank == 1:
+        if piece.child is not None and len(_ffi.shape_of(words)) == 1:
             siblings[words].append(i)
             continue
         if piece.child is not None:
-            child = mlir.ir_constant(np.uint32(piece.child))
-            words = folded_in(words, child, words.type.shape[:-1])
+            child = _ffi.constant(np.uint32(piece.child))
+            words = folded_in(words, child, _ffi.shape_of(words)[:-1])
         operands[i] = _Keys(words if 0 in shape else _arranged(words, piece, shape))
     for parent, members in siblings.items():
-        children = mlir.ir_constant(np.array([pieces[i][0].child for i in members], np.uint32))
+        children = _ffi.constant(np.array([pieces[i][0].child for i in members], np.uint32))
         table = folded_in(parent, children, [len(members)])
         operands.update((i, _Keys(table, row)) for row, i in enumerate(members))
     return [operands[i] for i in range(len(pieces))]
 
 
-def _arranged(words: Any, piece: Piece, shape: Sequence[int]) -> Any:
+def _arranged(words: ir.Value, piece: Piece, shape: Sequence[int]) -> ir.Value:
     """A piece's keys with the array's axes and sizes, so that both are sharded alike."""
     source, axes = piece.source_axes(of_keys=True), piece.key_axes
-    if words.type.shape != (sizes := [*piece.extents(source), 2]):
+    if _ffi.shape_of(words) != (sizes := [*piece.extents(source), 2]):
         words = stablehlo.reshape(_ffi.tensor_type(sizes, np.uint32), words)
     if source != axes:
         order = [*map(source.index, axes), len(axes)]
@@ -115,12 +110,12 @@ def _arranged(words: Any, piece: Piece, shape: Sequence[int]) -> Any:
     after = [shape[axis] - piece.spans[axis].start - piece.spans[axis].extent for axis in axes]
     if any(before + after):
         padding = ([*each, 0] for each in (before, after, [0] * len(axes)))
-        zero = mlir.ir_constant(np.uint32(0))
+        zero = _ffi.constant(np.uint32(0))
         words = stablehlo.pad(words, zero, *map(mlir.dense_int_array, padding))
     return words
 
 
-def _attributes(piece: Piece) -> dict[str, Any]:
+def _attributes(piece: Piece) -> _ffi.Attributes:
     """All that the handler is told of a piece, but for its key and the block to write."""
     source = piece.source_axes(of_keys=False)
     attributes = {**piece.spec.attributes(), "shape": np.array(piece.extents(source), np.int64)}
@@ -131,12 +126,12 @@ def _attributes(piece: Piece) -> dict[str, Any]:
     return attributes
 
 
-def _whole(filling: Filling, keys: Sequence[_Keys]) -> Any:
+def _whole(filling: Filling, keys: Sequence[_Keys]) -> ir.Value:
     """The array on one device. Each piece writes into the buffer that the one before returns."""
     result_type = _ffi.tensor_type(filling.shape, filling.dtype)
-    zeros = mlir.ir_constant(np.zeros(2, np.uint32))
+    zeros = _ffi.constant(np.zeros(2, np.uint32))
     remaining = iter(keys)
-    written: list[Any] = []
+    written: list[ir.Value] = []
     for piece in filling.pieces:
         words, row = _Keys(zeros) if piece.spec.is_constant else next(remaining)
         attributes = _attributes(piece)
@@ -144,21 +139,17 @@ def _whole(filling: Filling, keys: Sequence[_Keys]) -> Any:
             attributes["rows"] = np.array([row], np.int64)
         attributes["start"] = np.array([span.start for span in piece.spans], np.int64)
         attributes["extent"] = np.array([span.extent for span in piece.spans], np.int64)
-        operands = [words, zeros, *written]
-        op = _ffi.call(_ffi.FILL_SHARD, [result_type], operands, attributes)
-        if written:
-            op.attributes["output_operand_aliases"] = ir.Attribute.parse(_ffi.IN_PLACE)
-        written = [op.result]
+        written = _ffi.fill_shard([result_type], words, zeros, written, attributes)
     return written[0]
 
 
 def _described(
     fillings: Sequence[Filling], keys: Sequence[_Keys], returned: Sequence[bool], lanes: int
-) -> Any:
+) -> list[ir.Value]:
     """One call for several arrays, since XLA spends milliseconds on each that it partitions."""
-    operands: list[Any] = []
+    operands: list[ir.Value] = []
     positions: list[int] = []
-    tables: dict[Any, int] = {}
+    tables: dict[ir.Value, int] = {}
     for words, row in keys:
         position = len(operands) if row is None else tables.setdefault(words, len(operands))
         if position == len(operands):
@@ -184,16 +175,14 @@ def _described(
 def _partitioned(
     call_name: str,
     fillings: Sequence[Filling],
-    operands: Sequence[Any],
+    operands: Sequence[ir.Value],
     positions: Sequence[int],
-    attributes: dict[str, Any] | str,
+    attributes: _ffi.Attributes | str,
     lanes: int,
-) -> Any:
+) -> list[ir.Value]:
     if lanes:
-        operands = [*operands, mlir.ir_constant(np.arange(lanes, dtype=np.uint32))]
+        operands = [*operands, _ffi.constant(np.arange(lanes, dtype=np.uint32))]
     types = [_ffi.tensor_type(filling.shape, filling.dtype) for filling in fillings]
-    op = _ffi.call(call_name, types, operands, attributes)
-    rule = _partitioner.sharding_rule(fillings, positions, [each.type.shape for each in operands])
-    if rule is not None:
-        op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(rule)
-    return op.results
+    rule = _partitioner.sharding_rule(fillings, positions, list(map(_ffi.shape_of, operands)))
+    extras = None if rule is None else {"sdy.sharding_rule": rule}
+    return _ffi.call(call_name, types, operands, attributes, extras=extras)

@@ -7,20 +7,17 @@ callbacks must not raise: under GSPMD an exception aborts the process.
 import json
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardinit.jax._primitive import _ffi, _hooks
+from shardinit.jax._primitive import _ffi, _hooks, _local_program
 from shardinit.jax._primitive._filling import Filling, Span
-from shardinit.jax._primitive._local_program import (
-    LocalProgram,
-    PieceText,
-    as_words,
-    blocks_of,
-    device_grid,
-)
+from shardinit.jax._primitive._hooks import HloShape, HloSharding
+from shardinit.jax._primitive._local_program import PieceText, Tiling, as_words, blocks_of
+
+_Partitioned = tuple[bytes, list[HloSharding], HloSharding]
+"""A device's module, and the shardings of the call's operands and of its result."""
 
 
 def origins(shape: Sequence[int], tiles: Sequence[int]) -> NDArray[np.uint32]:
@@ -92,46 +89,70 @@ def _int32_factors(size: int) -> list[int]:
 
 
 def _partition(
-    arrays: Sequence[Sequence[PieceText]], operands: Sequence[Any], result: Any, sharding: Any
-) -> tuple[bytes, list[Any], Any]:
-    results = result.tuple_shapes() if result.is_tuple() else [result]
-    shardings = sharding.tuple_elements() or [sharding] * len(results)
-    program = LocalProgram(operands)
-    program.add_arrays(arrays, results, shardings)
-    return program.text(), program.shardings, sharding
+    arrays: Sequence[Sequence[PieceText]],
+    operands: Sequence[HloShape],
+    result: HloShape,
+    sharding: HloSharding,
+) -> _Partitioned:
+    shapes = result.tuple_shapes() if result.is_tuple() else [result]
+    shardings = sharding.tuple_elements() or [sharding] * len(shapes)
+    results = list(map(Tiling, shapes, shardings))
+    return *_local_program.for_fills(arrays, operands, results), sharding
 
 
 def _partition_one(
-    operands: Sequence[Any], _: Any, result: Any, sharding: Any, attributes: bytes
-) -> tuple[bytes, list[Any], Any]:
+    operands: Sequence[HloShape], _: object, result: HloShape, sharding: HloSharding, config: bytes
+) -> _Partitioned:
     batch_rank = len(operands[0].dimensions()) - 1
-    pieces = _whole_piece(attributes.decode().strip()[1:-1], result.dimensions(), batch_rank)
+    pieces = _whole_piece(config.decode(), result.dimensions(), batch_rank)
     return _partition([pieces], operands, result, sharding)
 
 
 def _partition_many(
-    operands: Sequence[Any], _: Any, result: Any, sharding: Any, description: bytes
-) -> tuple[bytes, list[Any], Any]:
+    operands: Sequence[HloShape], _: object, result: HloShape, sharding: HloSharding, config: bytes
+) -> _Partitioned:
     arrays = [
         [PieceText(text, tuple(map(Span._make, spans)), *rest) for text, spans, *rest in pieces]
-        for pieces in json.loads(description)
+        for pieces in json.loads(config)
     ]
     return _partition(arrays, operands, result, sharding)
 
 
-def _infer_one(operands: Sequence[Any], shardings: Sequence[Any], result: Any, _: bytes) -> Any:
+def _partition_wait(
+    operands: Sequence[HloShape],
+    shardings: Sequence[HloSharding],
+    _result: HloShape,
+    sharding: HloSharding,
+    _config: bytes,
+) -> _Partitioned:
+    """The operands stay where they are."""
+    module = _local_program.for_wait(list(map(Tiling, operands, shardings)))
+    return module, list(shardings), sharding
+
+
+def _infer_one(
+    operands: Sequence[HloShape],
+    shardings: Sequence[HloSharding | None],
+    result: HloShape,
+    _config: bytes,
+) -> HloSharding:
     """GSPMD's forward rule: the result's batch is tiled as the keys' is."""
     batch_rank = len(operands[0].dimensions()) - 1
     manual = shardings[0] is not None and shardings[0].subgroup_types()
-    grid = None if manual else device_grid(shardings[0], batch_rank)
+    grid = None if manual else _local_program.device_grid(shardings[0], batch_rank)
     if grid is not None:
         grid = grid.reshape(*grid.shape[:-1], *[1] * (len(result.dimensions()) - batch_rank), -1)
     return _hooks.tiled_sharding(grid)
 
 
+def _infer_replicated(*_: object) -> HloSharding:
+    return _hooks.tiled_sharding(None)
+
+
 is_registered = _hooks.register_partitioners(
     {
         _ffi.FILL: (_partition_one, _infer_one),
-        _ffi.FILL_MANY: (_partition_many, lambda *_: _hooks.tiled_sharding(None)),
+        _ffi.FILL_MANY: (_partition_many, _infer_replicated),
+        _ffi.WAIT: (_partition_wait, _infer_replicated),
     }
 )

@@ -7,7 +7,6 @@ Every element is an elementwise function of its index, so XLA partitions and fus
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,14 +23,16 @@ _MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint32)
 _KEY_STEPS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
 
 
-Sampler = Callable[[Piece, tuple[int, ...], jax.Array], Any]
+Sampler = Callable[[Piece, tuple[int, ...], jax.Array], jax.Array]
 
 
 def fill(*keys: jax.Array, fillings: tuple[Filling, ...]) -> list[jax.Array]:
     return in_steps(_sample, keys, fillings)
 
 
-def in_steps(sample: Sampler, keys: Sequence[Any], fillings: Sequence[Filling]) -> list[jax.Array]:
+def in_steps(
+    sample: Sampler, keys: Sequence[jax.Array], fillings: Sequence[Filling]
+) -> list[jax.Array]:
     """The arrays by JAX's operations, on what `sample` draws for one key in a given shape."""
     results = []
     for filling, own in zip(fillings, share_keys(fillings, keys), strict=True):
@@ -76,7 +77,7 @@ def _block(sample: Sampler, piece: Piece, keys: jax.Array | None) -> jax.Array:
     if keys is None:
         values = jnp.full(shape, np.float32(spec.resolved.shift)).astype(spec.dtype)
     else:
-        draws: Any = functools.partial(sample, piece, shape)
+        draws: Callable[[jax.Array], jax.Array] = functools.partial(sample, piece, shape)
         for _ in batch:
             draws = jax.vmap(draws)
         values = draws(keys.reshape(piece.extents(batch)))
@@ -116,7 +117,7 @@ def _jaxs(spec: FillSpec, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
     return values + resolved.shift if resolved.shift else values
 
 
-def _high_word(words: jax.Array, factor: Any) -> Any:
+def _high_word(words: jax.Array, factor: np.uint32) -> jax.Array:
     """Of the 64-bit product, from 16-bit halves: XLA cannot partition `lax.mulhi`."""
     (a, b), (c, d) = ((x >> 16, x & 0xFFFF) for x in (words, factor))
     middle = a * d + (b * d >> 16)
@@ -181,7 +182,7 @@ def philox_values(words: jax.Array, spec: FillSpec) -> jax.Array:
     return jnp.clip(values, least, greatest).astype(spec.dtype)
 
 
-def _normal_quantile(words: jax.Array, resolved: ResolvedDistribution) -> Any:
+def _normal_quantile(words: jax.Array, resolved: ResolvedDistribution) -> jax.Array:
     """Each side works from the mass beyond it, which keeps its digits in the tail."""
 
     def mass_above(z: float) -> float:

@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
+from numpy.typing import ArrayLike
 
 from shardinit.jax import _jaxprs
+from shardinit.jax._accelerate import _hooks
+from shardinit.jax._jaxprs import Atom, Equation, Program
 
-# Exactly rounded operations, for which NumPy gives what eager JAX gives.
-_EXACT: dict[str, Callable[..., Any]] = {
+# Exactly rounded operations. NumPy does them sooner than JAX, which would compile each.
+_EXACT: dict[str, Callable[..., ArrayLike]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -29,58 +32,85 @@ _ELEMENTWISE = {*_EXACT, "abs", "exp", "integer_pow", "log", "max", "min", "pow"
 _CALLS = _jaxprs.REMATS | {"jit", "closed_call", "shard_map"}
 
 # JAX computes any operation on arrays this small, in chains this short.
-_MOST_ELEMENTS = 64
-MOST_STEPS = 32
+MOST_ELEMENTS = 64
+_MOST_STEPS = 32
+
+Number = np.number[Any]
+Value = Number | np.ndarray | jax.Array
 
 
 class Known(NamedTuple):
-    value: Any
-    """A NumPy scalar."""
+    value: Number
     is_plain: bool
     """Whether it is a scalar that exact arithmetic makes from literals, outside loops and
     branches. Which constants are plain decides `philox` values, and so is frozen."""
 
 
+class CheapValues:
+    """The variables that a few cheap steps make from literals and constants."""
+
+    def __init__(self) -> None:
+        self._steps: dict[Var, int] = {}
+
+    def __contains__(self, variable: Var) -> bool:
+        return variable in self._steps
+
+    def add(self, constant: Var) -> None:
+        self._steps[constant] = 0
+
+    def follow(self, equation: Equation) -> bool:
+        """Takes in an equation's results if they are such, and says whether they are."""
+        before = (self._steps.get(each, _MOST_STEPS) for each in _jaxprs.variables(equation.invars))
+        steps = 1 + max(before, default=0)
+        if steps > _MOST_STEPS or equation.effects or not is_cheap(equation):
+            return False
+        self._steps.update(dict.fromkeys(equation.outvars, steps))
+        return True
+
+
 class Constants:
     """Plain scalars are worked out at once, and other constants when they are asked for."""
 
-    def __init__(self, program: Any, arguments: Sequence[Known | None] = ()) -> None:
+    def __init__(self, program: Program, arguments: Sequence[Known | None] = ()) -> None:
         body = _jaxprs.body_of(program)
-        self._plain: dict[Any, Any] = {}
-        self._arrays: dict[Any, Any] = {}
-        self._makers: dict[Any, Any] = {}
-        self._depths: dict[Any, int] = {}
+        self._cheap = CheapValues()
+        self._plain: dict[Var, Number] = {}
+        self._arrays: dict[Var, Value | None] = {}
+        self._makers: dict[Var, Equation] = {}
         for variable, known in zip(body.invars, arguments, strict=False):
             if known is not None:
                 self._add(variable, known.value, is_plain=known.is_plain)
-        for variable, value in _jaxprs.constants_of(program):
+        for variable, value in _jaxprs.constants_of(program).items():
             if _is_numeric(variable) and not isinstance(value, jax.core.Tracer):
                 self._add(variable, value, is_plain=_is_number(variable))
         for equation in body.eqns:
-            self._follow(equation)
+            if len(equation.outvars) == 1:
+                self._follow(equation)
 
-    def plain(self, atom: Any) -> Any:
-        """A NumPy scalar, or None."""
+    def __contains__(self, variable: Var) -> bool:
+        return variable in self._cheap
+
+    def plain(self, atom: Atom) -> Number | None:
         if isinstance(atom, Literal):
             return _as_typed(atom.val, atom) if _is_number(atom) else None
         return self._plain.get(atom)
 
-    def get(self, atom: Any) -> Known | None:
+    def get(self, atom: Atom) -> Known | None:
         """The number that all elements of a value are, if they are."""
         if (value := self.plain(atom)) is not None:
             return Known(value, True)
-        if not isinstance(atom, Literal) and atom not in self._depths:
+        if not isinstance(atom, Literal) and atom not in self._cheap:
             return None
         value = _sole_element(self._array(atom))
         return None if value is None else Known(value, False)
 
-    def arguments(self, equation: Any, program: Any) -> list[Known | None]:
+    def arguments(self, equation: Equation, program: Program) -> list[Known | None]:
         """What is known of the leading arguments of one of an equation's nested programs."""
         name, operands, params = equation.primitive.name, equation.invars, equation.params
         if name in _CALLS:
             return [self.get(atom) for atom in operands]
         if name == "scan":
-            operands = operands[: _scan_constants(params)]
+            operands = operands[: _hooks.scan_constants(params)]
         elif name == "cond":
             operands = operands[1:]
         elif name == "while" and program is params["body_jaxpr"]:
@@ -90,28 +120,25 @@ class Constants:
         known = (self.get(atom) for atom in operands)
         return [each and each._replace(is_plain=False) for each in known]
 
-    def _add(self, variable: Any, value: Any, *, is_plain: bool) -> None:
-        self._depths[variable] = 0
+    def _add(self, variable: Var, value: Value, *, is_plain: bool) -> None:
+        self._cheap.add(variable)
         self._arrays[variable] = value
         if is_plain:
             self._plain[variable] = _as_typed(value, variable)
 
-    def _follow(self, equation: Any) -> None:
-        depths = [self._depths.get(atom) for atom in _jaxprs.variables(equation.invars)]
-        if None in depths or len(equation.outvars) != 1 or equation.effects:
-            return
-        name, (result,) = equation.primitive.name, equation.outvars
-        operands = [self.plain(atom) for atom in equation.invars]
-        if name in _EXACT and _is_number(result) and all(each is not None for each in operands):
-            with np.errstate(all="ignore"):
-                self._add(result, _EXACT[name](*operands), is_plain=True)
-            return
-        depth = 1 + max(filter(None, depths), default=0)
-        if depth <= MOST_STEPS and is_cheap(equation):
-            self._makers[result], self._depths[result] = equation, depth
+    def _follow(self, equation: Equation) -> None:
+        (result,) = equation.outvars
+        if equation.primitive.name in _EXACT and _is_number(result):
+            operands = [x for x in map(self.plain, equation.invars) if x is not None]
+            if len(operands) == len(equation.invars):
+                if (value := _exact_result(equation, operands)) is not None:
+                    self._add(result, value, is_plain=True)
+                return
+        if self._cheap.follow(equation):
+            self._makers[result] = equation
 
-    def _array(self, atom: Any) -> Any:
-        """The value, a scalar that stands for all its elements, or None."""
+    def _array(self, atom: Atom) -> Value | None:
+        """The value, or a scalar that stands for all its elements."""
         if isinstance(atom, Literal):
             return _as_typed(atom.val, atom)
         if (value := self.plain(atom)) is not None:
@@ -120,23 +147,29 @@ class Constants:
             self._arrays[atom] = self._compute(self._makers[atom])
         return self._arrays[atom]
 
-    def _compute(self, equation: Any) -> Any:
-        name, operands = equation.primitive.name, [self._array(atom) for atom in equation.invars]
-        elements = [_sole_element(each) for each in operands]
-        if all(each is not None for each in elements):
+    def _compute(self, equation: Equation) -> Value | None:
+        name = equation.primitive.name
+        operands = [x for x in map(self._array, equation.invars) if x is not None]
+        if len(operands) < len(equation.invars):
+            return None
+        elements = [x for x in map(_sole_element, operands) if x is not None]
+        if len(elements) == len(operands):
             if name in _REARRANGING:
                 return elements[0]
             if name in _ELEMENTWISE:
                 return _run(equation, elements)
-        if any(each is None for each in operands) or not _is_small(equation):
+        if not _is_small(equation):
             return None
-        shapes = (atom.aval.shape for atom in equation.invars)
-        return _run(
-            equation, [np.broadcast_to(*pair) for pair in zip(operands, shapes, strict=True)]
-        )
+        shapes = (_jaxprs.aval(atom).shape for atom in equation.invars)
+        return _run(equation, list(map(np.broadcast_to, operands, shapes)))
 
 
-def is_cheap(equation: Any) -> bool:
+def is_worth_knowing(array: np.ndarray) -> bool:
+    """Whether anything can be worked out from a host array. If not, it is better passed as data."""
+    return array.size <= MOST_ELEMENTS or _sole_element(array) is not None
+
+
+def is_cheap(equation: Equation) -> bool:
     """Whether an equation is worth working out from constants."""
     name = equation.primitive.name
     if name in _REARRANGING or name in _ELEMENTWISE:
@@ -144,7 +177,30 @@ def is_cheap(equation: Any) -> bool:
     return _is_small(equation) and not _jaxprs.is_random(equation)
 
 
-def _run(equation: Any, operands: Sequence[Any]) -> Any:
+def _exact_result(equation: Equation, operands: Sequence[Number]) -> Value | None:
+    """By NumPy, where that gives what eager JAX gives."""
+    name, (result,) = equation.primitive.name, equation.outvars
+    with np.errstate(all="ignore"):
+        value = _as_typed(_EXACT[name](*operands), result)
+    numbers = [*operands, value]
+    if all(each.dtype.kind in "iu" for each in numbers):
+        is_alike = name != "div"
+    elif value.dtype.kind in "iu":
+        # XLA saturates and NumPy wraps.
+        limits = np.iinfo(value.dtype.name)
+        is_alike = limits.min <= float(operands[0]) <= limits.max
+    else:
+        is_alike = all(map(_is_ordinary, numbers))
+    return value if is_alike else _run(equation, operands)
+
+
+def _is_ordinary(number: Number) -> bool:
+    """XLA flushes subnormals, and has its own casts for the narrowest dtypes."""
+    is_subnormal = 0 < abs(float(number)) < np.finfo(np.float32).smallest_normal
+    return number.dtype.itemsize > 1 and not is_subnormal
+
+
+def _run(equation: Equation, operands: Sequence[Value]) -> Value | None:
     """What eager JAX gives. None where the equation cannot run apart from its mesh."""
     primitive, params = equation.primitive, equation.params
     if primitive.name == "convert_element_type":
@@ -157,31 +213,29 @@ def _run(equation: Any, operands: Sequence[Any]) -> Any:
         return None
 
 
-def _sole_element(array: Any) -> Any:
-    if array is None or (isinstance(array, jax.Array) and array.size > _MOST_ELEMENTS):
+def _sole_element(array: Value | None) -> Number | None:
+    if array is None or (isinstance(array, jax.Array) and array.size > MOST_ELEMENTS):
         return None  # Reading a large array would copy it from its devices.
     array = np.asarray(array)
-    if array.size == 0:
+    if array.size == 0 or array.dtype.kind == "c":
         return None
     bits = array.view(f"u{array.itemsize}")
-    return array.flat[0] if (bits == bits.flat[0]).all() else None
+    first: Number = array.flat[0]
+    # The last element mostly settles it, without a pass over the array.
+    return first if bits.flat[0] == bits.flat[-1] and (bits == bits.flat[0]).all() else None
 
 
-def _scan_constants(params: dict[str, Any]) -> int:
-    """Later JAX releases describe a scan's operands by a tree."""
-    return int(params["num_consts"]) if "num_consts" in params else len(params["ft_in"].unpack()[0])
-
-
-def _is_small(equation: Any) -> bool:
+def _is_small(equation: Equation) -> bool:
     atoms = (*equation.invars, *equation.outvars)
-    return all(_is_numeric(atom) and atom.aval.size <= _MOST_ELEMENTS for atom in atoms)
+    return all(_is_numeric(atom) and _jaxprs.aval(atom).size <= MOST_ELEMENTS for atom in atoms)
 
 
-def _as_typed(value: Any, atom: Any) -> Any:
-    return np.asarray(value).astype(atom.aval.dtype)[()]
+def _as_typed(value: ArrayLike, atom: Atom) -> Number:
+    typed: Number = np.asarray(value).astype(_jaxprs.aval(atom).dtype)[()]
+    return typed
 
 
-def _is_numeric(atom: Any) -> bool:
+def _is_numeric(atom: Atom) -> bool:
     aval = atom.aval
     return (
         isinstance(aval, jax.core.ShapedArray)
@@ -190,5 +244,5 @@ def _is_numeric(atom: Any) -> bool:
     )
 
 
-def _is_number(atom: Any) -> bool:
-    return _is_numeric(atom) and atom.aval.shape == () and atom.aval.dtype != bool
+def _is_number(atom: Atom) -> bool:
+    return _is_numeric(atom) and _jaxprs.aval(atom).shape == () and _jaxprs.aval(atom).dtype != bool

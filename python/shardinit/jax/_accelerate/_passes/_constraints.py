@@ -8,33 +8,37 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.extend.core import Var
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from shardinit.jax import _jaxprs
+from shardinit.jax._jaxprs import Equation
 from shardinit.jax._primitive._filling import axis_groups
 
-Tail = tuple[Any, ...]
-Spec = list[Any]
+Tail = tuple[Equation, ...]
+Entry = str | tuple[str, ...] | Any  # The last is None or UNCONSTRAINED, whose type is private.
+Spec = list[Entry]
 
 _OPEN = PartitionSpec.UNCONSTRAINED
 
 
-def transposed(tail: Tail, order: Sequence[int], step: Any, result: Any) -> Tail | None:
+def transposed(tail: Tail, order: Sequence[int], step: Equation, result: Var) -> Tail | None:
     return _moved(tail, step, result, lambda spec, _: [spec[axis] for axis in order])
 
 
-def stacked(tail: Tail, axis: int, step: Any, result: Any) -> Tail | None:
+def stacked(tail: Tail, axis: int, step: Equation, result: Var) -> Tail | None:
     return _moved(tail, step, result, lambda spec, _: [*spec[:axis], _OPEN, *spec[axis:]])
 
 
-def concatenated(tail: Tail, axis: int, step: Any, result: Any) -> Tail | None:
+def concatenated(tail: Tail, axis: int, step: Equation, result: Var) -> Tail | None:
     return _moved(tail, step, result, lambda spec, _: spec)
 
 
-def reshaped(tail: Tail, old: Sequence[int], step: Any, result: Any) -> Tail | None:
+def reshaped(tail: Tail, old: Sequence[int], step: Equation, result: Var) -> Tail | None:
     """Of axes that are split or merged, only the first may be sharded."""
-    new = result.aval.shape
+    new = _jaxprs.aval(result).shape
 
-    def regrouped(spec: Spec, mesh: Any) -> Spec | None:
+    def regrouped(spec: Spec, mesh: Mesh | AbstractMesh) -> Spec | None:
         moved = [_OPEN] * len(new)
         for before, after in axis_groups(old, new):
             entry, others = spec[before[0]], [spec[axis] for axis in before[1:]]
@@ -56,23 +60,29 @@ def shared(tails: Sequence[Tail | None]) -> Tail | None:
     return next(iter(distinct.values()), ()) if len(distinct) <= 1 else None
 
 
-def _names(entry: Any) -> tuple[str, ...]:
+def _names(entry: Entry) -> tuple[str, ...]:
     if entry is None or entry is _OPEN:
         return ()
     return entry if isinstance(entry, tuple) else (entry,)
 
 
 def _moved(
-    tail: Tail, step: Any, result: Any, change: Callable[[Spec, Any], Spec | None]
+    tail: Tail,
+    step: Equation,
+    result: Var,
+    change: Callable[[Spec, Mesh | AbstractMesh], Spec | None],
 ) -> Tail | None:
+    # An explicit sharding is a part of the result's type.
+    constraints = [each for each in tail if each.primitive.name not in ("reshard", "mesh_cast")]
+    # A constraint before a reshape speaks of other axes than the step does.
+    if any(each.primitive.name != "sharding_constraint" for each in constraints):
+        return None
     moved = []
-    for equation in tail:
-        name, params = equation.primitive.name, equation.params
-        if name in ("reshard", "mesh_cast"):
-            continue  # An explicit sharding is a part of the result's type.
-        if name != "sharding_constraint" or params["layout"] is not None:
+    for equation in constraints:
+        params = equation.params
+        if params["layout"] is not None:
             return None
-        sharding, rank = params["sharding"], equation.outvars[0].aval.ndim
+        sharding, rank = params["sharding"], _jaxprs.aval(equation.outvars[0]).ndim
         if not isinstance(sharding, NamedSharding) or equation.ctx != step.ctx:
             return None
         spec = change([*sharding.spec, *[None] * rank][:rank], sharding.mesh)

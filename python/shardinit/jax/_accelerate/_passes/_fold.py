@@ -6,7 +6,7 @@ The program must be pruned, since a step is folded only where nothing else reads
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,8 +16,10 @@ from jax.extend.core.primitives import copy_p
 from shardinit import Constant
 from shardinit.jax import _jaxprs
 from shardinit.jax._accelerate import _hooks
-from shardinit.jax._accelerate._passes import _constraints, _grouping
-from shardinit.jax._accelerate._passes._constants import Constants, Known
+from shardinit.jax._accelerate._passes import _constraints, _grouping, _turns
+from shardinit.jax._accelerate._passes._constants import Constants, Known, Number
+from shardinit.jax._accelerate._passes._temporaries import has_fill
+from shardinit.jax._jaxprs import Atom, Equation, Program
 from shardinit.jax._primitive._fill import fill_equation, fill_p
 from shardinit.jax._primitive._fill_spec import FillSpec
 from shardinit.jax._primitive._filling import (
@@ -27,6 +29,7 @@ from shardinit.jax._primitive._filling import (
     concatenated,
     share_keys,
 )
+from shardinit.jax._primitive._waiting import done_p, wait_p
 
 # For each operation with a constant, the method of a Filling that rounds as it does.
 _ARITHMETIC = {
@@ -43,15 +46,18 @@ class _Drawn(NamedTuple):
     """How one fill, and then steps that move no byte, can make a variable."""
 
     filling: Filling
-    keys: tuple[Any, ...]
-    maker: Any
+    keys: tuple[Atom, ...]
+    maker: Equation
     """The equation whose settings, and whose result's type, the fill takes."""
-    tail: tuple[Any, ...] = ()
+    tail: _constraints.Tail = ()
     """Sharding constraints, and reshapes that a filling cannot express."""
 
-    def equations(self, result: Any) -> list[Any]:
-        avals = [each.outvars[0].aval for each in (self.maker, *self.tail)]
-        values = [*(Var(aval.update(dtype=result.aval.dtype)) for aval in avals[:-1]), result]
+    def equations(self, result: Var) -> list[Equation]:
+        avals = [_jaxprs.aval(each.outvars[0]) for each in (self.maker, *self.tail)]
+        values = [
+            *(Var(aval.update(dtype=_jaxprs.aval(result).dtype)) for aval in avals[:-1]),
+            result,
+        ]
         steps = zip(self.tail, values, values[1:], strict=False)
         return [
             fill_equation(self.maker, self.filling, self.keys, values[0]),
@@ -59,22 +65,31 @@ class _Drawn(NamedTuple):
         ]
 
 
-def fold(program: Any, arguments: Sequence[Known | None] = ()) -> Any:
+def fold(program: Program, arguments: Sequence[Known | None] = ()) -> Program:
     folder = _Folder(program, arguments)
     return folder.program_for(folder.results)
 
 
-def _has_fill(equation: Any) -> bool:
-    return any(each.primitive is fill_p for each in _jaxprs.walk([equation]))
+def fold_bodies(program: Program) -> Program:
+    """Folds only within the programs that this one calls."""
+    constants = Constants(program)
+    equations = [_with_bodies_folded(each, constants) for each in _jaxprs.body_of(program).eqns]
+    return _jaxprs.with_equations(program, equations)
 
 
-def _only_clips(program: Any) -> bool:
+def _with_bodies_folded(equation: Equation, constants: Constants) -> Equation:
+    if not has_fill(equation):
+        return equation
+    return _jaxprs.with_programs(equation, lambda x: fold(x, constants.arguments(equation, x)))
+
+
+def _only_clips(program: Program) -> bool:
     """As the body of `jnp.clip` does."""
     names = {each.primitive.name for each in _jaxprs.body_of(program).eqns}
     return names - {"convert_element_type"} in ({"max"}, {"min"}, {"max", "min"})
 
 
-def _opened(equations: Sequence[Any]) -> list[Any]:
+def _opened(equations: Sequence[Equation]) -> list[Equation]:
     """The equations with one result to a fill, and the bodies of calls that fill or clip."""
     opened = []
     for equation in equations:
@@ -87,10 +102,12 @@ def _opened(equations: Sequence[Any]) -> list[Any]:
                 fillings, share_keys(fillings, equation.invars), equation.outvars, strict=True
             )
             opened += [fill_equation(equation, *part) for part in parts]
+        elif equation.primitive in (done_p, wait_p):  # An inner call's turns are taken anew.
+            opened.append(equation.replace(primitive=copy_p))
         elif (
             is_call
             and _jaxprs.can_inline(params["jaxpr"])
-            and (_has_fill(equation) or _only_clips(params["jaxpr"]))
+            and (has_fill(equation) or _only_clips(params["jaxpr"]))
         ):
             body, results = _jaxprs.inlined(params["jaxpr"], equation.invars)
             opened += _opened(body)
@@ -104,56 +121,55 @@ def _opened(equations: Sequence[Any]) -> list[Any]:
 
 
 class _Folder:
-    def __init__(self, program: Any, arguments: Sequence[Known | None]) -> None:
+    def __init__(self, program: Program, arguments: Sequence[Known | None]) -> None:
         self._program = _jaxprs.with_equations(program, _opened(_jaxprs.body_of(program).eqns))
         body = _jaxprs.body_of(self._program)
         self.results = list(body.outvars)
-        self.drawn: dict[Any, _Drawn] = {}
-        self.equations: list[Any] = []
+        self.drawn: dict[Var, _Drawn] = {}
+        self.equations: list[Equation] = []
         self._constants = Constants(self._program, arguments)
-        self._uses = Counter(_jaxprs.variables(x for each in body.eqns for x in each.invars))
+        self._uses = Counter(_jaxprs.operands_of(body.eqns))
         self._uses.update(_jaxprs.variables(body.outvars))
         self._users = _jaxprs.sole_users(body)
-        self._folded: set[Any] = set()
+        self._folded: set[Var] = set()
         for equation in body.eqns:
-            for each in self._with_bodies_folded(equation):
+            if equation.primitive.name == "scan" and has_fill(equation):
+                steps = self._scan(equation)
+            else:
+                steps = [_with_bodies_folded(equation, self._constants)]
+            for each in steps:
                 self.equations.append(each)
                 self._follow(each)
 
-    def program_for(self, results: Sequence[Any]) -> Any:
+    def program_for(self, results: Sequence[Atom]) -> Program:
         """The program for these results, with a fill in place of each last folded step."""
-        needed = set(_jaxprs.variables(results))
-        kept: list[Any] = []
-        equations = _grouping.with_children_folded_in(self.equations)
+        equations = []
+        for equation in _grouping.with_children_folded_in(self.equations):
+            if self._folded.isdisjoint(equation.outvars):
+                equations.append(equation)
+            else:
+                equations += self.drawn[equation.outvars[0]].equations(equation.outvars[0])
         children = _grouping.children_in(equations, self._constants)
-        for equation in reversed(equations):
-            if equation.effects or needed.intersection(equation.outvars):
-                steps = [equation]
-                if self._folded.intersection(equation.outvars):
-                    steps = self.drawn[equation.outvars[0]].equations(equation.outvars[0])
-                if steps[0].primitive is fill_p:
-                    steps[0] = _grouping.from_parents(steps[0], children)
-                needed.update(_jaxprs.variables(steps[0].invars))
-                kept += reversed(steps)
-        equations = _grouping.with_fills_grouped(kept[::-1])
-        return _jaxprs.with_equations(self._program, equations, outvars=list(results))
+        equations = [
+            _grouping.from_parents(each, children) if each.primitive is fill_p else each
+            for each in equations
+        ]
+        turns, results = _turns.in_turns(_jaxprs.needed(equations, results), results)
+        equations = [each for turn in turns for each in _grouping.with_fills_grouped(turn)]
+        return _jaxprs.with_equations(self._program, equations, outvars=results)
 
-    def _with_bodies_folded(self, equation: Any) -> list[Any]:
-        if equation.primitive is fill_p or not _has_fill(equation):
-            return [equation]
-        if equation.primitive.name == "scan":
-            return self._scan(equation)
-        arguments = self._constants.arguments
-        return [_jaxprs.with_programs(equation, lambda each: fold(each, arguments(equation, each)))]
-
-    def _scan(self, equation: Any) -> list[Any]:
+    def _scan(self, equation: Equation) -> list[Equation]:
         """A scan that stacks draws stacks their keys instead, and one fill follows it."""
         program, length = equation.params["jaxpr"], equation.params["length"]
         body = _Folder(program, self._constants.arguments(equation, program))
         inner, outer, after = list(body.results), list(equation.outvars), []
         for i, (layer, stack) in enumerate(zip(body.results, equation.outvars, strict=True)):
             drawn = body.drawn.get(layer) if isinstance(layer, Var) else None
-            if drawn is None or stack.aval.ndim == layer.aval.ndim or not _is_size(length):
+            if (
+                drawn is None
+                or _jaxprs.aval(stack).ndim == _jaxprs.aval(layer).ndim
+                or not _is_size(length)
+            ):
                 continue
             tail = _constraints.stacked(drawn.tail, 0, equation, stack)
             if tail is None or not drawn.keys:
@@ -161,7 +177,7 @@ class _Folder:
             packing, (inner[i],) = _jaxprs.traced(_packed, drawn.keys, equation)
             body.equations += packing
             outer[i] = Var(unmapped_aval(length, 0, inner[i].aval))
-            sizes = [key.aval.size for key in drawn.keys]
+            sizes = [_jaxprs.aval(key).size for key in drawn.keys]
             unpacking, keys = _jaxprs.traced(
                 lambda packed, sizes=sizes: _unpacked(packed, sizes), [outer[i]], equation
             )
@@ -173,7 +189,7 @@ class _Folder:
         params = {**equation.params, "jaxpr": body.program_for(inner)}
         return [equation.replace(params=params, outvars=outer), *after]
 
-    def _follow(self, equation: Any) -> None:
+    def _follow(self, equation: Equation) -> None:
         name = equation.primitive.name
         if equation.primitive is fill_p:
             (filling,) = equation.params["fillings"]
@@ -184,7 +200,11 @@ class _Folder:
             self.drawn.get(atom) if isinstance(atom, Var) and self._uses[atom] == 1 else None
             for atom in equation.invars
         ]
-        if not any(parts) or len(equation.outvars) != 1 or equation.outvars[0].aval.weak_type:
+        if (
+            not any(parts)
+            or len(equation.outvars) != 1
+            or _jaxprs.aval(equation.outvars[0]).weak_type
+        ):
             return
         if name in _ARITHMETIC:
             # XLA does these in place, so they are folded only along with a later step.
@@ -201,7 +221,7 @@ class _Folder:
             if is_worthwhile:
                 self._folded.add(equation.outvars[0])
 
-    def _arithmetic(self, equation: Any, parts: Sequence[_Drawn | None]) -> _Drawn | None:
+    def _arithmetic(self, equation: Equation, parts: Sequence[_Drawn | None]) -> _Drawn | None:
         position, drawn = next((i, part) for i, part in enumerate(parts) if part is not None)
         (result,), operands = equation.outvars, equation.invars
         if operands[position].aval != result.aval:
@@ -218,20 +238,24 @@ class _Folder:
             return None
         return drawn._replace(filling=filling)
 
-    def _next_step(self, value: Any) -> str | None:
+    def _next_step(self, value: Var) -> str | None:
         """What is done with a value, once it has been moved, as a method of a Filling."""
         while (user := self._users.get(value)) is not None and user.primitive.name in _MOVES:
             value = user.outvars[0]
         return None if user is None else _STEPS.get(user.primitive.name)
 
-    def _joined(self, equation: Any, parts: Sequence[_Drawn | None]) -> _Drawn | None:
+    def _joined(self, equation: Equation, parts: Sequence[_Drawn | None]) -> _Drawn | None:
         (result,), is_stack = equation.outvars, equation.primitive.name == "stack"
         axis = equation.params["axis" if is_stack else "dimension"]
         fillings = []
         for atom, part in zip(equation.invars, parts, strict=True):
+            if 0 in _jaxprs.aval(atom).shape:
+                continue
             filling = self._constant(atom) if part is None else part.filling
             if filling is not None and is_stack:
-                filling = filling.reshaped((*atom.aval.shape[:axis], 1, *atom.aval.shape[axis:]))
+                filling = filling.reshaped(
+                    (*_jaxprs.aval(atom).shape[:axis], 1, *_jaxprs.aval(atom).shape[axis:])
+                )
             if filling is None:
                 return None
             fillings.append(filling)
@@ -243,23 +267,25 @@ class _Folder:
         keys = tuple(key for part in drawn for key in part.keys)
         return _Drawn(concatenated(fillings, axis), keys, equation, tail)
 
-    def _constant(self, atom: Any) -> Filling | None:
+    def _constant(self, atom: Atom) -> Filling | None:
         known = self._constants.get(atom)
         with np.errstate(all="ignore"):
             if (
                 known is None
                 or np.float32(known.value) != known.value
-                or atom.aval.dtype.kind == "u"
+                or _jaxprs.aval(atom).dtype.kind == "u"
             ):
                 return None
-        if atom.aval.ndim > MOST_AXES:
+        if _jaxprs.aval(atom).ndim > MOST_AXES:
             return None
         constant = Constant(float(known.value))
-        return Filling.of(FillSpec.of(constant, atom.aval.shape, atom.aval.dtype, "philox"))
+        return Filling.of(
+            FillSpec.of(constant, _jaxprs.aval(atom).shape, _jaxprs.aval(atom).dtype, "philox")
+        )
 
 
 def _with_operation(
-    filling: Filling, name: str, position: int, constants: Sequence[Any]
+    filling: Filling, name: str, position: int, constants: Sequence[Number]
 ) -> Filling | None:
     """After an operation that takes the filling at `position`, and otherwise NumPy scalars."""
     match name, position, [float(each) for each in constants]:
@@ -288,15 +314,18 @@ def _with_operation(
     return None
 
 
-def _rearranged(equation: Any, drawn: _Drawn) -> _Drawn | None:
+def _rearranged(equation: Equation, drawn: _Drawn) -> _Drawn | None:
     """What a step of one operand makes of a fill."""
     name, (operand,), (result,) = equation.primitive.name, equation.invars, equation.outvars
     if name == "copy":
         return drawn
     if name in ("sharding_constraint", "reshard", "mesh_cast"):
         return drawn._replace(tail=(*drawn.tail, equation))
-    if name == "convert_element_type" and operand.aval.sharding == result.aval.sharding:
-        filling = drawn.filling.cast(result.aval.dtype)
+    if (
+        name == "convert_element_type"
+        and _jaxprs.aval(operand).sharding == _jaxprs.aval(result).sharding
+    ):
+        filling = drawn.filling.cast(_jaxprs.aval(result).dtype)
         return filling and drawn._replace(filling=filling)
     if name == "transpose":
         order = equation.params["permutation"]
@@ -306,7 +335,10 @@ def _rearranged(equation: Any, drawn: _Drawn) -> _Drawn | None:
         return _Drawn(drawn.filling.transposed(order), drawn.keys, equation, tail)
     keeps_order = name != "reshape" or equation.params["dimensions"] is None
     if name in ("reshape", "squeeze", "broadcast_in_dim") and keeps_order:
-        if not all(map(_is_size, result.aval.shape)) or result.aval.size != operand.aval.size:
+        if (
+            not all(map(_is_size, _jaxprs.aval(result).shape))
+            or _jaxprs.aval(result).size != _jaxprs.aval(operand).size
+        ):
             return None
         axes = list(equation.params.get("broadcast_dimensions", ()))
         if axes != sorted(axes):
@@ -315,21 +347,21 @@ def _rearranged(equation: Any, drawn: _Drawn) -> _Drawn | None:
     return None
 
 
-def _reshaped(equation: Any, drawn: _Drawn) -> _Drawn:
-    old, (result,) = equation.invars[0].aval, equation.outvars
+def _reshaped(equation: Equation, drawn: _Drawn) -> _Drawn:
+    old, (result,) = _jaxprs.aval(equation.invars[0]), equation.outvars
     tail = _constraints.reshaped(drawn.tail, old.shape, equation, result)
-    if tail is not None and (filling := drawn.filling.reshaped(result.aval.shape)):
+    if tail is not None and (filling := drawn.filling.reshaped(_jaxprs.aval(result).shape)):
         return _Drawn(filling, drawn.keys, equation, tail)
     # XLA merges axes in place. The fill can still split them, which XLA does by communicating.
-    shape = common_refinement(old.shape, result.aval.shape)
-    is_free = not drawn.tail and not any((*old.sharding.spec, *result.aval.sharding.spec))
+    shape = common_refinement(old.shape, _jaxprs.aval(result).shape)
+    is_free = not drawn.tail and not any((*old.sharding.spec, *_jaxprs.aval(result).sharding.spec))
     if shape and is_free and (filling := drawn.filling.reshaped(shape)):
         split = old.update(shape=shape, sharding=old.sharding.update(spec=jax.P()))
         return _Drawn(filling, drawn.keys, equation.replace(outvars=[Var(split)]), (equation,))
     return drawn._replace(tail=(*drawn.tail, equation))
 
 
-def _is_size(size: Any) -> bool:
+def _is_size(size: object) -> bool:
     """Neither zero nor symbolic."""
     return isinstance(size, int | np.integer) and int(size) > 0
 

@@ -1,14 +1,16 @@
 """Spares XLA the work that it would do for every draw when it compiles a model."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
+from numpy.typing import NDArray
 
 from shardinit.jax import _jaxprs, _keys
 from shardinit.jax._accelerate._passes._constants import Constants
+from shardinit.jax._jaxprs import Atom, Equation
 from shardinit.jax._primitive._child_keys import fold_in_p, split_p
 from shardinit.jax._primitive._fill import MOST_IN_GROUP, fill_p
 
@@ -18,19 +20,23 @@ _MOST_CHILDREN = 2**20
 class _Children(NamedTuple):
     """An array of one key's children, as keys or as their words."""
 
-    parent: Any
-    numbers: Any
+    parent: Var
+    numbers: NDArray[np.uint32]
     are_words: bool = False
 
 
-def with_children_folded_in(equations: Sequence[Any]) -> list[Any]:
+def with_children_folded_in(equations: Sequence[Equation]) -> list[Equation]:
     """Turns `split(key, n)[i]` into `fold_in(key, i)`. XLA compiles a kernel for each slice."""
-    children: dict[Any, _Children] = {}
-    result: list[Any] = []
+    children: dict[Var, _Children] = {}
+    result: list[Equation] = []
     for equation in equations:
         operand = next(_jaxprs.variables(equation.invars), None)
-        if equation.primitive is split_p and operand is not None and operand.aval.shape == ():
-            shape = equation.outvars[0].aval.shape
+        if (
+            equation.primitive is split_p
+            and operand is not None
+            and _jaxprs.aval(operand).shape == ()
+        ):
+            shape = _jaxprs.aval(equation.outvars[0]).shape
             if all(isinstance(size, int) for size in shape) and np.prod(shape) <= _MOST_CHILDREN:
                 numbers = np.arange(np.prod(shape), dtype=np.uint32).reshape(shape)
                 children[equation.outvars[0]] = _Children(operand, numbers)
@@ -43,18 +49,18 @@ def with_children_folded_in(equations: Sequence[Any]) -> list[Any]:
     return result
 
 
-def _fold_in(beside: Any, child: _Children, result: Any) -> Any:
+def _fold_in(beside: Equation, child: _Children, result: Var) -> Equation:
     number = Literal(np.uint32(child.numbers), jax.core.ShapedArray((), np.uint32))
     operands = [child.parent, number]
     return beside.replace(primitive=fold_in_p, invars=operands, outvars=[result], params={})
 
 
-def _selected(equation: Any, given: _Children) -> list[_Children]:
+def _selected(equation: Equation, given: _Children) -> list[_Children]:
     """The children in each of an equation's results. None at all if it does more than select."""
     name, params, numbers = equation.primitive.name, equation.params, given.numbers
     if name not in ("random_unwrap", "random_wrap", "slice", "squeeze", "unstack"):
         return []
-    aval = equation.outvars[0].aval
+    aval = _jaxprs.aval(equation.outvars[0])
     if name == "random_unwrap":
         return [given._replace(are_words=True)]
     if name == "random_wrap":
@@ -73,9 +79,11 @@ def _selected(equation: Any, given: _Children) -> list[_Children]:
     return [given._replace(numbers=np.asarray(part)) for part in parts]
 
 
-def children_in(equations: Sequence[Any], constants: Constants) -> dict[Any, tuple[Any, int]]:
+def children_in(
+    equations: Sequence[Equation], constants: Constants
+) -> dict[Atom, tuple[Atom, int]]:
     """For each key that is another with a known number folded in, those two."""
-    children = {}
+    children: dict[Atom, tuple[Atom, int]] = {}
     for equation in equations:
         if equation.primitive is fold_in_p:
             (parent, atom), (child,) = equation.invars, equation.outvars
@@ -85,14 +93,14 @@ def children_in(equations: Sequence[Any], constants: Constants) -> dict[Any, tup
     return children
 
 
-def from_parents(equation: Any, children: dict[Any, tuple[Any, int]]) -> Any:
+def from_parents(equation: Equation, children: dict[Atom, tuple[Atom, int]]) -> Equation:
     """A fill that derives its own keys, where they are such children."""
     (filling,) = equation.params["fillings"]
     keys, pieces, operands = iter(equation.invars), [], []
     for piece in filling.pieces:
         if not piece.spec.is_constant:
             key = next(keys)
-            if key in children and piece.child is None:
+            if isinstance(key, Var) and key in children and piece.child is None:
                 key, number = children[key]
                 piece = piece._replace(child=number)
             operands.append(key)
@@ -101,12 +109,12 @@ def from_parents(equation: Any, children: dict[Any, tuple[Any, int]]) -> Any:
     return equation.replace(invars=operands, params=params)
 
 
-def with_fills_grouped(equations: Sequence[Any]) -> list[Any]:
+def with_fills_grouped(equations: Sequence[Equation]) -> list[Equation]:
     """Gathers fills into calls with many results. What reads them waits until their call."""
-    result: list[Any] = []
-    fills: list[Any] = []
-    waiting: list[Any] = []
-    pending: set[Any] = set()
+    result: list[Equation] = []
+    fills: list[Equation] = []
+    waiting: list[Equation] = []
+    pending: set[Var] = set()
 
     def close_group() -> None:
         if fills:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from shardinit import Distribution, Normal, TruncatedNormal, Uniform, _core
 from shardinit.jax import _jaxprs, _keys
 from shardinit.jax._accelerate._options import Options
 from shardinit.jax._accelerate._passes._constants import Constants
+from shardinit.jax._jaxprs import Equation, Program
 from shardinit.jax._primitive._fill_spec import FillSpec
 
 
@@ -56,26 +57,18 @@ _PLUMBING = _jaxprs.TRANSPARENT | {
 }
 
 
-def is_from_jax_random(equation: Any) -> bool:
-    """Whether this is a call of one of the jitted functions inside `jax.random`."""
-    if equation.primitive.name != "jit":
-        return False
-    source = _jaxprs.body_of(equation.params["jaxpr"]).debug_info.func_src_info
-    return "/jax/_src/random" in source.replace("\\", "/")
-
-
-def check_key(equation: Any) -> None:
+def check_key(equation: Equation) -> None:
     """Raises KeptError unless the first operand is a key whose numbers the kernels have."""
-    dtype = equation.invars[0].aval.dtype
+    dtype = _jaxprs.aval(equation.invars[0]).dtype
     if not _keys.is_threefry(dtype):
         raise KeptError(f"its key is {dtype}, not threefry2x32", f"use such a key, or {_ANY_KEY}")
     with equation.ctx.manager:  # the settings under which it was traced
-        if not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
+        if not jax.threefry_partitionable.value:
             raise KeptError("jax_threefry_partitionable is off", f"turn it on, or {_ANY_KEY}")
 
 
 @functools.lru_cache(maxsize=256)
-def _outline(program: Any) -> tuple[str, tuple[int, ...]]:
+def _outline(program: Program) -> tuple[str, tuple[int, ...]]:
     """A sampler's arithmetic, and the shape of the bits that it draws for each key."""
     leaves = (leaf for each in _jaxprs.body_of(program).eqns for leaf in _jaxprs.leaves(each))
     steps = [step for step in leaves if step.primitive.name not in _PLUMBING]
@@ -83,11 +76,13 @@ def _outline(program: Any) -> tuple[str, tuple[int, ...]]:
     return " ".join(step.primitive.name for step in steps), next(shapes, ())
 
 
-def spec_of(equation: Any, sampler: Sampler, constants: Constants, options: Options) -> FillSpec:
+def spec_of(
+    equation: Equation, sampler: Sampler, constants: Constants, options: Options
+) -> FillSpec:
     """The draw that a sampler's call makes for each key. Raises KeptError if the kernels cannot."""
     if len(equation.invars) != 1 + sampler.bounds or len(equation.outvars) != 1:
         raise KeptError("it is a fragment of a sampler")
-    keys, out = equation.invars[0].aval, equation.outvars[0].aval
+    keys, out = _jaxprs.aval(equation.invars[0]), _jaxprs.aval(equation.outvars[0])
     if not options.gives_every_draw_new_values:
         check_key(equation)
     elif (words := keys.dtype.itemsize // 4) not in (1, 2, 4):

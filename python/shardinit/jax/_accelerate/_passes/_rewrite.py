@@ -7,17 +7,19 @@ other construct need no rule of their own: their bodies are parameters, rewritte
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+from jax.extend.core import Var
 from jax.extend.core.primitives import copy_p
 
 from shardinit.jax import _jaxprs, _keys
+from shardinit.jax._accelerate import _hooks
 from shardinit.jax._accelerate._options import Options
 from shardinit.jax._accelerate._passes import _recognize
 from shardinit.jax._accelerate._passes._constants import Constants, Known
 from shardinit.jax._accelerate._passes._recognize import KeptError
 from shardinit.jax._accelerate._report import Call, call_of
+from shardinit.jax._jaxprs import Equation, Program
 from shardinit.jax._primitive._child_keys import fold_in_p, split_p
 from shardinit.jax._primitive._fill import fill_equation, fill_p
 from shardinit.jax._primitive._fill_spec import FillSpec
@@ -37,10 +39,10 @@ class Rewriter:
         self.calls: list[Call] = []
         self._options = options
         # A body that was shared stays shared, so JAX still lowers it once.
-        self._done: dict[Any, tuple[Any, list[Call]]] = {}
-        self._kept: dict[Any, Call] = {}  # by the draw's result
+        self._done: dict[tuple[Program, str], tuple[Program, list[Call]]] = {}
+        self._kept: dict[Var, Call] = {}  # by the draw's result
 
-    def rewrite(self, program: Any, arguments: Sequence[Known | None] = ()) -> Any:
+    def rewrite(self, program: Program, arguments: Sequence[Known | None] = ()) -> Program:
         identity = (program, repr(arguments))
         if identity in self._done:
             rewritten, calls = self._done[identity]
@@ -58,78 +60,88 @@ class Rewriter:
         self._done[identity] = rewritten, self.calls[first:]
         return rewritten
 
-    def draws_left_in(self, program: Any) -> list[Call]:
+    def draws_left_in(self, program: Program) -> list[Call]:
         """JAX's own draws in a program that was rewritten here, and perhaps pruned since."""
         if not self._kept:
             return []
-        equations = _jaxprs.walk(_jaxprs.body_of(program).eqns)
-        results = (
-            out for each in equations if each.primitive is not fill_p for out in each.outvars
-        )
-        return [self._kept[result] for result in results if result in self._kept]
+        left = []
+        for body, times in _jaxprs.bodies(_jaxprs.body_of(program)):
+            results = (
+                x for each in body.eqns if each.primitive is not fill_p for x in each.outvars
+            )
+            left += [self._kept[each].repeated(times) for each in results if each in self._kept]
+        return left
 
-    def _equation(self, equation: Any, scope: "_Scope") -> list[Any]:
+    def _equation(self, equation: Equation, scope: "_Scope") -> list[Equation]:
         name = equation.primitive.name
         try:
             if name in _CHILD_KEYS:
                 name, primitive = _CHILD_KEYS[name]
                 _recognize.check_key(equation)
+                if jax.debug_key_reuse.value:
+                    raise KeptError("jax_debug_key_reuse follows only JAX's own keys")
                 if not equation.params.keys() <= {"shape", "out_sharding"}:
                     raise KeptError("this JAX gives it options that the kernels do not have")
-                self.calls.append(call_of(name, equation.outvars[0].aval))
+                self.calls.append(call_of(name, equation.outvars[0]))
                 return [equation.replace(primitive=primitive)]
-            if _recognize.is_from_jax_random(equation):
+            if _hooks.is_from_jax_random(equation):
                 name = equation.params["name"].lstrip("_")
                 return self._sampler(name, equation, scope)
+            if name == "random_bits" and _hooks.is_jit_disabled():
+                raise KeptError("jax_disable_jit hides which sampler draws it", "turn that off")
             if name in _OTHER_DRAWS:
                 raise KeptError(*_OTHER_DRAW)
         except KeptError as kept:
             self._keep(name, equation, kept)
             return [equation]
 
-        def rewritten(program: Any) -> Any:
+        def rewritten(program: Program) -> Program:
             if not _jaxprs.is_random(equation):
                 return program
             return self.rewrite(program, scope.constants.arguments(equation, program))
 
-        return [_jaxprs.with_programs(equation, rewritten)]
+        first = len(self.calls)
+        equation = _jaxprs.with_programs(equation, rewritten)
+        if (times := _jaxprs.iterations(equation)) != 1:
+            self.calls[first:] = [call.repeated(times) for call in self.calls[first:]]
+        return [equation]
 
-    def _sampler(self, name: str, equation: Any, scope: "_Scope") -> list[Any]:
+    def _sampler(self, name: str, equation: Equation, scope: "_Scope") -> list[Equation]:
         sampler = _recognize.SAMPLERS.get(equation.params["name"])
         if sampler is None:
             raise KeptError(*_OTHER_DRAW)
         spec = _recognize.spec_of(equation, sampler, scope.constants, self._options)
         keys, (out,) = equation.invars[:1], equation.outvars
-        self.calls.append(call_of(name, out.aval, algorithm=spec.algorithm))
-        filling = Filling.of(scope.absorb_scale(spec, out), keys[0].aval.shape)
-        conversion: list[Any] = []
-        if not _keys.is_threefry(keys[0].aval.dtype):
+        self.calls.append(call_of(name, out, algorithm=spec.algorithm))
+        filling = Filling.of(scope.absorb_scale(spec, out), _jaxprs.aval(keys[0]).shape)
+        conversion: list[Equation] = []
+        if not _keys.is_threefry(_jaxprs.aval(keys[0]).dtype):
             conversion, keys = _jaxprs.traced(_as_threefry, keys, equation)
         return [*conversion, fill_equation(equation, filling, keys, out)]
 
-    def _keep(self, name: str, equation: Any, kept: KeptError) -> None:
+    def _keep(self, name: str, equation: Equation, kept: KeptError) -> None:
         # A keyless fragment, which partial evaluation can leave, draws nothing.
         if not equation.outvars or not _jaxprs.is_random(equation):
             return
         result = equation.outvars[-1]
-        self.calls.append(call_of(name, result.aval, reason=str(kept), cure=kept.cure))
-        if not jax.dtypes.issubdtype(result.aval.dtype, jax.dtypes.prng_key):
+        self.calls.append(call_of(name, result, reason=str(kept), cure=kept.cure))
+        if not _jaxprs.is_key(result):
             self._kept[result] = self.calls[-1]
 
 
-def _as_threefry(keys: Any) -> Any:
+def _as_threefry(keys: jax.Array) -> jax.Array:
     return _keys.from_words(jax.random.key_data(keys), fold_in_p.bind)
 
 
 class _Scope:
     """One program being rewritten: its constants, and the equations that kernels have absorbed."""
 
-    def __init__(self, program: Any, arguments: Sequence[Known | None]) -> None:
+    def __init__(self, program: Program, arguments: Sequence[Known | None]) -> None:
         self.constants = Constants(program, arguments)
         self._users = _jaxprs.sole_users(_jaxprs.body_of(program))
-        self._absorbed: dict[Any, Any] = {}  # an absorbed equation's result -> its operand
+        self._absorbed: dict[Var, Var] = {}  # an absorbed equation's result -> its operand
 
-    def absorb_scale(self, spec: FillSpec, value: Any) -> FillSpec:
+    def absorb_scale(self, spec: FillSpec, value: Var) -> FillSpec:
         """The draw with the constant factor that follows it, where nothing else reads it first."""
         value, user = self._next_use(value)
         if user is not None and user.primitive.name == "erf_inv" and spec.algorithm == "philox":
@@ -151,7 +163,7 @@ class _Scope:
         self._absorbed[user.outvars[0]] = value
         return spec
 
-    def with_copies(self, equations: list[Any]) -> list[Any]:
+    def with_copies(self, equations: list[Equation]) -> list[Equation]:
         """Turns each absorbed equation into a copy, which lowers to nothing."""
         return [
             each.replace(primitive=copy_p, invars=[self._absorbed[each.outvars[0]]], params={})
@@ -160,7 +172,7 @@ class _Scope:
             for each in equations
         ]
 
-    def _next_use(self, value: Any) -> tuple[Any, Any]:
+    def _next_use(self, value: Var) -> tuple[Var, Equation | None]:
         user = self._users.get(value)
         while user is not None and user.primitive.name in _jaxprs.TRANSPARENT:
             value = user.outvars[0]

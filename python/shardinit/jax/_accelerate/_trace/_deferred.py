@@ -3,11 +3,15 @@
 import operator
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+from jax.extend.core import Var
 
 from shardinit.jax._accelerate import _hooks
+
+if TYPE_CHECKING:
+    from shardinit.jax._accelerate._trace._recorder import Recorder
 
 
 def _through(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,21 +31,25 @@ class Deferred(_hooks.Placeholder):
 
     __slots__ = ("model", "variable")
 
-    def __init__(self, recorder: Any, variable: Any) -> None:
+    def __init__(self, recorder: "Recorder", variable: Var) -> None:
         super().__init__(recorder, variable.aval)
         self.variable = variable
         self.model: Deferred | None = None
         """After `zeros_like` and its kin, the array whose sharding this one takes."""
 
     @property
-    def array(self) -> Any:
-        return self.interceptor.value_of(self)
+    def recorder(self) -> "Recorder":
+        return cast("Recorder", self.interceptor)
 
     @property
-    def sharding(self) -> Any:
+    def array(self) -> _hooks.Operand:
+        return self.recorder.value_of(self)
+
+    @property
+    def sharding(self) -> object:
         """NNX looks this up, and can do without it, whenever it draws a key. JAX's own tracers
         search the whole trace to word their error, which makes a model's tracing quadratic."""
-        recorder = self.interceptor
+        recorder = self.recorder
         if known := recorder.placement.shardings.get(self.variable):
             return known
         if not recorder.is_eager or self.ndim == 0:
@@ -53,21 +61,26 @@ class Deferred(_hooks.Placeholder):
             raise AttributeError("this value has no sharding yet: use jax.typeof(x).sharding")
         return super().__getattr__(name)
 
-    def full_lower(self) -> Any:
-        """Another thread, or a later call, operates on the array."""
-        return self if self.interceptor.thread == threading.get_ident() else self.array
+    def delete(self) -> None:
+        array = self.array
+        self.recorder.release(array)
+        array.delete()
 
-    def to_concrete_value(self) -> Any:
-        return self.array if self.interceptor.is_eager and _hooks.needs_a_value() else None
+    def full_lower(self) -> _hooks.Operand:
+        """Another thread, or a later call, operates on the array."""
+        return self if self.recorder.thread == threading.get_ident() else self.array
+
+    def to_concrete_value(self) -> _hooks.Operand:
+        return self.array if self.recorder.is_eager and _hooks.needs_a_value() else None
 
     def __repr__(self) -> str:
-        return repr(self.array) if self.interceptor.is_eager else f"Deferred({self.aval})"
+        return repr(self.array) if self.recorder.is_eager else f"Deferred({self.aval})"
 
     def __str__(self) -> str:
-        return str(self.array) if self.interceptor.is_eager else repr(self)
+        return str(self.array) if self.recorder.is_eager else repr(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self.array if self.interceptor.is_eager else repr(self), spec)
+        return format(self.array if self.recorder.is_eager else repr(self), spec)
 
     __array__ = _through(np.asarray)
     __bool__, __int__, __index__ = map(_through, (bool, int, operator.index))
@@ -76,7 +89,7 @@ class Deferred(_hooks.Placeholder):
 
 for _name in (
     *("item", "tolist", "tobytes", "__dlpack__", "__dlpack_device__", "__reduce__", "devices"),
-    *("block_until_ready", "copy_to_host_async", "delete", "is_deleted", "addressable_data"),
+    *("block_until_ready", "copy_to_host_async", "is_deleted", "addressable_data"),
     *("unsafe_buffer_pointer", "on_device_size_in_bytes"),
 ):
     setattr(Deferred, _name, _method(_name))

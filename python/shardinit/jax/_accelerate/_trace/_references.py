@@ -10,30 +10,35 @@ import functools
 import gc
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import numpy as np
 
 _ATOMS = (str, bytes, int, float, type(None))
 _SHARED = (type, types.ModuleType, types.CodeType, types.FrameType, types.TracebackType)
+_CACHED_FUNCTION = type(functools.lru_cache(len))
+
+_Item = TypeVar("_Item")
+_Store = Callable[[object], object]
 
 
-def reachable(*roots: Any) -> list[Any]:
+def reachable(*roots: object, into_caches: bool = True) -> list[object]:
     """The objects that the roots hold, short of modules, classes and the insides of arrays."""
-    found: dict[int, Any] = {}
+    skipped = _ATOMS + _SHARED + (() if into_caches else (_CACHED_FUNCTION,))
+    found: dict[int, object] = {}
     stack = list(roots)
     while stack:
         item = stack.pop()
         kind = type(item)  # isinstance would ask a proxy for its __class__.
-        if issubclass(kind, _ATOMS + _SHARED) or id(item) in found:
+        if issubclass(kind, skipped) or id(item) in found:
             continue
         found[id(item)] = item
         stack += contents(item)
     return list(found.values())
 
 
-def contents(item: Any) -> list[Any]:
+def contents(item: Any) -> list[object]:
     if type(item) is types.FunctionType:
         return [item.__closure__, item.__defaults__, item.__kwdefaults__, item.__dict__]
     if issubclass(type(item), np.ndarray):
@@ -41,17 +46,17 @@ def contents(item: Any) -> list[Any]:
     return [] if is_array(item) else gc.get_referents(item)
 
 
-def is_array(item: Any) -> bool:
+def is_array(item: object) -> TypeGuard[jax.Array]:
     return issubclass(type(item), jax.Array | jax.core.Tracer)
 
 
-def is_tracer(item: Any) -> bool:
+def is_tracer(item: object) -> bool:
     return issubclass(type(item), jax.core.Tracer)
 
 
-def holders(objects: Sequence[Any]) -> list[Any]:
+def holders(objects: Sequence[object]) -> list[object]:
     """All objects in the process that hold these, at once or within tuples. This is slow."""
-    found: dict[int, Any] = {}
+    found: dict[int, object] = {}
     while objects:
         new = [each for each in gc.get_referrers(*objects) if id(each) not in found]
         new = [each for each in new if each is not objects]
@@ -65,15 +70,17 @@ def holders(objects: Sequence[Any]) -> list[Any]:
     return list(found.values())
 
 
-def substitute(containers: Iterable[Any], kind: type, new: Callable[[Any], Any]) -> None:
+def substitute(
+    containers: Iterable[object], kind: type[_Item], new: Callable[[_Item], object]
+) -> None:
     """In each container that can change, puts `new(x)` for every `x` of this kind.
 
     A tuple that holds one is rebuilt. Attributes are set past `__setattr__`, since the object is to
     be as if it had been given the new value in the first place.
     """
-    tuples: dict[int, tuple[Any, Any]] = {}
+    tuples: dict[int, tuple[object, object]] = {}
 
-    def swapped(item: Any) -> Any:
+    def swapped(item: Any) -> object:
         if type(item) is kind:
             return new(item)
         if not issubclass(type(item), tuple):
@@ -88,7 +95,7 @@ def substitute(containers: Iterable[Any], kind: type, new: Callable[[Any], Any])
                 store(replacement)
 
 
-def _rebuilt(old: tuple[Any, ...], swapped: Callable[[Any], Any]) -> tuple[Any, ...]:
+def _rebuilt(old: tuple[object, ...], swapped: Callable[[object], object]) -> tuple[object, ...]:
     items = [swapped(item) for item in tuple.__iter__(old)]
     if all(a is b for a, b in zip(items, tuple.__iter__(old), strict=True)):
         return old
@@ -98,7 +105,7 @@ def _rebuilt(old: tuple[Any, ...], swapped: Callable[[Any], Any]) -> tuple[Any, 
     return rebuilt
 
 
-def _places(container: Any) -> list[tuple[Any, Callable[[Any], Any]]]:
+def _places(container: Any) -> list[tuple[object, _Store]]:
     """Each value that a container holds, with a function that stores another there."""
     kind, partial = type(container), functools.partial
     if kind is types.CellType:
@@ -119,7 +126,7 @@ def _places(container: Any) -> list[tuple[Any, Callable[[Any], Any]]]:
     if is_array(container) or issubclass(kind, _SHARED):
         return []
 
-    places: list[tuple[Any, Callable[[Any], Any]]] = []
+    places: list[tuple[object, _Store]] = []
     if issubclass(kind, dict):
         entries = list(dict.items(container))  # in one step, as another thread may add to it
         places += [(item, partial(dict.__setitem__, container, key)) for key, item in entries]
@@ -137,7 +144,7 @@ def _places(container: Any) -> list[tuple[Any, Callable[[Any], Any]]]:
     return places
 
 
-def _slots(kind: type) -> list[Any]:
+def _slots(kind: type) -> list[types.MemberDescriptorType]:
     classes = (base for base in kind.__mro__ if "__slots__" in vars(base))
     members = (member for base in classes for member in vars(base).values())
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]

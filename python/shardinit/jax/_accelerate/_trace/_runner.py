@@ -1,0 +1,63 @@
+"""Takes recorded programs through the passes, runs them, and keeps what the passes have found."""
+
+from collections.abc import Sequence
+
+import jax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from shardinit.jax import _jaxprs
+from shardinit.jax._accelerate._options import Options
+from shardinit.jax._accelerate._passes._pipeline import Rewritten
+from shardinit.jax._accelerate._report import Call, with_cures
+from shardinit.jax._accelerate._trace import _eager
+from shardinit.jax._accelerate._trace._placement import Destination
+from shardinit.jax._jaxprs import Program
+
+
+class Runner:
+    """For one call of a function."""
+
+    def __init__(self, options: Options, *, refuses: bool) -> None:
+        self.refuses = refuses
+        """Whether a draw that would stay with JAX is an error."""
+        self.left: list[Call] = []
+        """The draws that JAX makes, without those whose results nothing uses."""
+        self.calls: list[Call] = []
+        """Under a transformation: every random operation."""
+        self.programs: list[Program] = []
+        """Under a transformation: what it was handed."""
+        self._options = options
+
+    def run_eagerly(
+        self,
+        program: ClosedJaxpr,
+        arguments: Sequence[object],
+        destinations: Sequence[Destination],
+        *,
+        is_one_call: bool,
+    ) -> Sequence[jax.Array]:
+        run, left = _eager.prepare(
+            program, arguments, destinations, self._options, is_one_call=is_one_call
+        )
+        self._note_left(left)
+        return run()
+
+    def run_transformed(
+        self, program: ClosedJaxpr, arguments: Sequence[object], *, is_staged: bool
+    ) -> Sequence[jax.Array]:
+        rewritten = Rewritten(program, self._options)
+        folded = rewritten.part([True] * len(_jaxprs.body_of(program).outvars))
+        self._note_left(rewritten.left)
+        self.calls += rewritten.calls
+        self.programs.append(folded)
+        run = jaxpr_as_fun(folded)
+        # A fill must share a program with the sharding that follows it.
+        values: Sequence[jax.Array] = (run if is_staged else jax.jit(run, inline=True))(*arguments)
+        return values
+
+    def _note_left(self, left: Sequence[Call]) -> None:
+        if left and self.refuses:
+            raise ValueError(
+                f"strict=True, but these draws would stay with JAX:\n{with_cures(left)}"
+            )
+        self.left += left

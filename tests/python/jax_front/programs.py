@@ -1,0 +1,349 @@
+"""Random programs of draws and the steps after them, and their check under `accelerate`.
+
+`python -m jax_front.programs COUNT [FIRST]` checks many, with tests/python on the path.
+"""
+
+import conftest  # noqa: F401  # isort: skip  # It sets XLA's flags.
+import functools
+import math
+import random as python_random
+import sys
+import traceback
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax, random
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shardinit as si
+import shardinit.jax as sj
+from bitwise import assert_same_bits
+from dtypes import THREEFRY_FLOATS
+from meshes import JAX_HAS_OUR_NORMALS, mesh_of
+
+# A constant, the integer dtype that it is cast to, and what XLA makes of it.
+INTEGERS = [
+    (300.0, "uint8", 255),
+    (-7.0, "uint8", 0),
+    (-3e9, "int8", -128),
+    (5.9, "int32", 5),
+    (math.nan, "int16", 0),
+    (2, "uint32", 2),
+]
+
+
+class PlainJax:
+    """Runs a program eagerly, with Python's loops and branches in place of JAX's."""
+
+    arrays, is_plain = jnp, True
+    key, fold_in = staticmethod(random.key), staticmethod(random.fold_in)
+
+    def split(self, key, count):
+        return list(random.split(key, count))
+
+    def uniform(self, key, shape, dtype, high):
+        return random.uniform(key, shape, dtype, -1, high)
+
+    def normal(self, key, shape, dtype):
+        return random.normal(key, shape, dtype)
+
+    def truncated(self, key, shape, dtype):
+        return random.truncated_normal(key, -2, 2, shape, dtype)
+
+    def integer(self, value, dtype, result):
+        return jnp.asarray(value).astype(dtype)
+
+    def is_odd(self, key):
+        return random.key_data(key)[1] % 2 == 1
+
+
+class Transformed(PlainJax):
+    """Runs it as a user would write it."""
+
+    is_plain = False
+
+
+class PlainNumpy:
+    """Runs it on the host. test_threefry.py shows that these draws are JAX's."""
+
+    arrays, is_plain = np, True
+    key = staticmethod(si.key)
+
+    def fold_in(self, key, number):
+        return key.fold_in(int(number))
+
+    def split(self, key, count):
+        return [key.fold_in(i) for i in range(count)]
+
+    def uniform(self, key, shape, dtype, high):
+        return self._draw(key, si.Uniform(-1, float(high)), shape, dtype)
+
+    def normal(self, key, shape, dtype):
+        return self._draw(key, si.Normal(), shape, dtype)
+
+    def truncated(self, key, shape, dtype):
+        return self._draw(key, si.TruncatedNormal(0, 1, -2, 2), shape, dtype)
+
+    def integer(self, value, dtype, result):
+        return np.asarray(result, dtype)
+
+    def is_odd(self, key):
+        return key.words[1] % 2 == 1
+
+    def _draw(self, key, dist, shape, dtype):
+        return si.generate(key, dist, shape, dtype=jnp.dtype(dtype), algorithm="threefry")
+
+
+def scanned(layer, keys, axis):
+    return jnp.moveaxis(lax.scan(lambda _, key: (None, layer(key)), None, keys)[1], 0, axis)
+
+
+def without(shape, axis):
+    return shape[:axis] + shape[axis + 1 :]
+
+
+class Programs:
+    """Makes functions of a key and of one of the classes above."""
+
+    def __init__(self, seed):
+        self.random = python_random.Random(seed)
+        self.roundings, self.has_cast = 0, False
+
+    @property
+    def has_known_bits(self):
+        """XLA may merge a step that rounds with another, or with a cast."""
+        return self.roundings + self.has_cast <= 1
+
+    def shape(self):
+        sizes = [0, 1, 2, 3, 4, 8, 24]
+        return tuple(self.random.choices(sizes, [1, 5, 5, 5, 5, 5, 3], k=self.random.randint(1, 3)))
+
+    def array(self, shape, dtype, depth, may_cast=True):
+        if depth == 0 or not shape:
+            return self.draw(shape, dtype)
+        # Casting down and up again is left out, because XLA may skip both.
+        choices = [self.transpose, self.reshape, self.concatenate, self.stack, self.mapped] * 2
+        choices += [self.arithmetic, self.call, self.constraint] * 2 + [self.cast] * may_cast
+        choices += [self.branch, self.loop, self.slice, self.combination]
+
+        def part(shape, dtype=dtype, may_cast=may_cast):
+            return self.array(tuple(shape), dtype, depth - 1, may_cast)
+
+        return self.random.choice(choices)(part, shape, dtype, self.random.randrange(len(shape)))
+
+    def draw(self, shape, dtype):
+        bound, scale = self.random.choice(INTEGERS[3:]), np.asarray(0.3, jnp.dtype(dtype))
+        return self.random.choice(
+            [
+                lambda key, by: by.uniform(key, shape, dtype, 3),
+                lambda key, by: by.uniform(key, shape, dtype, by.integer(*bound).astype(dtype)),
+                lambda key, by: by.normal(key, shape, dtype),
+                lambda key, by: by.truncated(key, shape, dtype) * scale,
+            ]
+        )
+
+    def cast(self, part, shape, dtype, axis):
+        inner = part(shape, self.random.choice(THREEFRY_FLOATS), may_cast=False)
+        self.has_cast = True
+        return lambda key, by: inner(key, by).astype(jnp.dtype(dtype))
+
+    def arithmetic(self, part, shape, dtype, axis):
+        inner, integer = part(shape), self.random.choice(INTEGERS)
+        number = functools.partial(np.asarray, dtype=jnp.dtype(dtype))
+
+        def from_integer(by):
+            return by.integer(*integer).astype(jnp.dtype(dtype))
+
+        exact = [lambda x, by: -x, lambda x, by: x * number(-2)]
+        exact.append(lambda x, by: by.arrays.minimum(x, number(0.5)))
+        rounding = [lambda x, by: x + number(0.7), lambda x, by: x - from_integer(by)]
+        rounding += [lambda x, by: x * from_integer(by)] * (dtype != "float16")
+        step = self.random.choice(exact + rounding)
+        self.roundings += step in rounding
+        return lambda key, by: step(inner(key, by), by)
+
+    def transpose(self, part, shape, dtype, axis):
+        order = self.random.sample(range(len(shape)), len(shape))
+        inner = part(shape[i] for i in np.argsort(order))
+        return lambda key, by: inner(key, by).transpose(order)
+
+    def reshape(self, part, shape, dtype, axis):
+        sizes, left = [], math.prod(shape)
+        for _ in range(self.random.randrange(3)):
+            sizes.append(self.random.choice([n for n in range(1, 17) if left % n == 0]))
+            left //= sizes[-1]
+        inner = part(self.random.sample([*sizes, left], len(sizes) + 1))
+        return lambda key, by: inner(key, by).reshape(shape)
+
+    def slice(self, part, shape, dtype, axis):
+        inner = part((*shape[:axis], shape[axis] + 2, *shape[axis + 1 :]))
+        return lambda key, by: inner(key, by)[(*[np.s_[:]] * axis, np.s_[1:-1])]
+
+    def combination(self, part, shape, dtype, axis):
+        first, second = part(shape), part(shape)
+
+        def combined(key, by):
+            one, other = by.split(key, 2)
+            twice = first(one, by)
+            return by.arrays.maximum(by.arrays.minimum(twice, second(other, by)), -twice)
+
+        return combined
+
+    def concatenate(self, part, shape, dtype, axis):
+        cuts = sorted([0, shape[axis], *(self.random.randint(0, shape[axis]) for _ in range(2))])
+        shapes = [(*shape[:axis], int(size), *shape[axis + 1 :]) for size in np.diff(cuts)]
+        return self._join("concatenate", part, shapes, dtype, axis)
+
+    def stack(self, part, shape, dtype, axis):
+        if not 0 < shape[axis] <= 3:
+            return self.mapped(part, shape, dtype, axis)
+        return self._join("stack", part, [without(shape, axis)] * shape[axis], dtype, axis)
+
+    def _join(self, join, part, shapes, dtype, axis):
+        def constant(shape):
+            return lambda key, by: by.arrays.full(shape, -0.0, jnp.dtype(dtype))
+
+        parts = [(constant if self.random.random() < 0.25 else part)(each) for each in shapes]
+
+        def joined(key, by):
+            keys = by.split(key, len(parts))
+            arrays = [each(own, by) for each, own in zip(parts, keys, strict=True)]
+            return getattr(by.arrays, join)(arrays, axis)
+
+        return joined
+
+    def mapped(self, part, shape, dtype, axis):
+        if shape[axis] > 8:
+            return self.concatenate(part, shape, dtype, axis)
+        inner, scans = part(without(shape, axis)), self.random.random() < 0.5
+
+        def layers(key, by):
+            if by.is_plain:
+                made = [inner(each, by) for each in by.split(key, shape[axis])]
+                return by.arrays.stack(made, axis) if made else np.zeros(shape, jnp.dtype(dtype))
+            keys = random.split(key, shape[axis])
+            if scans:
+                return scanned(lambda key: inner(key, by), keys, axis)
+            return jax.vmap(lambda key: inner(key, by), out_axes=axis)(keys)
+
+        return layers
+
+    def branch(self, part, shape, dtype, axis):
+        odd, even = part(shape), part(shape)
+
+        def branched(key, by):
+            if by.is_plain:
+                return (odd if by.is_odd(key) else even)(key, by)
+            return lax.cond(by.is_odd(key), lambda: odd(key, by), lambda: even(key, by))
+
+        return branched
+
+    def loop(self, part, shape, dtype, axis):
+        inner, is_while = part(shape), self.random.random() < 0.5
+
+        def looped(key, by):
+            def step(i, largest):
+                return by.arrays.maximum(largest, inner(by.fold_in(key, i), by))
+
+            least = by.arrays.full(shape, -9, jnp.dtype(dtype))
+            if by.is_plain:
+                return step(1, step(0, least))
+            return lax.fori_loop(0, jnp.asarray(1) + 1 if is_while else 2, step, least)
+
+        return looped
+
+    def call(self, part, shape, dtype, axis):
+        inner, sharding = part(shape), self.sharding(shape, evenly=True)
+        number = self.random.choice([INTEGERS[0], INTEGERS[3], (5e9, "uint32", 2**32 - 1)])
+        wraps = [jax.jit, jax.checkpoint, functools.partial(jax.jit, out_shardings=sharding)]
+        wraps.append(functools.partial(jax.jit, donate_argnums=0))
+        wrap = self.random.choice(wraps)
+
+        def called(key, by):
+            child = by.fold_in(key, by.integer(*number))
+            return inner(child, by) if by.is_plain else wrap(lambda key: inner(key, by))(child)
+
+        return called
+
+    def constraint(self, part, shape, dtype, axis):
+        inner, sharding = part(shape), self.sharding(shape)
+
+        def constrained(key, by):
+            values = inner(key, by)
+            return values if by.is_plain else lax.with_sharding_constraint(values, sharding)
+
+        return constrained
+
+    def sharding(self, shape, evenly=False):
+        mesh, spec = mesh_of(order=[3, 1, 4, 0, 5, 2, 7, 6]), [()] * len(shape)
+        for name in self.random.sample(mesh.axis_names, 2):
+            axis = self.random.randrange(len(shape))
+            tiles = math.prod(mesh.shape[each] for each in (*spec[axis], name))
+            if not evenly or shape[axis] % tiles == 0:
+                spec[axis] += (name,)
+        return NamedSharding(mesh, P(*(names or None for names in spec)))
+
+
+def sharded(fn, key, shardings):
+    return jax.jit(fn, out_shardings=shardings)(key)
+
+
+def eagerly(fn, key, shardings):
+    return fn(key)
+
+
+def under_vmap(fn, key, shardings):
+    both = jax.vmap(fn, out_axes=-1)(jnp.stack([key, key]))
+    return [np.asarray(each)[..., 1] for each in both]
+
+
+WAYS = [sharded, eagerly, sharded, under_vmap]
+
+
+def check(seed, oracle, ways):
+    programs = Programs(seed)
+    shapes = [programs.shape() for _ in range(programs.random.choice([1, 1, 2]))]
+    depth = 3 if len(shapes) == 1 else 2
+    parts = [programs.array(x, programs.random.choice(THREEFRY_FLOATS), depth) for x in shapes]
+    shardings = [programs.sharding(each, evenly=True) for each in shapes]
+
+    def program(key, by):
+        return [each(by.fold_in(key, i), by) for i, each in enumerate(parts)]
+
+    expected = program(oracle.key(seed), oracle)
+    accelerated = sj.accelerate(lambda key: program(key, Transformed()), strict=True)
+    has_known_bits = programs.has_known_bits and (JAX_HAS_OUR_NORMALS or oracle.arrays is np)
+    for way in ways:
+        made = way(accelerated, random.key(seed), shardings)
+        for ours, theirs in zip(made, expected, strict=True):
+            if has_known_bits:
+                assert_same_bits(ours, theirs)
+            else:
+                assert ours.dtype == theirs.dtype
+                ours, theirs = np.asarray(ours, "f4"), np.asarray(theirs, "f4")
+                scale = max(1, np.abs(theirs).max(initial=0))
+                np.testing.assert_allclose(ours, theirs, rtol=0, atol=scale * 2**-6, strict=True)
+
+
+def main(count, first=0):
+    warnings.simplefilter("error", si.ShardinitWarning)
+    warnings.filterwarnings("ignore", "Some donated buffers")
+    faults = 0
+    for seed in range(first, first + count):
+        try:
+            check(seed, PlainNumpy(), [WAYS[seed % len(WAYS)]])
+        except Exception:
+            faults += 1
+            print(f"program {seed}: {traceback.format_exc(limit=-3)}", flush=True)
+        if seed % 100 == 99:
+            jax.clear_caches()
+            print(f"{seed + 1 - first} programs, {faults} faults", flush=True)
+    print(f"{faults} of {count} programs are wrong or fail")
+    return faults > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:] or [5000])))
