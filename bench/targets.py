@@ -4,7 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from tables import BFLOAT16_ROUTES, RECIPES, WORKS, WORLD_SIZES, Results, Rows, fastest, number, table
+from tables import (
+    BFLOAT16_ROUTES,
+    RECIPES,
+    WORKS,
+    WORLD_SIZES,
+    Results,
+    Rows,
+    fastest,
+    number,
+    table,
+)
 
 
 class Target(NamedTuple):

@@ -301,7 +301,8 @@ def may_exceed(recipe: Recipe, nbytes: int) -> bool:
     views = [view for step in recipe.origin for view in (*step.reads, *step.writes)]
     if len(recipe.origin) == 1 and isinstance(recipe.origin[0], (Draw, Fill)):
         return is_opaque(recipe.view) or any(map(is_opaque, views))
-    return 2 * sum(view.memory.nbytes for view in (recipe.view, *views)) > nbytes
+    ends = ((view.layout.last + 1) * view.dtype.itemsize for view in (recipe.view, *views))
+    return 2 * sum(ends) > nbytes
 
 
 def forcing_operator(recipe: Recipe) -> str | None:
