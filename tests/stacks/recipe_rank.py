@@ -4,6 +4,8 @@ A recipe here prepares the names that the manual's code uses, runs it, checks wh
 it, and returns this rank's weights, gathered.
 """
 
+import copy
+import operator
 import os
 import re
 import sys
@@ -13,12 +15,15 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from transformers import AutoModel, AutoModelForCausalLM, LlamaForCausalLM
 
 import shardinit as si
@@ -29,6 +34,7 @@ from processes import ROOT
 KEY = 11
 SIZES = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
 LLAMA = transformers.LlamaConfig(**SIZES, num_hidden_layers=4, tie_word_embeddings=True)
+TOKENS = torch.arange(32).view(2, 16)
 
 
 def code_by_title():
@@ -61,15 +67,46 @@ def as_the_plain_llama(weights):
     return weights
 
 
+def language_loss(model):
+    return model(input_ids=TOKENS, labels=TOKENS).loss
+
+
+def trains(model, loss_of=language_loss, optimizer=None):
+    """Takes a step, which must lower the loss. Returns the loss before it."""
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), foreach=False)
+    before = loss_of(model)
+    before.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    after = loss_of(model)
+    after.backward()  # FSDP2 shards the outermost module again only now.
+    optimizer.zero_grad()
+    assert after < before, (before, after)
+    return before.item()
+
+
+def as_one_process_and_trains(model, config=LLAMA, tolerance=1e-5, **options):
+    plain = st.materialize(st.deferred(AutoModelForCausalLM.from_config, config), KEY)
+    weights, expected = gathered(model), gathered(plain)
+    assert weights.keys() == expected.keys()
+    for name, weight in weights.items():
+        assert_same_bits(weight, expected[name])
+    assert abs(trains(model, **options) - language_loss(plain).item()) < tolerance
+    return weights
+
+
 def new_head(run, folder):
     config = transformers.BertConfig(**SIZES, num_hidden_layers=2)
     loaded, checkpoint = saved(lambda: transformers.BertModel(config), folder)
     dist.barrier()
     names = {"AutoModel": AutoModel, "OrderedDict": OrderedDict, "nn": nn}
-    weights = gathered(run(checkpoint=checkpoint, mesh=line(), **names))
+    model = run(checkpoint=checkpoint, mesh=line(), **names)
+    weights = gathered(model)
     for name, weight in loaded.items():
         assert_same_bits(weights[f"backbone.{name}"], weight)
     assert 0.1 < weights["head.weight"].abs().max() < 32**-0.5
+    model.backbone.register_forward_hook(lambda module, inputs, output: output.pooler_output)
+    trains(model.eval(), lambda model: model(TOKENS).square().mean())
     return weights
 
 
@@ -79,9 +116,7 @@ def lora(run, folder):
     loaded, checkpoint = saved(lambda: LlamaForCausalLM(LLAMA), folder)
     dist.barrier()
     names = {"LoraConfig": LoraConfig, "get_peft_model": get_peft_model}
-    model = run(
-        checkpoint=checkpoint, mesh=line(), AutoModelForCausalLM=AutoModelForCausalLM, **names
-    )
+    model = run(checkpoint=checkpoint, mesh=line(), **names)
     weights = gathered(model)
     for name, weight in weights.items():
         assert model.get_parameter(name).requires_grad == ("lora" in name)
@@ -91,6 +126,7 @@ def lora(run, folder):
             assert not weight.any()
         else:
             assert_same_bits(weight, loaded[re.sub(r"base_model.model.|base_layer.", "", name)])
+    trains(model)
     return weights
 
 
@@ -186,8 +222,17 @@ def zero3(run, folder):
     with warnings.catch_warnings(record=True, action="always") as caught:
         st.normal_(model.lm_head.weight.data, key=1)
     assert "the .data of a ZeRO-3 parameter" in str(caught[0].message)
+    # The fill above wrote to an empty tensor, and has changed no weight.
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
-        return as_the_plain_llama(gathered(model))
+        weights = as_the_plain_llama(gathered(model))
+    optimizer = torch.optim.AdamW(model.parameters())
+    config["zero_allow_untested_optimizer"] = True
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    before = language_loss(engine)
+    engine.backward(before)
+    engine.step()
+    assert language_loss(engine) < before
+    return weights
 
 
 def fsdp1(run, folder):
@@ -195,8 +240,9 @@ def fsdp1(run, folder):
     names |= {"ModuleWrapPolicy": ModuleWrapPolicy}
     names["LlamaDecoderLayer"] = transformers.models.llama.modeling_llama.LlamaDecoderLayer
     model = run(config=LLAMA, device=torch.device("cpu"), **names)
-    assert model(torch.arange(8)[None]).logits.isfinite().all()
-    return as_the_plain_llama({name: each.clone() for name, each in model.state_dict().items()})
+    weights = as_the_plain_llama({name: each.clone() for name, each in model.state_dict().items()})
+    trains(model)
+    return weights
 
 
 def fabric(run, folder):
@@ -211,7 +257,7 @@ def fabric(run, folder):
         strategy_options={"data_parallel_size": size, "tensor_parallel_size": 1},
         fabric_options={"accelerator": "cpu", "devices": size},
     )
-    return as_the_plain_llama(gathered(model.module))
+    return as_one_process_and_trains(model.module)
 
 
 def stage(run, folder):
@@ -220,7 +266,182 @@ def stage(run, folder):
     return as_the_plain_llama(gathered(model))
 
 
+def take_the_cpu_for_a_gpu():
+    """accelerate chooses FSDP only for accelerators."""
+    from accelerate import DistributedType, PartialState
+
+    original = PartialState.__init__
+
+    def initialize(state, cpu=False, **options):
+        original(state, cpu=True, **options)
+        state.distributed_type = DistributedType.MULTI_GPU
+
+    PartialState.__init__ = initialize
+
+
+def trainer(run, folder):
+    take_the_cpu_for_a_gpu()
+    arguments = transformers.TrainingArguments(
+        folder, fsdp=True, fsdp_config={"version": 2}, max_steps=2, save_steps=1,
+        learning_rate=1e-2, use_cpu=True, report_to=[],
+    )  # fmt: skip
+    dataset = [{"input_ids": TOKENS[0], "labels": TOKENS[0]}] * 32
+    names = {"Trainer": transformers.Trainer, "arguments": arguments, "dataset": dataset}
+    model, fresh = run("model", "trainer", config=LLAMA, **names)
+    assert all(isinstance(each, DTensor) for each in model.parameters())
+    weights = as_the_plain_llama(gathered(model))
+    fresh.train()
+    trained = gathered(model)
+    assert not any(torch.equal(trained[name], weights[name]) for name in weights)
+
+    model, resumed = run("model", "trainer", config=LLAMA, **names)
+    resumed.train(resume_from_checkpoint=str(folder / "checkpoint-1"))
+    for name, weight in gathered(model).items():
+        assert_same_bits(weight, trained[name])
+    return weights
+
+
+def accelerate(run, folder):
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+
+    take_the_cpu_for_a_gpu()
+    names = {
+        "Accelerator": Accelerator,
+        "fsdp_options": {"auto_wrap_policy": "transformer_based_wrap"},
+    }
+    names["FullyShardedDataParallelPlugin"] = FullyShardedDataParallelPlugin
+    model, optimizer = run("model", "optimizer", config=LLAMA, **names)
+    assert all(isinstance(each, DTensor) for each in model.parameters())
+    return as_one_process_and_trains(model, optimizer=optimizer)
+
+
+def tensor_and_expert_parallelism(run, folder):
+    from transformers.distributed import DistributedConfig
+
+    torch._C._get_accelerator = lambda: torch.device("cpu")  # It names CUDA, even without a GPU.
+    split = min(dist.get_world_size(), 2)
+    rest = dist.get_world_size() // split
+    common = SIZES | {"vocab_size": 128, "num_hidden_layers": 2, "num_key_value_heads": 2}
+    experts = transformers.MixtralConfig(**common, num_local_experts=4)
+    cases = {
+        "tied": (transformers.LlamaConfig(**common, tie_word_embeddings=True), 1),
+        "split experts": (experts, 1),
+        "whole experts": (experts, split),
+    }
+    weights = {}
+    for case, (config, ep_size) in cases.items():
+        sizes = {"tp_size": split, "fsdp_size": rest, "ep_size": ep_size}
+        model = run(config=copy.deepcopy(config), sizes=sizes, DistributedConfig=DistributedConfig)
+        assert split == 1 or all(isinstance(each, DTensor) for each in model.parameters())
+        for name, weight in as_one_process_and_trains(model, config).items():
+            weights[f"{case}: {name}"] = weight
+    return weights
+
+
+def float8(run, folder):
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    names = {"Float8LinearConfig": Float8LinearConfig, "options": {"emulate": True}}
+    names["convert_to_float8_training"] = convert_to_float8_training
+    config = transformers.LlamaConfig(**SIZES | {"vocab_size": 128}, num_hidden_layers=2)
+    model = run(config=config, mesh=line(), **names)
+    assert type(model.lm_head.weight.to_local()).__name__ == "WeightWithDynamicFloat8CastTensor"
+    return as_one_process_and_trains(model, config, tolerance=0.01)
+
+
+def resuming(run, folder):
+    names = {"dcp": dcp, "get_state_dict": get_state_dict, "set_state_dict": set_state_dict}
+    names |= {"config": LLAMA, "mesh": line(), "checkpoint": folder / "checkpoint"}
+    model, optimizer = run("model", "optimizer", **names)
+    weights = as_one_process_and_trains(model, optimizer=optimizer)
+    saved = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.save(saved, checkpoint_id=names["checkpoint"])
+
+    resumed, its_optimizer = run("model", "optimizer", **names)
+    assert trains(resumed, optimizer=its_optimizer) == trains(model, optimizer=optimizer)
+    expected = gathered(model)
+    for name, weight in gathered(resumed).items():
+        assert_same_bits(weight, expected[name])
+    return weights
+
+
+def vocabulary(run, folder):
+    model = run(config=copy.deepcopy(LLAMA), mesh=line())
+    weights = gathered(model)
+    table = weights["lm_head.weight"]
+    assert model.lm_head.weight is model.model.embed_tokens.weight and len(table) == 128
+    as_the_plain_llama({name: each[:101] for name, each in weights.items()})
+    assert abs(table[101:].std() / 0.02 - 1) < 0.1
+    trains(model)
+    return weights
+
+
+def averaged(run, folder):
+    names = {"AveragedModel": AveragedModel, "get_ema_multi_avg_fn": get_ema_multi_avg_fn}
+    model, average = run("model", "average", config=LLAMA, mesh=line(), **names)
+    as_the_plain_llama(gathered(average.module))
+    average.update_parameters(model)
+    weights = as_one_process_and_trains(model)
+    average.update_parameters(model)
+    trained = gathered(model)
+    for name, weight in gathered(average.module).items():
+        assert not torch.equal(weight, trained[name])
+        torch.testing.assert_close(weight, weights[name].lerp(trained[name], 0.001))
+    return weights
+
+
+def olmo(run, folder):
+    from olmo_core.nn.transformer import TransformerConfig
+    from olmo_core.optim import AdamWConfig
+    from olmo_core.train.train_module import transformer as train
+
+    is_split = dist.get_world_size() > 1
+    train_module_config = train.TransformerTrainModuleConfig(
+        rank_microbatch_size=32, max_sequence_length=16, optim=AdamWConfig(foreach=False),
+        dp_config=train.TransformerDataParallelConfig("fsdp"),
+        tp_config=train.TransformerTensorParallelConfig(2) if is_split else None,
+    )  # fmt: skip
+    config = TransformerConfig.llama_like(d_model=64, vocab_size=128, n_layers=2, n_heads=4)
+    module = run("train_module", model_config=config, train_module_config=train_module_config)
+    weights = gathered(module.model)
+    name = "blocks.1.attention.w_q.weight"
+    assert_same_bits(
+        weights[name],
+        st.trunc_normal_(torch.empty(64, 64), 0, 0.02, -0.06, 0.06, key=si.key(KEY).fold_in(name)),
+    )
+    trains(module.model, lambda model: model(TOKENS, labels=TOKENS).loss, module.optim)
+    return weights
+
+
+def automodel(run, folder):
+    from nemo_automodel.components.distributed.config import FSDP2Config
+    from nemo_automodel.components.distributed.mesh import MeshContext, ParallelismSizes
+    from nemo_automodel.components.distributed.model_parallelizer import parallelize_model
+
+    names = {"FSDP2Config": FSDP2Config, "ParallelismSizes": ParallelismSizes}
+    names |= {"MeshContext": MeshContext, "parallelize_model": parallelize_model}
+    config = transformers.LlamaConfig(**SIZES | {"vocab_size": 128}, num_hidden_layers=2)
+    model = run(config=config, sizes={"tp_size": min(dist.get_world_size(), 2)}, **names)
+    assert dist.get_world_size() == 1 or all(isinstance(p, DTensor) for p in model.parameters())
+
+    def loss_of(model):
+        logits = model(input_ids=TOKENS).logits
+        logits = logits.full_tensor() if isinstance(logits, DTensor) else logits
+        return nn.functional.cross_entropy(logits[:, :-1].float().mT, TOKENS[:, 1:])
+
+    return as_one_process_and_trains(model, config, tolerance=0.01, loss_of=loss_of)
+
+
 RECIPES = {
+    "Hugging Face Trainer": trainer,
+    "accelerate": accelerate,
+    "transformers' tensor and expert parallelism": tensor_and_expert_parallelism,
+    "torchao float8": float8,
+    "Resuming, or starting fresh": resuming,
+    "Growing a vocabulary": vocabulary,
+    "An averaged copy": averaged,
+    "OLMo-core": olmo,
+    "NeMo Automodel": automodel,
     "A pretrained model with a new head": new_head,
     "PEFT LoRA": lora,
     "torchtitan": torchtitan,
@@ -237,14 +458,16 @@ def main(rank, world_size, port, title, folder):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     dist.init_process_group("gloo")
 
-    def run(**names):
-        names |= {"st": st, "key": KEY, "fully_shard": fully_shard}
+    def run(*results, **names):
+        """Returns the variables that `results` names, or else `model`."""
+        names |= {"st": st, "key": KEY, "fully_shard": fully_shard, "torch": torch}
+        names["AutoModelForCausalLM"] = AutoModelForCausalLM
         names |= {"LlamaForCausalLM": LlamaForCausalLM, "__name__": "recipe"}
         with warnings.catch_warnings():
             # Ours are issued at the line that calls us.
             warnings.filterwarnings("error", category=UserWarning, module="recipe")
             exec(code_by_title()[title], names)
-        return names["model"]
+        return operator.itemgetter(*results or ["model"])(names)
 
     torch.save(RECIPES[title](run, Path(folder)), Path(folder, f"{rank}.pt"))
     dist.barrier()

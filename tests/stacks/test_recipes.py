@@ -9,6 +9,14 @@ from bitwise import assert_same_bits
 from processes import run_ranks
 from recipe_rank import RECIPES, code_by_title
 
+ON_TWO_AXES = (
+    "transformers' tensor and expert parallelism",
+    "torchtitan",
+    "OLMo-core",
+    "NeMo Automodel",
+    "Megatron-Core",
+)
+
 
 def test_each_section_of_the_manual_is_run():
     assert code_by_title().keys() == RECIPES.keys()
@@ -29,7 +37,7 @@ def weights(title, world_size, folder):
 @pytest.mark.parametrize("title", RECIPES)
 def test_the_gathered_weights_are_those_of_one_process(title, tmp_path):
     alone = weights(title, 1, tmp_path / "alone")
-    several = weights(title, 4 if title in ("torchtitan", "Megatron-Core") else 2, tmp_path / "all")
+    several = weights(title, 4 if title in ON_TWO_AXES else 2, tmp_path / "all")
     assert alone.keys() == several.keys() and len(alone) > 10
     for name, weight in alone.items():
         assert_same_bits(several[name], weight)

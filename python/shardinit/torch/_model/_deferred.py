@@ -20,7 +20,7 @@ from shardinit._warnings import (
     warn,
 )
 from shardinit.torch import _compat
-from shardinit.torch._model import _hugging_face, _slots
+from shardinit.torch._model import _hugging_face, _megatron, _names, _slots
 from shardinit.torch._model._slots import Held, Kind, ModuleRecord, Remembered, Slot
 from shardinit.torch._record import (
     _holders,
@@ -111,7 +111,10 @@ class Construction:
     def run(self, build: Callable[[], Model]) -> Model:
         default = _compat.default_device() or CPU
         try:
-            with self.session.recording(CPU if default == META else default):
+            with (
+                _megatron.drawing_shared_embeddings(),
+                self.session.recording(CPU if default == META else default),
+            ):
                 model = build()
             if not isinstance(model, Module):
                 raise TypeError(
@@ -184,6 +187,7 @@ class Construction:
             if _slots.record_of(module) is None:
                 vars(module)[_slots.RECORD] = ModuleRecord(self._recording, path)
             vars(module)[_slots.RECORD].children = tuple(_compat.children(module))
+        _names.remember_renaming(self._recording, named)
         ours: list[Held] = []
         others: list[Held] = []
         for held in _slots.tensors(named, search_all=True).values():

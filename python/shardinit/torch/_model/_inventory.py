@@ -1,5 +1,6 @@
 """A model's tensors, each with its name, its shard and what decides its values."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -7,13 +8,15 @@ import torch
 from torch.nn import Module
 
 from shardinit import Constant, _rules
+from shardinit._warnings import warn
 from shardinit.torch import _compat
 from shardinit.torch._model import _copies, _recordings, _slots
 from shardinit.torch._model._entry import TensorEntry, is_dense
 from shardinit.torch._model._names import Names
 from shardinit.torch._model._slots import Held, Kind
 from shardinit.torch._record._recorded import Recorded
-from shardinit.torch._sharding import _shards
+from shardinit.torch._sharding import _megatron_splits, _shards
+from shardinit.torch._sharding._megatron_splits import Splits
 from shardinit.torch._sharding._shards import Shard
 from shardinit.torch._tape import _steps
 
@@ -30,6 +33,7 @@ def entries_of(
 ) -> list[TensorEntry]:
     """`keeps` says whether a tensor that has values is to stay as it is."""
     entries, time = [], _steps.now()
+    splits = Splits(names.named)
     for tensor, slots in held:
         entry = TensorEntry(slots[0].path, tensor, slots, _shards.local_of(tensor))
         if torch.nn.parameter.is_lazy(tensor):
@@ -44,18 +48,36 @@ def entries_of(
         if not entry.is_kept:
             _check_writable(entry)
         with _rules.naming(entry.name):
-            entry.shard = _shard_of(entry)
+            entry.shard = _shard_of(entry, splits)
         if not entry.is_kept:
             _recordings.find(entry, time)
+            if splits.is_described(tensor):
+                _find_whole(entry, time)
             entry.recipe = entry.recorded
         entries.append(entry)
-    _name(entries, names)
+    _name(entries, names, splits)
+    for note in splits.notes() if not all(each.is_kept for each in entries) else ():
+        warn(*note)
     return entries
 
 
-def _shard_of(entry: TensorEntry) -> Shard | None:
+def _find_whole(entry: TensorEntry, time: int) -> None:
+    """On the CPU, Megatron draws a whole weight and keeps a slice of it. For a fused weight that is
+    not the slice which the rank holds, so the values are taken from the whole."""
+    if entry.recorded is None or entry.recorded.view.layout.shape == entry.shape:
+        return
+    if (cut := _megatron_splits.constructors_cut(entry.tensor, entry.slots[0].module)) is None:
+        return
+    as_cut = dataclasses.replace(entry, shard=cut)
+    if cut.global_shape == entry.shape:
+        _recordings.find(as_cut, time)
+    if as_cut.recorded is not None and as_cut.recorded.view.layout.shape == entry.shape:
+        entry.recorded = as_cut.recorded
+
+
+def _shard_of(entry: TensorEntry, splits: Splits) -> Shard | None:
     try:
-        return _shards.shard_of(entry.tensor, entry.slots[0].module)
+        return splits.shard_of(entry.tensor, entry.slots[0].module)
     except ValueError:
         if not entry.is_kept:
             raise
@@ -75,7 +97,7 @@ def _check_writable(entry: TensorEntry) -> None:
         )
 
 
-def _name(entries: list[TensorEntry], names: Names) -> None:
+def _name(entries: list[TensorEntry], names: Names, splits: Splits) -> None:
     def own_names() -> list[str]:
         return [
             each.slots[0].path
@@ -121,6 +143,9 @@ def _name(entries: list[TensorEntry], names: Names) -> None:
             # A number tells it from the tensor that was recorded under this path and has moved.
             if any(each not in renamed for each in namesakes.get(name, ())):
                 name += ".1"
+        is_placed = _shards.has_mark(entry.tensor) or _compat.is_dtensor(entry.tensor)
+        if not (entry.is_kept or is_placed or splits.is_fused_experts(entry.tensor)):
+            names.check_known(name)
         entry.name = names.alias(name)
         known |= {slot.path: entry.name for slot in entry.slots} | {name: entry.name}
     names.check_aliases(known)

@@ -15,6 +15,7 @@ from shardinit.torch._model import (
     _copies,
     _guesses,
     _inventory,
+    _megatron,
     _names,
     _notes,
     _placement,
@@ -99,7 +100,9 @@ class Job:
             device = _placement.default_device(entries, asked)
             _placement.place_all(named, entries, device, overrides=asked is not None)
 
-        notes = list(_notes.on_names(named, prefix, bool(aliases), bool(init_fn or rules)))
+        notes = list(_notes.on_names(named, prefix, bool(init_fn or rules)))
+        if init_fn is not None:
+            notes += _megatron.notes_on_init_fn(entries)
         if _reinit.is_needed(entries, init_fn):
             self._snapshot = _slots.Snapshot(named)
             self._reinit = Reinit(named, entries, names, self.keys, device, is_dry)

@@ -1,15 +1,25 @@
 """The names that key a model's tensors: recorded ones, under a prefix, and through aliases."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 
 from torch.nn import Module
 
 from shardinit import _rules
-from shardinit._warnings import UnusedRuleWarning, warn
-from shardinit.torch._model import _slots
+from shardinit._warnings import ShardingWarning, UnusedRuleWarning, warn
+from shardinit.torch._model import _megatron, _slots
+from shardinit.torch._model._megatron import Renaming
 from shardinit.torch._model._slots import join
 from shardinit.torch._record._recorded import Recording
 from shardinit.torch._tape._steps import Label
+
+_renamings: "weakref.WeakKeyDictionary[Recording, Renaming]" = weakref.WeakKeyDictionary()
+
+
+def remember_renaming(recording: Recording, named: Sequence[tuple[str, Module]]) -> None:
+    """A part of a model that is materialized alone cannot see the layer that it lies in."""
+    if (renaming := _megatron.renaming_of(named)) != Renaming():
+        _renamings[recording] = renaming
 
 
 def root_path(model: Module, prefix: str) -> str:
@@ -28,13 +38,19 @@ class Names:
     def __init__(
         self, named: Sequence[tuple[str, Module]], aliases: Mapping[str, str], follow_paths: bool
     ) -> None:
-        self._named, self._aliases = named, aliases
+        self.named, self._aliases = named, aliases
         self._paths: dict[tuple[Recording, str], str] = {}
         if follow_paths:
             self.follow_paths()
+            return
+        self._renaming = _megatron.renaming_of(named)
+        records = filter(None, (_slots.record_of(module) for _, module in named))
+        for recording in dict.fromkeys(each.recording for each in records) if _renamings else ():
+            self._renaming |= _renamings.get(recording, Renaming())
 
     def follow_paths(self) -> None:
-        for path, module in self._named:
+        self._renaming = _megatron.renaming_of(self.named)
+        for path, module in self.named:
             if (record := _slots.record_of(module)) is not None:
                 self._paths.setdefault((record.recording, record.path), path)
 
@@ -50,7 +66,21 @@ class Names:
         return name
 
     def alias(self, name: str) -> str:
-        return self._aliases.get(name, name)
+        """The name that keys a tensor: the caller's, or else the one that it has in one process."""
+        alias = self._aliases.get(name)
+        if alias is None or self._renaming.is_implied(name, alias):
+            return self._renaming.whole_name(name)
+        return alias
+
+    def check_known(self, name: str) -> None:
+        """Raises if other ranks have other values under this name, and it has no alias."""
+        holder = self._renaming.unknown.get(name)
+        if holder is not None and self.alias(name) == self._renaming.whole_name(name):
+            raise ValueError(
+                f"{name!r} belongs to {holder}, and other ranks give that name to other weights, "
+                "which would be equal: give it an alias with its name in the model of one "
+                "process, or say which part it is with shardinit.torch.mark_shard"
+            )
 
     def of_label(self, label: Label) -> str:
         if label.recording is None:
@@ -59,9 +89,22 @@ class Names:
 
     def check_aliases(self, known: Mapping[str, str]) -> None:
         """`known` has each name that a tensor goes by, and the one that keys it."""
-        if idle := [name for name, alias in self._aliases.items() if known.get(name) != alias]:
+        if idle := [name for name in self._aliases if known.get(name) != self.alias(name)]:
             warn(
                 UnusedRuleWarning,
                 f"unused aliases, which are the first name of no tensor here: "
                 f"{_rules.listed(idle)}",
+            )
+        renaming = self._renaming
+        local = [
+            name
+            for name, alias in self._aliases.items()
+            if renaming.keeps_local_number(name, alias) and not renaming.is_implied(name, alias)
+        ]
+        if local:
+            warn(
+                ShardingWarning,
+                f"the aliases of {_rules.listed(local, 3)} keep the number that Megatron gives a "
+                "layer or an expert on this rank alone, so other ranks may get the same weights: "
+                "leave those aliases out, or give them the numbers of the whole model",
             )

@@ -19,7 +19,7 @@ from shardinit._warnings import (
 from shardinit.torch._model import _checks, _hugging_face, _recordings, _slots
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._slots import Kind
-from shardinit.torch._sharding import _shards, _stacks
+from shardinit.torch._sharding import _shards
 from shardinit.torch._tape import _whole
 from shardinit.torch._tape._steps import Draw, Foreign, Memory
 
@@ -164,9 +164,7 @@ def _with_local_fans(entries: Sequence[TensorEntry]) -> list[str]:
     ]
 
 
-def on_names(
-    named: Sequence[tuple[str, Module]], prefix: str, has_aliases: bool, has_scheme: bool
-) -> Iterator[Note]:
+def on_names(named: Sequence[tuple[str, Module]], prefix: str, has_scheme: bool) -> Iterator[Note]:
     """About a part of a model that may not get the weights that it has in the whole."""
     root = named[0][1]
     record = _slots.record_of(root)
@@ -176,12 +174,4 @@ def on_names(
             GuessedInitializationWarning,
             f"{type(root).__name__} was built alone, without the initialization that its model "
             "gives it: build the whole model with deferred, and keep this part of it",
-        )
-    local = [path for path, module in named if _stacks.is_numbered_locally(path, module)]
-    if local and not has_aliases and not prefix:
-        yield Note(
-            ShardingWarning,
-            f"Megatron gives {_rules.listed(local, 3)} names that other ranks use for "
-            "other layers or experts, so their weights would be equal: pass aliases with the "
-            "global names",
         )

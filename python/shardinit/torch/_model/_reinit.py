@@ -132,7 +132,7 @@ class Reinit:
         self._versions = None
 
     def _look(self, recipe: Recipe) -> Keys:
-        self._labeller.label_look(_slots.join(self._path, "<temporary>"), recipe)
+        self._labeller.label_look(self._names.alias(_slots.join(self._path, "<temporary>")), recipe)
         return self._keys
 
     def _put_on_tape(self, entry: TensorEntry) -> None:

@@ -9,7 +9,7 @@ import torch
 from shardinit import Constant, Distribution
 from shardinit._warnings import LostWriteWarning, ShardingWarning, warn
 from shardinit.torch import _compat
-from shardinit.torch._sharding import _layouts, _shards, _stacks
+from shardinit.torch._sharding import _layouts, _shards, _tensor_parallel, _zero
 
 _CURE = (
     "fill the parameter or the marked tensor itself, or say which part this is with "
@@ -21,7 +21,7 @@ def warn_if_lost(tensor: torch.Tensor, dist: Distribution) -> None:
     """For a tensor that `shard_of` takes to be all there is."""
     if tensor.layout != torch.strided or isinstance(tensor, torch.nn.Parameter):
         return
-    if tensor.shape == (0,) and _stacks.is_zero_loaded() and _compat.has_other_holders(tensor):
+    if tensor.shape == (0,) and _zero.is_zero_loaded() and _compat.has_other_holders(tensor):
         warn(
             LostWriteWarning,
             "this empty tensor may be the .data of a ZeRO-3 parameter, whose partition then stays "
@@ -58,7 +58,7 @@ def _origin(tensor: torch.Tensor) -> str | None:
     for marked, (global_shape, _) in _shards.marks_on_storage(tensor).items():
         if marked.shape != global_shape and _layouts.overlap(layout, marked):
             return f"overlaps a marked shard of {global_shape}"
-    if not _stacks.is_megatron_splitting():
+    if not _tensor_parallel.is_megatron_splitting():
         return None
     base = _compat.base_of(tensor)
     if getattr(base, "tensor_model_parallel", False):

@@ -10,7 +10,7 @@ import torch
 
 from shardinit import _core
 from shardinit.torch import _compat
-from shardinit.torch._sharding import _layouts, _placements, _stacks, _wrappers
+from shardinit.torch._sharding import _layouts, _placements, _tensor_parallel, _wrappers, _zero
 from shardinit.torch._sharding._layouts import Layout, row_major
 from shardinit.torch._sharding._placements import Segments
 
@@ -86,7 +86,7 @@ def pieces(local: torch.Tensor, shard: Shard) -> list[tuple[torch.Tensor, Layout
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that has this rank's values."""
-    partition = _stacks.zero_partition(tensor)
+    partition = _zero.zero_partition(tensor)
     return _wrappers.unwrap(tensor) if partition is None else partition
 
 
@@ -100,17 +100,22 @@ def shard_of(tensor: torch.Tensor, owner: torch.nn.Module | None = None) -> Shar
         return _marked(tuple(tensor.shape), *mark)
     if (mark := _mark_of_alias(tensor)) is not None:
         return _marked(tuple(tensor.shape), *mark)
-    if _stacks.zero_partition(tensor) is not None:
-        shape, offset = _stacks.zero_range(tensor)
+    if _zero.zero_partition(tensor) is not None:
+        shape, offset = _zero.zero_range(tensor)
         return Shard.flat(shape, tuple(local_of(tensor).shape), offset)
-    if (split := _stacks.megatron_split(tensor, owner)) is not None:
+    if (split := _tensor_parallel.split_of(tensor, owner)) is not None:
         return _marked(tuple(tensor.shape), *split)
     return None
 
 
+def has_mark(tensor: torch.Tensor) -> bool:
+    """Whether `mark_shard` has said what it is."""
+    return _MARK in vars(tensor) or _mark_of_alias(tensor) is not None
+
+
 def is_marked(tensor: torch.Tensor, owner: torch.nn.Module) -> bool:
     """Whether it is a shard by its attributes, which a tensor computed from it would lack."""
-    if _MARK not in vars(tensor) and not _stacks.says_it_is_split(tensor):
+    if _MARK not in vars(tensor) and not _tensor_parallel.says_it_is_split(tensor):
         return False
     try:
         shard = shard_of(tensor, owner)
@@ -135,7 +140,7 @@ def _mark_of_alias(tensor: torch.Tensor) -> Any:
 def outputs(tensor: torch.Tensor, shard: Shard) -> list[tuple[torch.Tensor, Layout]]:
     """All the memory that a fill of a sharded tensor must write."""
     found = pieces(local_of(tensor), shard)
-    if _stacks.is_gathered(tensor):
+    if _zero.is_gathered(tensor):
         found.append((tensor.detach(), row_major(shard.global_shape)))
     return found
 

@@ -1,4 +1,7 @@
-"""How Megatron-Core and DeepSpeed split their parameters, read off what they attach to them."""
+"""Tensor parallelism, by the attributes that Megatron-Core and Transformer Engine set.
+
+They are all that one parameter tells. `_megatron_splits` knows more, where there is a model to ask.
+"""
 
 import sys
 from typing import Any
@@ -6,38 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_HOW_TO_MARK = "say which part it is with shardinit.torch.mark_shard(tensor, global_shape, index)"
-
-
-def zero_partition(tensor: torch.Tensor) -> torch.Tensor | None:
-    """This rank's flat range of a ZeRO-3 parameter, which is itself empty between uses."""
-    partition: torch.Tensor | None = getattr(tensor, "ds_tensor", None)
-    return partition
-
-
-def is_zero_loaded() -> bool:
-    return "deepspeed.runtime.zero.partition_parameters" in sys.modules
-
-
-def is_gathered(tensor: torch.Tensor) -> bool:
-    """Whether ZeRO-3 has the whole parameter here, beside the partition."""
-    return zero_partition(tensor) is not None and tensor.numel() > 0
-
-
-def zero_range(tensor: Any) -> tuple[tuple[int, ...], int]:
-    """The global shape, and the offset of the partition."""
-    partition = tensor.ds_tensor
-    if (
-        partition.numel() != partition.ds_numel
-        or partition.dtype != tensor.dtype
-        or getattr(partition, "final_location", None) is not None
-        or getattr(tensor, "ds_secondary_tensor", None) is not None
-    ):
-        raise ValueError(
-            "its ZeRO-3 partition is on NVMe, quantized or held twice (hpZ), and cannot be filled "
-            "in place: initialize the model without those options, and save a checkpoint"
-        )
-    return tuple(tensor.ds_shape), dist.get_rank(tensor.ds_process_group) * partition.numel()
+HOW_TO_MARK = "say which part it is with shardinit.torch.mark_shard(tensor, global_shape, index)"
 
 
 def _megatron_state() -> Any:
@@ -54,9 +26,17 @@ def is_megatron_splitting() -> bool:
     return bool(dense > 1 or state.get_expert_tensor_parallel_world_size() > 1)
 
 
-def _tensor_parallel_place(tensor: torch.Tensor, owner: Any) -> tuple[int, int]:
+def group_of(owner: object) -> Any:
+    """A layer's tensor-parallel group. Megatron keeps it under a second name in the layers of
+    Transformer Engine, which is not always told of it."""
+    attributes = {} if owner is None else vars(owner)
+    group = attributes.get("tp_group")
+    return attributes.get("_tp_group") if group is None else group
+
+
+def _place(tensor: torch.Tensor, owner: object) -> tuple[int, int]:
     """This rank's place in the group that splits the tensor, and that group's size."""
-    if (group := getattr(owner, "tp_group", None)) is not None:
+    if (group := group_of(owner)) is not None:
         return dist.get_rank(group), dist.get_world_size(group)
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return 0, 1
@@ -71,29 +51,45 @@ def _tensor_parallel_place(tensor: torch.Tensor, owner: Any) -> tuple[int, int]:
             return expert
         if dense == expert or state.get_expert_model_parallel_world_size() > 1:
             return dense
-    raise ValueError(f"it is tensor-parallel, but its process group is not known: {_HOW_TO_MARK}")
+    raise ValueError(f"it is tensor-parallel, but its process group is not known: {HOW_TO_MARK}")
 
 
 def says_it_is_split(tensor: torch.Tensor) -> bool:
     return bool(vars(tensor).get("tensor_model_parallel"))
 
 
-def megatron_split(
+def is_unsplit_engine_layer(owner: object) -> bool:
+    """Transformer Engine marks each weight as split along its rows, even in a layer that it does
+    not split. Such a layer is replicated, or else Megatron has split it without telling it."""
+    attributes = {} if owner is None else vars(owner)
+    if "tp_size" not in attributes or "parallel_mode" not in attributes:
+        return False
+    # Megatron clears the mode of a shared expert that is split, to do the communication itself.
+    has_no_mode = attributes["parallel_mode"] is None and "_tp_group" not in attributes
+    return bool(attributes["tp_size"] == 1 or has_no_mode)
+
+
+def split_of(
     tensor: torch.Tensor, owner: torch.nn.Module | None
 ) -> tuple[tuple[int, ...], tuple[Any, ...]] | None:
     """The global shape and the index of a tensor-parallel parameter."""
+    if is_unsplit_engine_layer(owner):
+        _check_not_a_split_expert(tensor, owner)
+        return None
     if not getattr(tensor, "tensor_model_parallel", False):
         if owner is not None and "tp_group" in vars(owner):
             _check_not_split(tensor, owner)
         return None
-    rank, size = _tensor_parallel_place(tensor, owner)
+    if owner is None and hasattr(tensor, "sequence_parallel"):
+        return None  # Megatron gives this attribute to replicated weights alone.
+    rank, size = _place(tensor, owner)
     if size == 1:
         return None
     dim, stride = getattr(tensor, "partition_dim", None), getattr(tensor, "partition_stride", 1)
     if dim is None or not 0 <= dim < tensor.dim() or tensor.shape[dim] % stride:
         raise ValueError(
             f"partition_dim {dim} and partition_stride {stride} do not describe a split of shape "
-            f"{tuple(tensor.shape)}: {_HOW_TO_MARK}"
+            f"{tuple(tensor.shape)}: {HOW_TO_MARK}"
         )
     # The unsplit tensor is `stride` matrices end to end, and each of them is split.
     width = tensor.shape[dim] // stride
@@ -106,21 +102,24 @@ def _check_not_split(tensor: torch.Tensor, owner: Any) -> None:
     """With `perform_initialization=False`, Megatron leaves its weights without their attributes."""
     splits = any(name.endswith("_per_partition") for name in vars(owner))
     is_weight = tensor is getattr(owner, "weight", None)
-    if splits and is_weight and _tensor_parallel_place(tensor, owner)[1] > 1:
+    if splits and is_weight and _place(tensor, owner)[1] > 1:
         raise ValueError(
             f"{type(owner).__name__} splits it, but it does not say how: build the model with "
-            f"perform_initialization=True, or {_HOW_TO_MARK}"
+            f"perform_initialization=True, or {HOW_TO_MARK}"
         )
 
 
-def is_numbered_locally(path: str, child: torch.nn.Module) -> bool:
-    """Whether this is a Megatron layer, or a set of experts, that other ranks give the same names.
-
-    Each pipeline stage counts its layers from 0, and each expert-parallel rank its experts.
-    """
-    attributes = vars(child)
-    if "layer_number" in attributes and (name := path.rpartition(".")[2]).isdigit():
-        from_megatron = any(each.__module__.startswith("megatron.") for each in type(child).__mro__)
-        return from_megatron and attributes["layer_number"] != int(name) + 1
-    experts = attributes.get("local_expert_indices")
-    return isinstance(experts, list) and experts[:1] not in ([], [0])
+def _check_not_a_split_expert(tensor: torch.Tensor, owner: Any) -> None:
+    is_expert = "num_gemms" in vars(owner) or not getattr(tensor, "allreduce", True)
+    if not is_expert or not isinstance(tensor, torch.nn.Parameter):
+        return
+    if (group := group_of(owner)) is not None:
+        size = dist.get_world_size(group)
+    else:
+        state = _megatron_state()
+        size = 1 if state is None else state.get_expert_tensor_parallel_world_size()
+    if size > 1:
+        raise ValueError(
+            f"Megatron splits experts over {size} tensor-parallel ranks, but "
+            f"{type(owner).__name__} does not say how: {HOW_TO_MARK}"
+        )

@@ -1,0 +1,205 @@
+"""What a rank's part of a Megatron-Core model is called in the model of one process.
+
+Each pipeline stage counts its layers from 0, and each expert-parallel rank its experts. A later
+stage holds its copy of a shared embedding under the name of the output layer.
+"""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import itertools
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from shardinit import _rules
+from shardinit._warnings import Note, ShardingWarning
+from shardinit.torch._model._entry import TensorEntry
+from shardinit.torch._model._slots import join
+from shardinit.torch._record import _session
+
+_EMBEDDING = "embedding.word_embeddings.weight"
+_SHARE = "setup_embeddings_and_output_layer"
+
+
+@dataclass
+class Renaming:
+    numbers: dict[str, str] = field(default_factory=dict)
+    """By the path of a layer, an expert or a tensor, its last part in the model of one process."""
+    copies: dict[str, str] = field(default_factory=dict)
+    """By the name of a shared embedding's copy, that of the original."""
+    unknown: dict[str, str] = field(default_factory=dict)
+    """By the name of a parameter that other ranks use for another, what it belongs to."""
+
+    def __or__(self, other: "Renaming") -> "Renaming":
+        return Renaming(
+            self.numbers | other.numbers, self.copies | other.copies, self.unknown | other.unknown
+        )
+
+    def whole_name(self, name: str) -> str:
+        if not self.numbers and not self.copies:
+            return name
+        return ".".join(new for _, new in self._parts(self.copies.get(name, name)))
+
+    def is_implied(self, name: str, alias: str) -> bool:
+        """Whether an alias does no more than some of the renumbering. It must not stop the rest."""
+        parts, given = self._parts(name), alias.split(".")
+        if len(given) != len(parts):
+            return False
+        return all(each in choices for each, choices in zip(given, parts, strict=True))
+
+    def keeps_local_number(self, name: str, alias: str) -> bool:
+        for (before, _), (old, new) in itertools.pairwise(self._parts(name)):
+            if old != new and f".{before}.{old}." in f".{alias}.":
+                return True
+        return False
+
+    def _parts(self, name: str) -> list[tuple[str, str]]:
+        """Each part of a name, as it is here and in one process."""
+        parts = name.split(".")
+        paths = itertools.accumulate(parts, join)
+        return [
+            (part, self.numbers.get(path, part)) for part, path in zip(parts, paths, strict=True)
+        ]
+
+
+def renaming_of(named: Sequence[tuple[str, Module]]) -> Renaming:
+    """The outermost module's own path stands, since it is what the caller has said."""
+    renaming = Renaming()
+    root = named[0][0]
+    for path, module in named:
+        attributes = vars(module)
+        if "layer_number" in attributes and path != root:
+            _number_layer(renaming, path, module)
+        if (indices := attributes.get("local_expert_indices")) and hasattr(module, "experts"):
+            _number_experts(renaming, join(path, "experts"), module.experts, int(indices[0]))
+        elif path == root and "num_local_experts" in attributes and _is_megatrons(module):
+            rank = attributes["ep_group"].rank() if "ep_group" in attributes else 0
+            _number_experts(renaming, path, module, rank * attributes["num_local_experts"])
+        if "vp_stage" in attributes and hasattr(module, _SHARE):
+            _name_stage(renaming, path, root, module)
+    return renaming
+
+
+def _is_megatrons(module: Module) -> bool:
+    return any(each.__module__.startswith("megatron.") for each in type(module).__mro__)
+
+
+def _number_layer(renaming: Renaming, path: str, layer: Any) -> None:
+    own_number = path.rpartition(".")[2]
+    if not own_number.isdigit() or not _is_megatrons(layer):
+        return
+    config = getattr(layer, "config", None)
+    if getattr(config, "pipeline_model_parallel_size", None) == 1 or layer.layer_number is None:
+        return
+    number = str(layer.layer_number - 1)
+    if number == own_number:
+        return
+    if getattr(config, "moe_shortcut_connection", False):
+        # One process numbers a pair of such layers as one, and earlier stages' pairs are not here.
+        for name, _ in layer.named_parameters():
+            renaming.unknown[join(path, name)] = "a pipeline stage with shortcut connections"
+    else:
+        renaming.numbers[path] = number
+
+
+def _number_experts(renaming: Renaming, path: str, experts: Any, first: int) -> None:
+    if first == 0:
+        return
+    for name, _ in experts.named_parameters():
+        owner, _, attribute = name.rpartition(".")
+        if apart := re.match(r"(local_experts\.)(\d+)", name):
+            renaming.numbers[join(path, apart[0])] = str(first + int(apart[2]))
+        elif "num_gemms" in vars(experts.get_submodule(owner)) and (
+            grouped := re.fullmatch(r"(weight|bias)(\d+)", attribute)
+        ):
+            renaming.numbers[join(path, name)] = f"{grouped[1]}{first + int(grouped[2])}"
+        else:
+            renaming.unknown[join(path, name)] = f"the experts of {type(experts).__name__}"
+
+
+def _name_stage(renaming: Renaming, path: str, root: str, model: Any) -> None:
+    # A list has a rank's chunks of a virtual pipeline, and in one process it has one chunk.
+    parts = path.split(".")
+    for depth in reversed(range(len(root.split(".")) if root else 0, len(parts))):
+        if model.vp_stage and parts[depth] == str(model.vp_stage):
+            renaming.numbers[".".join(parts[: depth + 1])] = "0"
+            break
+    for name, parameter in model.named_parameters():
+        if _is_embedding_copy(parameter):
+            renaming.copies[join(path, name)] = join(path, _EMBEDDING)
+
+
+def _is_embedding_copy(tensor: torch.Tensor | None) -> bool:
+    return getattr(tensor, "shared", False) and getattr(tensor, "shared_embedding", False)
+
+
+def notes_on_init_fn(entries: Sequence[TensorEntry]) -> Iterator[Note]:
+    copies = [
+        each.slots[0].path
+        for each in entries
+        if _is_embedding_copy(each.tensor)
+        and not each.is_decided
+        and not each.slots[0].path.endswith(_EMBEDDING)
+    ]
+    if copies:
+        yield Note(
+            ShardingWarning,
+            f"{_rules.listed(copies)} is this stage's copy of {_EMBEDDING!r}, and the two differ "
+            "unless init_fn treats them alike: give that name a rule, which holds for both",
+        )
+
+
+@functools.cache
+def _is_installed() -> bool:
+    return "megatron" in sys.modules or importlib.util.find_spec("megatron") is not None
+
+
+@contextlib.contextmanager
+def drawing_shared_embeddings() -> Iterator[None]:
+    """While recording, a later stage draws a shared embedding as the first one does.
+
+    Megatron would send it the values, which nobody has before the key is known. The hook finds
+    the models as they are built, since `build` may be what imports their class.
+    """
+    if not _is_installed():
+        yield
+        return
+    models: list[Module] = []
+
+    def notice(model: Module, name: str, child: Module | None) -> None:
+        if hasattr(type(model), _SHARE) and _SHARE not in vars(model) and _session.is_recording():
+            models.append(model)
+            vars(model)[_SHARE] = functools.partial(_share_by_drawing, model)
+
+    with torch.nn.modules.module.register_module_module_registration_hook(notice):
+        try:
+            yield
+        finally:
+            for model in models:
+                vars(model).pop(_SHARE, None)
+
+
+def _share_by_drawing(model: Any) -> None:
+    vars(model)["_is_in_embd_group"] = lambda: False
+    try:
+        getattr(type(model), _SHARE)(model)
+    finally:
+        del vars(model)["_is_in_embd_group"]
+    for weight in filter(_is_embedding_copy, model.parameters()):
+        layers = importlib.import_module("megatron.core.tensor_parallel")
+        group = model.pg_collection.tp
+        original = layers.VocabParallelEmbedding(
+            weight.shape[0] * group.size(),
+            weight.shape[1],
+            init_method=model.config.embedding_init_method,
+            config=model.config,
+            tp_group=group,
+        )
+        weight.data.copy_(original.weight.data)

@@ -1,0 +1,163 @@
+"""Builds each rank of each layout on a fake process group: megatron_sweep.py ENGINE [KIND...].
+
+ENGINE is the release of Transformer Engine to stand in for, or "none". The shards are put together
+as Megatron's checkpoints put them, and must give the checkpoint of one process. Prints a line of
+JSON for each kind of model.
+"""
+
+import contextlib
+import itertools
+import json
+import logging
+import sys
+import traceback
+import warnings
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+
+import gpu_libraries
+import shardinit as si
+import shardinit.torch as st
+from bitwise import assert_same_bits
+from fake_ranks import fake_rank
+
+KEY = 11
+
+
+class Layout(NamedTuple):
+    tensor: int = 1
+    pipeline: int = 1
+    virtual: int = 1
+    expert: int = 1
+    expert_tensor: int = 1
+
+    @property
+    def world_size(self):
+        return self.pipeline * max(self.tensor, self.expert * self.expert_tensor)
+
+    @property
+    def chunks(self):
+        return [None] if self.virtual == 1 else range(self.virtual)
+
+    @property
+    def sizes(self):
+        return {
+            "tensor_model_parallel_size": self.tensor,
+            "pipeline_model_parallel_size": self.pipeline,
+            "virtual_pipeline_model_parallel_size": None if self.virtual == 1 else self.virtual,
+            "expert_model_parallel_size": self.expert,
+            "expert_tensor_parallel_size": self.expert_tensor,
+        }
+
+    def settings(self, on_cpu):
+        options = {"use_cpu_initialization": on_cpu, "pipeline_dtype": torch.float32}
+        return self.sizes | options
+
+
+def layouts(make):
+    """Every combination of sizes 1 and 2 that Megatron accepts for this kind of model."""
+    import megatron_models
+
+    has_experts = "num_moe_experts" in make.keywords
+    has_chunks = not (megatron_models.IS_OLD and make.func is megatron_models.hybrid)
+    for each in itertools.starmap(Layout, itertools.product((1, 2), repeat=5)):
+        if each.virtual == 2 and (each.pipeline == 1 or not has_chunks):
+            continue
+        if has_experts or (each.expert == 1 and each.expert_tensor == each.tensor):
+            yield each
+
+
+@contextlib.contextmanager
+def on_rank(rank, layout):
+    from megatron.core import parallel_state, tensor_parallel
+
+    with fake_rank(rank, layout.world_size):
+        parallel_state.initialize_model_parallel(create_gloo_process_groups=False, **layout.sizes)
+        try:
+            tensor_parallel.model_parallel_cuda_manual_seed(0)
+            yield
+        finally:
+            parallel_state.destroy_model_parallel()
+
+
+class Checkpoint:
+    """Whole tensors by Megatron's keys. Where two ranks have an element, they must agree."""
+
+    def __init__(self):
+        self.tensors, self._filled = {}, {}
+
+    def add(self, model):
+        from megatron.core.dist_checkpointing.dict_utils import nested_values
+        from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+
+        entries = model.sharded_state_dict()
+        apply_factories(entries)
+        pieces = [each for each in nested_values(entries) if isinstance(each, ShardedTensor)]
+        assert sum(each.data.numel() for each in pieces) >= sum(
+            map(torch.numel, model.parameters())
+        )
+        for piece in pieces:
+            shape, index = piece.global_shape, piece.global_slice()
+            whole = self.tensors.setdefault(piece.key, torch.zeros(shape, dtype=piece.dtype))
+            filled = self._filled.setdefault(piece.key, torch.zeros(shape, dtype=torch.bool))
+            if filled[index].any():
+                assert torch.equal(whole[index], piece.data), f"replicas of {piece.key} differ"
+            whole[index], filled[index] = piece.data.detach(), True
+
+    def assert_equals(self, other):
+        assert self.tensors.keys() == other.tensors.keys()
+        for key, tensor in self.tensors.items():
+            assert self._filled[key].all() and torch.equal(tensor, other.tensors[key]), key
+            assert_same_bits(tensor, other.tensors[key])
+
+
+def materialized(build):
+    return st.materialize(st.deferred(build), KEY, device="cpu")
+
+
+def checkpoint_of(make, layout, on_cpu, initialize=materialized):
+    checkpoint = Checkpoint()
+    for rank in range(layout.world_size):
+        with on_rank(rank, layout):
+            for chunk in layout.chunks:
+                checkpoint.add(initialize(lambda: make(chunk, layout.settings(on_cpu))))  # noqa: B023
+    return checkpoint
+
+
+def sweep(make):
+    """Megatron draws each whole weight on the CPU, or else each shard on its GPU."""
+    passed, faults = 0, defaultdict(list)
+    for on_cpu in (True, False):
+        alone = None
+        for layout in layouts(make):
+            try:
+                checkpoint = checkpoint_of(make, layout, on_cpu)
+                alone = alone or checkpoint
+                checkpoint.assert_equals(alone)
+                passed += 1
+            except Exception:
+                faults[traceback.format_exc(-3)].append((on_cpu, *layout))
+                if alone is None:
+                    break
+    return {"passed": passed, "faults": faults}
+
+
+def prepare(engine):
+    """The kinds of model by name."""
+    gpu_libraries.pretend_to_have_a_gpu()
+    if engine != "none":
+        gpu_libraries.install(engine)
+    warnings.simplefilter("ignore")
+    import megatron_models
+
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("error", si.ShardinitWarning)
+    return megatron_models.OWN_LAYERS if engine == "none" else megatron_models.ENGINE_LAYERS
+
+
+if __name__ == "__main__":
+    kinds = prepare(sys.argv[1])
+    for name in sys.argv[2:] or kinds:
+        print(json.dumps({"kind": name, **sweep(kinds[name])}), flush=True)
