@@ -2,9 +2,13 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import json
+import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import shardinit
 from shardinit._check import report, run
@@ -16,11 +20,29 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _setting(text: str) -> tuple[tuple[str, ...], Any]:
+    name, has_value, value = text.partition("=")
+    path = tuple(name.strip().split("."))
+    if not has_value or "" in path:
+        raise argparse.ArgumentTypeError(f"{text!r} is not FIELD=VALUE, as in num_hidden_layers=2")
+    try:
+        return path, json.loads(value)
+    except ValueError:
+        return path, value
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="shardinit", description="Without a command, runs check.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {shardinit.__version__}")
     parser.set_defaults(only=None, timed_elements=None, json=None)
-    check = parser.add_subparsers(title="commands").add_parser(
+    commands = parser.add_subparsers(title="commands", dest="command")
+    _add_check(commands)
+    _add_write(commands)
+    return parser
+
+
+def _add_check(commands: Any) -> None:
+    check = commands.add_parser(
         "check",
         help="check this installation's values and speed",
         description="Checks every formula and dtype against frozen digests, on the CPU and on each "
@@ -43,12 +65,89 @@ def _parser() -> argparse.ArgumentParser:
         "0 skips the timings",
     )
     check.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
-    return parser
+
+
+def _add_write(commands: Any) -> None:
+    write = commands.add_parser(
+        "write",
+        help="write a model's initial weights as a checkpoint",
+        description="Writes the folder that save_pretrained would write for a newly initialized "
+        "transformers or diffusers model, without holding the model in memory, and copies its "
+        "tokenizer. No weights are downloaded. If it is cut short, the same command finishes the "
+        "folder. Under `torchrun -m shardinit write` the ranks share out the files.",
+        epilog="example: shardinit write config.json out --set num_hidden_layers=4",
+    )
+    add = write.add_argument
+    add(
+        "model",
+        metavar="MODEL",
+        help="a config file, a folder with a config.json, or a Hub name, OWNER/NAME[/SUBFOLDER]",
+    )
+    add("folder", metavar="FOLDER", type=Path, help="where to write; it is made if need be")
+    add("--seed", type=_count, default=0, metavar="N", help="the weights' key (default: 0)")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16", "float64"],
+        help="default: the config's; if it has none, float32, or bfloat16 for a quantized model",
+    )
+    add(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        dest="settings",
+        metavar="FIELD=VALUE",
+        help="override a field of the config, such as text_config.num_hidden_layers=2; the value "
+        "is JSON, or else text; may be repeated",
+    )
+    add(
+        "--max-shard-size",
+        default="5GB",
+        metavar="SIZE",
+        help="the most in one file, but a larger tensor is not split (default: 5GB)",
+    )
+    flags = {
+        "--no-quantization": "ignore the config's quantization; otherwise block-scaled FP8 and "
+        "gpt-oss's MXFP4 are written, and any other is an error",
+        "--overwrite": "replace the checkpoint that FOLDER has",
+        "--trust-remote-code": "run the Python files that come with the model",
+        "--dry-run": "print the tensors and the size, check FOLDER, and write nothing",
+    }
+    for flag, text in flags.items():
+        add(flag, action="store_true", help=text)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
+    return _write(options) if options.command == "write" else _check(parser, options)
+
+
+def _write(options: argparse.Namespace) -> int:
+    def fail(text: str, status: int = 1) -> int:
+        print(f"shardinit write: {text}", file=sys.stderr)
+        return status
+
+    def show_warning(message: Warning | str, *details: object, **more: object) -> None:
+        print(f"shardinit write: warning: {message}", file=sys.stderr)
+
+    needed = ("torch", "transformers", "tqdm")
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+        return fail(f"error: it needs {', '.join(missing)}: pip install 'shardinit[write]'")
+    try:
+        from shardinit.torch._checkpoint import _write_command
+
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            _write_command.run(options)
+    except (ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
+        return fail("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]))
+    except KeyboardInterrupt:
+        return fail("interrupted. The same command will finish the checkpoint.", 130)
+    return 0
+
+
+def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     if missing := [name for name in options.only or () if not run.is_installed(name)]:
         parser.error(f"--only names {', '.join(missing)}, which this Python does not have")
     try:

@@ -7,6 +7,8 @@ except ModuleNotFoundError as error:
         "shardinit.torch needs PyTorch: pip install 'shardinit[torch]'"
     ) from error
 
+from shardinit.torch._checkpoint._save import save_checkpoint
+from shardinit.torch._checkpoint._weights import initial_weights
 from shardinit.torch._fill._init import (
     fill_,
     kaiming_normal_,
@@ -26,12 +28,14 @@ __all__ = [
     "deferred",
     "fill_",
     "ignore_generators",
+    "initial_weights",
     "kaiming_normal_",
     "kaiming_uniform_",
     "mark_shard",
     "materialize",
     "normal_",
     "plan",
+    "save_checkpoint",
     "trunc_normal_",
     "uniform_",
     "xavier_normal_",

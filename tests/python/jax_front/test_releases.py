@@ -135,9 +135,11 @@ def assert_draws_warn_of(hook):
     def sliced(key):
         return jax.sharding.reshard(sj.normal(key, (8, 8), out_sharding=P("x")), P())[1:]
 
-    with pytest.warns(si.JaxVersionWarning, match=f"no usable .*{hook}"):
-        with jax.set_mesh(sharding.mesh):
-            made = jax.jit(sj.accelerate(sliced))(KEY)
+    with (
+        pytest.warns(si.JaxVersionWarning, match=f"no usable .*{hook}"),
+        jax.set_mesh(sharding.mesh),
+    ):
+        made = jax.jit(sj.accelerate(sliced))(KEY)
     assert_same_bits(made, si.generate(4, si.Normal(), (8, 8))[1:])
 
 

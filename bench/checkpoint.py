@@ -1,0 +1,135 @@
+"""Writes checkpoints beside as many zeros and beside `save_pretrained`, and prints two tables.
+
+python bench/checkpoint.py [--folder FOLDER] [--rounds N] [--only time|memory]
+
+It needs 23 GB in the folder, which should be on the disk in question and not in memory.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import resident
+import torch
+import transformers
+from torch_llama import SIZES, TINY, builder
+
+import shardinit.torch as st
+
+# gpt-oss saves its experts as one tensor, here of 453 x 2880 x 5760 elements.
+ONE_LARGE_TENSOR = {"model_type": "gpt_oss", "num_hidden_layers": 1, "num_local_experts": 453}
+ONE_LARGE_TENSOR |= {"vocab_size": 1024}
+TEN_TIMES = SIZES | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 51}
+MODELS: dict[str, dict[str, Any]] = {
+    "a tiny Llama": {"model_type": "llama", **TINY, "vocab_size": 256},
+    "a Llama of 1.1B": {"model_type": "llama", **SIZES},
+    "a Llama of 11B": {"model_type": "llama", **TEN_TIMES},
+    "a 15 GB tensor of experts": ONE_LARGE_TENSOR,
+}
+
+
+def size_of(folder: Path) -> int:
+    return sum(each.stat().st_size for each in folder.iterdir())
+
+
+def sync(folder: Path) -> None:
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def ours(sizes: Mapping[str, Any], folder: Path) -> None:
+    st.save_checkpoint(st.deferred(builder(sizes, "bfloat16")), 0, folder)
+
+
+def save_pretrained(sizes: Mapping[str, Any], folder: Path) -> None:
+    builder(sizes, "bfloat16")().save_pretrained(folder)
+    sync(folder)
+
+
+def zeros(count: int, folder: Path) -> None:
+    block = memoryview(bytearray(2**22))
+    with (folder / "zeros").open("wb") as file:
+        for start in range(0, count, len(block)):
+            file.write(block[: count - start])
+    sync(folder)
+
+
+def timed(write: Callable[[Path], object], root: Path) -> tuple[float, int]:
+    """Seconds, and the bytes written."""
+    with tempfile.TemporaryDirectory(dir=root) as folder:
+        os.sync()  # The last round's deletion is no part of this one.
+        start = time.perf_counter()
+        write(Path(folder))
+        return time.perf_counter() - start, size_of(Path(folder))
+
+
+def print_times(root: Path, rounds: int) -> None:
+    timed(lambda folder: save_pretrained(TINY, folder), root)  # Lazy imports are start-up.
+    _, count = timed(lambda folder: ours(SIZES, folder), root)
+    routes: dict[str, Callable[[Path], None]] = {
+        "zeros": lambda folder: zeros(count, folder),
+        "`deferred` and `save_checkpoint`": lambda folder: ours(SIZES, folder),
+        "`from_config` and `save_pretrained`": lambda folder: save_pretrained(SIZES, folder),
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in routes}
+    for _ in range(rounds):
+        for name, write in routes.items():
+            # The host of a virtual machine takes idle memory back, and is slow to supply it again.
+            timed(routes["zeros"], root)
+            seconds[name].append(timed(write, root)[0])
+    print(f"| {count / 1e9:.1f} GB, written and synced | Seconds | Times zeros | Range |")
+    print("| --- | ---: | ---: | ---: |")
+    for name, times in seconds.items():
+        ratios = [each / peer for each, peer in zip(times, seconds["zeros"], strict=True)]
+        print(
+            f"| {name} | {statistics.median(times):.2f} | {statistics.median(ratios):.2f} "
+            f"| {min(ratios):.2f} to {max(ratios):.2f} |",
+            flush=True,
+        )
+
+
+def peak_of(fields: dict[str, Any], root: Path) -> tuple[int, int]:
+    """The peak of this process's resident memory, and the bytes written."""
+    config = transformers.AutoConfig.for_model(**fields, dtype=torch.bfloat16)
+    model = st.deferred(transformers.AutoModelForCausalLM.from_config, config)
+    _, count = timed(lambda folder: st.save_checkpoint(model, 0, folder), root)
+    return resident.resident_bytes("VmHWM"), count
+
+
+def print_memory(root: Path) -> None:
+    print("| Model | GB written | Peak, MiB | Above the tiny one's |")
+    print("| --- | ---: | ---: | ---: |")
+    peaks = []
+    for name, fields in MODELS.items():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            peak, count = fresh.submit(peak_of, fields, root).result()
+        peaks.append(peak / 2**20)
+        above = peaks[-1] - peaks[0]
+        print(f"| {name} | {count / 1e9:.1f} | {peaks[-1]:.0f} | {above:.0f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=Path())
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=["time", "memory"])
+    options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    if options.only != "memory":
+        print(f"With {torch.get_num_threads()} threads:\n")
+        print_times(options.folder, options.rounds)
+        print()
+    if options.only != "time":
+        print_memory(options.folder)
+
+
+if __name__ == "__main__":
+    main()

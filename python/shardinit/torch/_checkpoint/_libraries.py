@@ -1,0 +1,142 @@
+"""What each library's `save_pretrained` does, apart from writing the weights."""
+
+import copy
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from shardinit.torch import _compat
+from shardinit.torch._checkpoint import _quantization
+from shardinit.torch._checkpoint._encodings import UnquantizableError
+from shardinit.torch._checkpoint._quantization import Scheme
+
+State = dict[str, torch.Tensor]
+
+
+class Library:
+    """For a model of no library, whose checkpoint is its state dict.
+
+    The model has stand-ins for its tensors, and its modules' attributes are restored afterwards.
+    """
+
+    stem = "model"
+    """Of the names of the weights' files."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def scheme(self) -> Scheme | None:
+        """The quantization that the config asks for."""
+        return None
+
+    def drop_quantization(self) -> None:
+        """Takes it out of the config."""
+
+    def config_files(self) -> dict[str, bytes]:
+        return {}
+
+    def index_metadata(self) -> dict[str, int]:
+        return {}
+
+    def as_saved(self, state: State) -> State:
+        """With the names and shapes of the files. What it does to the tensors is recorded."""
+        return state
+
+
+class Transformers(Library):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        if getattr(model, "_hf_peft_config_loaded", False):
+            raise ValueError(
+                f"this {type(model).__name__} has adapters, and save_pretrained would write only "
+                "those: save the checkpoint before adding them"
+            )
+        # Saving writes to both.
+        model.config = copy.deepcopy(model.config)
+        if hasattr(model, "generation_config"):
+            model.generation_config = copy.deepcopy(model.generation_config)
+
+    def scheme(self) -> Scheme | None:
+        return _quantization.scheme_of(self.model)
+
+    def drop_quantization(self) -> None:
+        for config in _quantization.configs_with_quantization(self.model.config):
+            del config.quantization_config
+
+    def config_files(self) -> dict[str, bytes]:
+        from transformers.utils import logging
+
+        self.model.should_save_on_this_rank = lambda is_main_process: True
+        showed_progress = logging.is_progress_bar_enabled()
+        logging.disable_progress_bar()
+        try:
+            return _files_from(lambda folder: self.model.save_pretrained(folder, state_dict={}))
+        finally:
+            if showed_progress:
+                logging.enable_progress_bar()
+
+    def index_metadata(self) -> dict[str, int]:
+        return {"total_parameters": self.model.num_parameters()}
+
+    def as_saved(self, state: State) -> State:
+        from transformers.core_model_loading import revert_weight_conversion
+        from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+        ignored = self.model._keys_to_ignore_on_save or ()
+        state = {name: tensor for name, tensor in state.items() if name not in ignored}
+        with _compat.without_modes():  # It finds the ties only if it sees that they are on meta.
+            state = remove_tied_weights_from_state_dict(state, self.model)
+        saved: State = revert_weight_conversion(self.model, state)
+        return saved
+
+
+class Diffusers(Library):
+    stem = "diffusion_pytorch_model"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        if not hasattr(model, "_internal_dict"):
+            raise ValueError(
+                f"{type(model).__name__} has no config of its own: save each model that it holds"
+            )
+        model._internal_dict = copy.deepcopy(model._internal_dict)  # Saving writes to it.
+
+    def scheme(self) -> Scheme | None:
+        if (asked := self.model.config.get("quantization_config")) is None:
+            return None
+        method = (asked if isinstance(asked, dict) else vars(asked)).get("quant_method")
+        raise UnquantizableError(
+            f"the config's quant_method is {method!r}, and no diffusers model is written quantized"
+        )
+
+    def drop_quantization(self) -> None:
+        config = self.model.config
+        kept = {name: value for name, value in config.items() if name != "quantization_config"}
+        self.model._internal_dict = type(config)(kept)
+
+    def config_files(self) -> dict[str, bytes]:
+        return _files_from(self.model.save_config)
+
+
+def library_of(model: Module) -> Library:
+    bases = {(each.__module__.partition(".")[0], each.__name__) for each in type(model).__mro__}
+    if ("transformers", "PreTrainedModel") in bases:
+        return Transformers(model)
+    if ("diffusers", "ModelMixin") in bases:
+        return Diffusers(model)
+    return Library(model)
+
+
+def _files_from(save: Callable[[str], object]) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            save(folder)
+        except OSError:
+            raise
+        except Exception as error:
+            raise ValueError(f"the model's library cannot save its config: {error}") from error
+        return {each.name: each.read_bytes() for each in Path(folder).iterdir() if each.is_file()}

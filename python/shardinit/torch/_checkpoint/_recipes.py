@@ -1,0 +1,169 @@
+"""The values that `materialize` would give a model's tensors, as recipes that outlast the model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch.nn import Module
+
+from shardinit import _rules
+from shardinit._warnings import CastOverflowWarning, ExistingValuesWarning, warn
+from shardinit.torch import _compat
+from shardinit.torch._fill import _kernels
+from shardinit.torch._model import _checks, _recordings
+from shardinit.torch._model._entry import TensorEntry, is_dense
+from shardinit.torch._model._job import Job, Request
+from shardinit.torch._model._slots import Kind, Slot
+from shardinit.torch._record import _initial_values, _session
+from shardinit.torch._sharding._layouts import Layout, row_major
+from shardinit.torch._sharding._shards import layout_of
+from shardinit.torch._tape import _detach, _replay, _steps, _whole
+from shardinit.torch._tape._recipe import Recipe
+from shardinit.torch._tape._replay import OWN_KEYS, Shared
+from shardinit.torch._tape._steps import Copy, OtherRanks, Values
+
+Result = TypeVar("Result")
+
+
+class Unreadable(NamedTuple):
+    """Stands for the recipe of a tensor whose values this process cannot have."""
+
+    reason: str
+
+
+class Weight(NamedTuple):
+    slots: list[Slot]
+    """Their paths are those of the model's state dict."""
+    recipe: Recipe | Unreadable
+
+
+def with_weights(model: Module, request: Request, use: Callable[[list[Weight]], Result]) -> Result:
+    """While `use` runs the model is as `init_fn` has left it, and afterwards as it was."""
+    job = Job(model, request)
+
+    def work() -> Result:
+        job.prepare()
+        with torch.inference_mode(False), _compat.without_modes():
+            if request.only_missing is None:
+                _warn_of_present_values(job.entries)
+            weights = _weights_of(job)
+        return use(weights)
+
+    return _session.then_always(work, job.close)
+
+
+def is_in_state_dict(slot: Slot) -> bool:
+    is_unsaved = slot.attribute in _compat.unsaved_buffers(slot.module)
+    return slot.kind is Kind.PARAMETER or (slot.kind is Kind.BUFFER and not is_unsaved)
+
+
+def _warn_of_present_values(entries: Sequence[TensorEntry]) -> None:
+    kept = [each.name for each in entries if each.is_kept and each.kind is Kind.PARAMETER]
+    if kept and any(map(_recordings.was_materialized, entries)):
+        warn(
+            ExistingValuesWarning,
+            f"{_rules.listed(kept, 5)} were loaded or not recorded, so they are read as they are "
+            "now, which after training is not as they began: pass only_missing=False to draw "
+            "them, or call initial_weights before materialize",
+        )
+
+
+def _weights_of(job: Job) -> list[Weight]:
+    drawn = {each: each.recipe for each in job.entries if each.recipe is not None}
+    detached = dict(zip(drawn, _detach.detached(list(drawn.values()), job.keys), strict=True))
+    recipes = {each: _recipe_of(each, detached.get(each)) for each in job.entries}
+
+    on_storage: dict[torch.UntypedStorage, dict[TensorEntry, Recipe]] = defaultdict(dict)
+    for entry, recipe in recipes.items():
+        if entry in drawn and entry.shard is None and isinstance(recipe, Recipe):
+            on_storage[entry.local.untyped_storage()][entry] = recipe
+    for group in on_storage.values():
+        if len(group) > 1 and any(each.rule is not None for each in group):
+            recipes.update(_in_one_memory(group))
+
+    root = job.named[0][0]
+    start = len(root) + 1 if root else 0
+    return [
+        Weight([slot._replace(path=slot.path[start:]) for slot in entry.slots], recipe)
+        for entry, recipe in recipes.items()
+    ]
+
+
+def _recipe_of(entry: TensorEntry, recipe: Recipe | None) -> Recipe | Unreadable:
+    if recipe is not None:
+        if entry.was_recorded_as_shard or any(isinstance(s, OtherRanks) for s in recipe.steps):
+            return Unreadable("is known only as this rank's shard: build the model unsharded")
+        return recipe if recipe.view.dtype == entry.local.dtype else _copy_of(recipe, entry)
+
+    if not is_dense(entry.local):
+        return Unreadable(f"is sparse, quantized or a {type(entry.local).__name__}")
+    view = _initial_values.new_view(entry.shape, entry.local.dtype)
+    if view.layout.count:
+        if not entry.is_real:
+            return Unreadable("has nothing that initializes it: give it a rule")
+        if tuple(entry.local.shape) != entry.shape:
+            return Unreadable(
+                "has values of its own, of which this rank holds a shard: use the model before it "
+                "is sharded, or pass only_missing=False to draw it"
+            )
+        _steps.append(Values(view, entry.local.detach()))
+    return Recipe(view, _steps.now())
+
+
+def _copy_of(recipe: Recipe, entry: TensorEntry) -> Recipe:
+    """In row-major order, and cast to the dtype that the tensor has now."""
+    view = _initial_values.new_view(entry.shape, entry.local.dtype)
+    _initial_values.from_recording(view, recipe)
+    return Recipe(view, _steps.now())
+
+
+def _in_one_memory(group: dict[TensorEntry, Recipe]) -> dict[TensorEntry, Recipe]:
+    """Tensors that overlap are written in `materialize`'s order, in which rules come last."""
+    first = next(iter(group)).local
+    count = first.untyped_storage().nbytes() // first.itemsize
+    whole = _initial_values.new_view((count,), first.dtype)
+    whole.memory.is_reinterpreted = any(each.local.dtype != first.dtype for each in group)
+    views = {
+        each: whole._replace(dtype=each.local.dtype, layout=layout_of(each.local)) for each in group
+    }
+    for entry in sorted(group, key=lambda each: each.rule is not None):
+        source, distinct = _copy_of(group[entry], entry).view, views[entry].layout.without_repeats()
+        source = source._replace(layout=source.layout._replace(shape=distinct.shape))
+        _steps.append(Copy(views[entry]._replace(layout=distinct), source))
+    return {entry: Recipe(view, _steps.now()) for entry, view in views.items()}
+
+
+class Reader:
+    """Computes parts of detached recipes on the CPU. A step that is computed whole is kept from one
+    read to the next that needs it, so a reader serves one thread."""
+
+    def __init__(self, recipes: Sequence[Recipe]) -> None:
+        self._shared = Shared(recipes)
+
+    def read(self, name: str, recipe: Recipe, index: Layout) -> torch.Tensor:
+        """The values at these row-major indices."""
+        dtype = recipe.view.dtype
+        with _compat.without_modes():
+            out = torch.empty(index.shape, dtype=dtype)
+            pieces = [(out, index)] if index.count else []
+            try:
+                has_overflowed = _replay.write(recipe, pieces, OWN_KEYS, self._shared, recipe)
+            except Exception as error:
+                error.add_note(f"while computing {name!r}, which a rule would spare")
+                raise
+        if has_overflowed and _checks.is_cast_to_float8(recipe, dtype):
+            warn(
+                CastOverflowWarning,
+                f"PyTorch's cast of {name!r} to {_kernels.dtype_name(dtype)} has given NaN or "
+                "infinity: keep it in a wider dtype, or give it a rule, whose values saturate",
+            )
+        return out
+
+    def in_parts(self, name: str, recipe: Recipe) -> Callable[[Layout], torch.Tensor]:
+        """A function like `read`, for going through all of one tensor."""
+        if _whole.Schedule(recipe).as_written is None:
+            return lambda index: self.read(name, recipe, index)
+        # Nothing of such a recipe is kept between reads, so each would compute all of it again.
+        values = self.read(name, recipe, row_major(recipe.view.layout.shape))
+        return lambda index: values.as_strided(*index)

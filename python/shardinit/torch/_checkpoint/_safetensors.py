@@ -1,0 +1,119 @@
+"""Writes safetensors files piece by piece. That format's own writer needs every tensor at once."""
+
+import collections
+import json
+import math
+import os
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from shardinit.torch._fill._kernels import dtype_name
+from shardinit.torch._tape._detach import bytes_of
+
+_DTYPE_CODES = {
+    "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ", "float8_e8m0fnu": "F8_E8M0", "bool": "BOOL",
+    "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8",
+    "uint64": "U64", "uint32": "U32", "uint16": "U16", "uint8": "U8",
+}  # fmt: skip
+
+# So many pieces may wait for the disk while the next is computed.
+_MOST_WAITING = 4
+
+
+def dtype_code(name: str, dtype: torch.dtype) -> str:
+    if dtype_name(dtype) not in _DTYPE_CODES:
+        raise TypeError(f"{name!r} is {dtype_name(dtype)}, which safetensors does not have")
+    return _DTYPE_CODES[dtype_name(dtype)]
+
+
+class Stored(NamedTuple):
+    """A tensor of a checkpoint."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Stream(NamedTuple):
+    """Tensors that are computed together, as quantized weights and their scales are."""
+
+    tensors: tuple[Stored, ...]
+    pieces: Callable[[], Iterator[tuple[torch.Tensor, ...]]]
+    """Each item has the next elements of each tensor, in row-major order."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.tensors)
+
+
+class WeightsFile:
+    """A file whose every byte is decided, though none may be computed yet."""
+
+    def __init__(self, name: str, streams: Sequence[Stream], metadata: Mapping[str, str]) -> None:
+        self.name, self._streams = name, streams
+        self.tensors = [each for stream in streams for each in stream.tensors]
+        described: dict[str, object] = {"__metadata__": metadata}
+        self._starts: dict[str, int] = {}
+        end = 0
+        # The format allows no gaps, so only this order aligns every tensor.
+        for tensor in sorted(self.tensors, key=lambda each: -each.dtype.itemsize):
+            start, end = end, end + tensor.nbytes
+            self._starts[tensor.name] = start
+            described[tensor.name] = {
+                "dtype": dtype_code(tensor.name, tensor.dtype),
+                "shape": tensor.shape,
+                "data_offsets": (start, end),
+            }
+        text = json.dumps(described, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self.header = struct.pack("<Q", len(text)) + text
+        self.nbytes = len(self.header) + end
+
+    def is_at(self, path: Path) -> bool:
+        """Whether that file has this one's header and length."""
+        if not path.is_file() or path.stat().st_size != self.nbytes:
+            return False
+        with path.open("rb") as file:
+            return file.read(len(self.header)) == self.header
+
+    def write(self, path: Path, advance: Callable[[int], object]) -> None:
+        """Returns when the disk has it. `advance` is told the bytes of each piece."""
+        waiting: collections.deque[Future[int]] = collections.deque()
+        with path.open("xb", buffering=0) as file, ThreadPoolExecutor(1) as writer:
+            for position, data in self._pieces():
+                waiting.append(writer.submit(_write_at, file.fileno(), position, data))
+                if len(waiting) > _MOST_WAITING:
+                    advance(waiting.popleft().result())
+            for each in waiting:
+                advance(each.result())
+            os.fsync(file.fileno())
+
+    def _pieces(self) -> Iterator[tuple[int, memoryview]]:
+        yield 0, memoryview(self.header)
+        for stream in self._streams:
+            positions = [len(self.header) + self._starts[each.name] for each in stream.tensors]
+            for pieces in stream.pieces():
+                for number, piece in enumerate(pieces):
+                    yield positions[number], bytes_of(piece)
+                    positions[number] += piece.nbytes
+
+
+def _write_at(descriptor: int, position: int, data: memoryview) -> int:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(descriptor, data[written:], position + written)
+    # On Linux this starts the disk's work at once, which would otherwise wait for the final sync.
+    if written >= 2**20:
+        os.posix_fadvise(descriptor, position, written, os.POSIX_FADV_DONTNEED)
+    return written

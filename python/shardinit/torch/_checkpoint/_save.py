@@ -1,0 +1,136 @@
+"""Writes a model's initial weights as a checkpoint, without ever holding them."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from torch.nn import Module
+
+import shardinit
+from shardinit import Algorithm, _rules
+from shardinit._key import KeyLike
+from shardinit._model_plan import progress_bar
+from shardinit.torch import _compat
+from shardinit.torch._checkpoint import _contents, _files, _writers
+from shardinit.torch._checkpoint._files import Checkpoint
+from shardinit.torch._checkpoint._folder import Folder
+from shardinit.torch._checkpoint._writers import Writers
+from shardinit.torch._model._job import Request
+from shardinit.torch._model._reinit import InitFn
+
+
+def save_checkpoint(
+    model: Module,
+    key: KeyLike,
+    folder: str | os.PathLike[str],
+    rules: _rules.Rules | None = None,
+    *,
+    init_fn: InitFn | None = None,
+    prefix: str = "",
+    aliases: Mapping[str, str] | None = None,
+    only_missing: bool | None = None,
+    algorithm: Algorithm = "philox",
+    max_shard_size: int | str = "5GB",
+    quantization: bool = True,
+    overwrite: bool = False,
+    collective: bool = True,
+    progress: bool = False,
+) -> Path:
+    """Writes the weights that `materialize` gives a model as safetensors, piece by piece.
+
+    A transformers or diffusers model gets the folder that `save_pretrained` would write, and any
+    other its state dict. The model is left as it is. If the call is cut short, no loader sees a
+    checkpoint, and the same call finishes it.
+
+    Args:
+        model: The model, as for `initial_weights`.
+        key: A key, or an integer seed.
+        folder: Where to write. It is made if need be.
+        rules: As for `materialize`.
+        init_fn: As for `materialize`.
+        prefix: As for `initial_weights`.
+        aliases: As for `materialize`.
+        only_missing: As for `initial_weights`.
+        algorithm: "philox" or "threefry".
+        max_shard_size: The most bytes of tensors in a file, as a number or a text such as "5GB". A
+            larger tensor has a file of its own.
+        quantization: False ignores a config's `quantization_config`, and leaves it out.
+        overwrite: Whether to replace another checkpoint in the folder.
+        collective: Whether the ranks of `torch.distributed`, if it is initialized, share out the
+            files. All must then make this call, with the same model and a folder that they share.
+        progress: Whether to show a progress bar, which needs tqdm.
+
+    Returns:
+        The folder.
+
+    Raises:
+        FileExistsError: The folder has other weights, or files that would be replaced.
+        OSError: The disk has too little room, or writing fails.
+        ValueError: As for `materialize`; or the config's quantization cannot be written; or the
+            ranks have different models, keys or options.
+        TypeError: As for `materialize`; or safetensors cannot hold something in the state dict.
+        RuntimeError: As for `materialize`; or another rank has failed.
+
+    >>> import tempfile
+    >>> from torch import nn
+    >>> from shardinit.torch import deferred
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     os.listdir(save_checkpoint(deferred(nn.Linear, 4, 2), 42, folder))
+    ['model.safetensors']
+    """
+
+    def describe() -> Checkpoint:
+        most_bytes, root = _files.parse_size(max_shard_size), shardinit.key(key)
+        if progress and importlib.util.find_spec("tqdm") is None:
+            raise ImportError("progress=True needs tqdm: pip install tqdm")
+        request = Request(
+            rules, init_fn, prefix, aliases, only_missing, root, algorithm, redraws=True
+        )
+        return _files.lay_out(_contents.contents_of(model, request, quantization), most_bytes, {})
+
+    path = Path(folder)
+    with _writers.joined(collective) as writers:
+        write(describe, path, writers, overwrite, progress)
+    return path
+
+
+def write(
+    describe: Callable[[], Checkpoint],
+    path: Path,
+    writers: Writers,
+    overwrite: bool,
+    progress: bool,
+) -> int:
+    """Every rank describes the checkpoint for itself. Returns how many of its files were there."""
+    described = functools.cache(describe)
+    fingerprints = writers.gather(lambda: described().fingerprint)
+    if others := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
+        raise ValueError(
+            f"rank {others[0]} has another model, key or option than rank 0: give every rank "
+            "the whole model, or pass collective=False and a folder for each"
+        )
+    checkpoint = described()
+    folder = Folder(path, checkpoint)
+
+    with contextlib.ExitStack() as stack:
+
+        def claim() -> set[str]:
+            return {each.name for each in stack.enter_context(folder.claimed(overwrite))}
+
+        missing = writers.from_first(claim)
+        writers.gather(folder.check_shared)
+        own = writers.share([each for each in checkpoint.weights if each.name in missing])
+
+        def write_own() -> None:
+            shows = progress and writers.rank == 0 and bool(own)
+            total = sum(each.nbytes for each in own)
+            with progress_bar(total, shows) as advance, _compat.without_modes():
+                for file in own:
+                    folder.write(file, advance)
+
+        writers.gather(write_own)
+        writers.from_first(folder.commit)
+    return len(checkpoint.weights) - len(missing)

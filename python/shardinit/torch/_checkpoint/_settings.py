@@ -1,0 +1,114 @@
+"""Applies `--set FIELD=VALUE` to a config, before the library derives other fields from it."""
+
+import copy
+import difflib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shardinit import _rules
+
+_LAYER_COUNT = re.compile(r"(num|n)_(hidden_)?layers?")
+
+
+class Setting(NamedTuple):
+    path: tuple[str, ...]
+    value: Any
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+
+class Fields(NamedTuple):
+    """What a config may have at one level of its nesting."""
+
+    values: Mapping[str, Any]
+    """With the library's defaults for what the file leaves out."""
+    aliases: Mapping[str, str]
+    parts: Mapping[str, "Fields"]
+    """The nested configs that have fields of their own."""
+
+
+def apply(config: dict[str, Any], fields: Fields, settings: Sequence[Setting]) -> list[Setting]:
+    """Changes `config`. Returns the settings under their fields' own names, after those that
+    follow from them."""
+    done: list[Setting] = []
+    for setting in settings:
+        holder, known = config, fields
+        path: tuple[str, ...] = ()
+        for part in setting.path[:-1]:
+            name = _own_name(part, path, holder, known)
+            path += (name,)
+            default = known.values.get(name)
+            if holder.get(name) is None:
+                holder[name] = copy.deepcopy(default)
+            if not isinstance(holder[name], dict):
+                raise ValueError(
+                    f"--set {setting.name}: {'.'.join(path)} is {holder[name]!r}, which has no "
+                    "fields: set all of it, as JSON"
+                )
+            holder = holder[name]
+            known = known.parts.get(name) or Fields(default or {}, {}, {})
+        name = _own_name(setting.path[-1], path, holder, known)
+        before = holder.get(name, known.values.get(name))
+        _check_kind(setting, before)
+        holder[name] = setting.value
+        cuts = dict(_cut_lists(holder, name, before))
+        holder.update(cuts)
+        changes = {**cuts, name: setting.value}
+        done += [Setting((*path, each), value) for each, value in changes.items()]
+    return done
+
+
+def _own_name(name: str, path: tuple[str, ...], holder: Mapping[str, Any], known: Fields) -> str:
+    own = known.aliases.get(name, name)
+    if own in holder or own in known.values:
+        # A file may have the field under another of its names, which would win.
+        return next((each for each in holder if known.aliases.get(each) == own), own)
+    nested = [each for each in _paths({**known.values, **holder}) if each.endswith(f".{name}")]
+    nearest = nested or difflib.get_close_matches(name, [*{*holder, *known.values}])
+    cure = _rules.listed([".".join((*path, each)) for each in nearest], 5)
+    raise ValueError(
+        f"--set names {'.'.join((*path, name))!r}, which this config does not have"
+        + (f": the nearest fields are {cure}" if nearest else "")
+    )
+
+
+def _paths(values: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in values.items():
+        yield str(name)
+        if isinstance(value, dict):
+            yield from (f"{name}.{each}" for each in _paths(value))
+
+
+def _check_kind(setting: Setting, before: object) -> None:
+    """What is not JSON is taken as text, and the text "False" would count as true."""
+    if isinstance(setting.value, str) and isinstance(before, int | float | list | tuple | dict):
+        raise ValueError(
+            f"--set {setting.name}={setting.value} gives a text, where the config has {before!r}: "
+            "write the value as JSON, such as 2, 0.5, false, null or [1,2]"
+        )
+
+
+def _cut_lists(holder: Mapping[str, Any], name: str, before: object) -> Iterator[tuple[str, Any]]:
+    """With fewer layers, a list that has an entry for each layer keeps its first ones."""
+    count = holder[name]
+    if _LAYER_COUNT.fullmatch(name) and isinstance(count, int) and isinstance(before, int):
+        for field, value in holder.items():
+            if "layer" in field and isinstance(value, list) and count < len(value) == before:
+                yield field, value[:count]
+
+
+def check_in_effect(fields: Fields, settings: Sequence[Setting]) -> None:
+    """A library may compute a field from others, whatever the file says."""
+    for path, value in dict(settings).items():
+        found: Any = fields.values
+        for name in path:
+            found = found.get(name, value) if isinstance(found, Mapping) else value
+        are_numbers = isinstance(found, int | float) and isinstance(value, int | float)
+        if are_numbers and found != value:
+            raise ValueError(
+                f"--set {'.'.join(path)}={value} has no effect, because the library makes it "
+                f"{found} from other fields: set those"
+            )

@@ -1,0 +1,132 @@
+"""A model's initial weights, behind the interface of a safetensors file."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import torch
+from torch.nn import Module
+
+import shardinit
+from shardinit import Algorithm, _index, _rules
+from shardinit._key import KeyLike
+from shardinit.torch._checkpoint import _recipes, _safetensors
+from shardinit.torch._checkpoint._recipes import Reader, Unreadable, Weight
+from shardinit.torch._model._job import Request
+from shardinit.torch._model._reinit import InitFn
+from shardinit.torch._sharding import _layouts
+from shardinit.torch._tape._recipe import Recipe
+
+
+class Slice:
+    """One tensor, of which indexing computes a part."""
+
+    def __init__(self, name: str, recipe: Recipe) -> None:
+        self._name, self._recipe = name, recipe
+
+    def get_shape(self) -> list[int]:
+        """The global shape."""
+        return list(self._recipe.view.layout.shape)
+
+    def get_dtype(self) -> str:
+        """The dtype as safetensors spells it, such as "BF16"."""
+        return _safetensors.dtype_code(self._name, self._recipe.view.dtype)
+
+    def __getitem__(self, index: _index.Index) -> torch.Tensor:
+        shape = self._recipe.view.layout.shape
+        with _rules.naming(self._name):
+            selection = _index.select(index, shape)
+        falling = [dim for dim, each in enumerate(selection.ranges) if each.step < 0]
+        rising = [each[::-1] if each.step < 0 else each for each in selection.ranges]
+        reader = Reader([self._recipe])
+        values = reader.read(self._name, self._recipe, _layouts.block(shape, rising))
+        return (values.flip(falling) if falling else values).view(selection.shape)
+
+
+class InitialWeights:
+    """What `initial_weights` returns. Each read computes a new tensor on the CPU."""
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        self._recipes = {slot.path: recipe for slots, recipe in weights for slot in slots}
+        self._keys = [
+            slot.path for slots, _ in weights for slot in slots if _recipes.is_in_state_dict(slot)
+        ]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """There is nothing to close."""
+
+    def keys(self) -> list[str]:
+        """The names of the parameters and persistent buffers, sorted. Each name of a tie is one."""
+        return sorted(self._keys)
+
+    def offset_keys(self) -> list[str]:
+        """The same names, in the model's order."""
+        return list(self._keys)
+
+    def metadata(self) -> dict[str, str]:
+        """What a PyTorch checkpoint's header has."""
+        return {"format": "pt"}
+
+    def get_slice(self, name: str) -> Slice:
+        """A tensor that computes only what is indexed. Other buffers and attributes count too."""
+        if name not in self._recipes:
+            nearest = difflib.get_close_matches(name, self._recipes)
+            hint = f"the nearest are {_rules.listed(nearest)}" if nearest else "see keys()"
+            raise KeyError(f"the model has no tensor {name!r}: {hint}")
+        recipe = self._recipes[name]
+        if isinstance(recipe, Unreadable):
+            raise ValueError(f"{name!r} {recipe.reason}")
+        return Slice(name, recipe)
+
+    def get_tensor(self, name: str) -> torch.Tensor:
+        """All of a tensor."""
+        return self.get_slice(name)[...]
+
+
+def initial_weights(
+    model: Module,
+    key: KeyLike,
+    rules: _rules.Rules | None = None,
+    *,
+    init_fn: InitFn | None = None,
+    prefix: str = "",
+    aliases: Mapping[str, str] | None = None,
+    only_missing: bool | None = None,
+    algorithm: Algorithm = "philox",
+) -> InitialWeights:
+    """The weights that `materialize` gives a model, computed on demand.
+
+    The model is left as it is. It may be sharded, and it may have been materialized and trained.
+    Later changes to it do not reach the result, except in tensors that `materialize` would keep,
+    which are read from the model's own memory.
+
+    Args:
+        model: The model.
+        key: A key, or an integer seed.
+        rules: As for `materialize`.
+        init_fn: As for `materialize`. It is called once on each module, by this call.
+        prefix: As for `materialize`. It selects values, and is no part of the names to read by.
+        aliases: As for `materialize`.
+        only_missing: As for `materialize`, but by default what that call has drawn is drawn again.
+        algorithm: "philox" or "threefry".
+
+    Returns:
+        An object with the interface of `safetensors.safe_open`: `keys()`, `get_tensor(name)` and
+        `get_slice(name)[index]`. Tensors have global shapes, and are on the CPU.
+
+    Raises:
+        ValueError: As for `materialize`.
+        TypeError: As for `materialize`.
+        RuntimeError: As for `materialize`.
+
+    >>> from shardinit.torch import deferred
+    >>> weights = initial_weights(deferred(torch.nn.Linear, 10**6, 10**6), 42)
+    >>> weights.get_slice("weight")[-2:, :3].shape
+    torch.Size([2, 3])
+    """
+    root = shardinit.key(key)
+    request = Request(rules, init_fn, prefix, aliases, only_missing, root, algorithm, redraws=True)
+    return _recipes.with_weights(model, request, InitialWeights)

@@ -1,0 +1,212 @@
+"""`shardinit write`, on local folders and a mock of the Hub."""
+
+import fnmatch
+import importlib.util
+import json
+import os
+import sys
+
+import huggingface_hub
+import pytest
+import transformers
+
+import shardinit.torch as st
+from checkpoint_models import (
+    FP8,
+    GPT_OSS,
+    LLAMA,
+    MXFP4,
+    QWEN_MOE,
+    read_files,
+    read_tensors,
+    recorded,
+)
+from shardinit._command import main
+from zoo.checkpoints import difference
+
+QWEN = LLAMA | {"model_type": "qwen3", "layer_types": ["full_attention"] * 2, "head_dim": 16}
+VISION = {"model_type": "clip_vision_model", "hidden_size": 32, "intermediate_size": 32}
+VISION |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+LLAVA = {"model_type": "llava", "text_config": LLAMA, "vision_config": VISION}
+AUTOENCODER = {"_class_name": "AutoencoderKL", "block_out_channels": [32]}
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch, capsys):
+    """Runs the command in an empty folder. Gives what it prints, or with `fails` its error."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+
+    def run(model, *arguments, folder="out", fails=False):
+        if not isinstance(model, str):
+            text = model if isinstance(model, bytes) else json.dumps(model).encode()
+            (tmp_path / "model.json").write_bytes(text)
+            model = "model.json"
+        status = main(["write", model, folder, *arguments])
+        printed = capsys.readouterr()
+        assert status == int(fails), printed.err
+        return printed.err if fails else printed.out
+
+    return run
+
+
+def saved_config():
+    with open("out/config.json") as file:
+        return json.load(file)
+
+
+def make_folder(path, files):
+    for name, content in files.items():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+
+
+def test_it_writes_what_save_checkpoint_does_and_a_second_run_keeps_it(write):
+    assert "out has Qwen3MoeForCausalLM: " in write(QWEN_MOE, "--seed", "7")
+    assert read_files("out") == read_files(st.save_checkpoint(recorded(QWEN_MOE), 7, "api"))
+    assert "An earlier run had written 1" in write(QWEN_MOE, "--seed", "7")
+    assert "holds other weights" in write(QWEN_MOE, fails=True)
+    write(QWEN_MOE, "--overwrite")
+    assert difference("out", "api")
+
+
+def test_config_files_as_people_save_them_give_the_same_checkpoint(write):
+    write(LLAMA, folder="reference")
+    old = {name.replace("dtype", "torch_dtype"): value for name, value in LLAMA.items()}
+    text = json.dumps(dict(reversed(old.items())), indent="\t").replace("\n", "\r\n")
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        write(text.encode(encoding), folder=encoding)
+        assert read_files(encoding) == read_files("reference")
+
+
+def test_set_reaches_nested_fields_aliases_and_lists_of_layers(write):
+    write(LLAVA, "--set", "text_config.num_hidden_layers=1", "--set", "text_config.hidden_act=relu")
+    assert saved_config()["text_config"]["hidden_act"] == "relu"
+    assert not any("layers.1." in name for name in read_tensors("out"))
+    settings = ["--set", "num_hidden_layers=1", "--set", "rope_parameters.rope_theta=5.0"]
+    write(QWEN, *settings, "--dtype", "float16", "--overwrite")
+    config = saved_config()
+    assert (config["layer_types"], config["dtype"]) == (["full_attention"], "float16")
+    assert config["rope_parameters"]["rope_theta"] == 5
+    gpt2 = {"model_type": "gpt2", "n_embd": 24, "n_layer": 3, "vocab_size": 8}
+    write(gpt2, "--set", "num_hidden_layers=1", "--overwrite")
+    assert saved_config()["n_layer"] == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "words"),
+    [
+        (LLAMA, ["--set", "hiden_size=8"], "does not have: the nearest fields are 'hidden_size'"),
+        (LLAVA, ["--set", "num_hidden_layers=1"], "'text_config.num_hidden_layers'"),
+        (LLAVA, ["--set", "text_config.layers=1"], "'text_config.layers', which this config"),
+        (AUTOENCODER, ["--set", "latent=1"], "'latent', which this config does not have"),
+        (LLAMA, ["--set", "mlp_bias=False"], "write the value as JSON"),
+        (LLAMA, ["--set", "vocab_size.x=1"], "vocab_size is 64, which has no fields"),
+        (LLAMA, ["--set", "num_attention_heads=5"], "cannot be built from this config"),
+        (LLAMA, ["--max-shard-size", "big"], "not 'big'"),
+        (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, [], "'gptq'"),
+        (LLAMA | {"architectures": ["pipeline"]}, [], 'architectures=["LlamaForCausalLM"]'),
+        (LLAMA | {"model_type": "lama"}, [], "no model type 'lama'"),
+        (LLAMA | {"dtype": "int8"}, [], "dtype is 'int8'"),
+        ({"_class_name": "DDIMScheduler"}, [], "no model with weights called 'DDIMScheduler'"),
+        ({"hidden_size": 8}, [], "does not say which model it is"),
+        (b'{"a": 1,\n}', [], "model.json is not valid JSON: "),
+        ("nowhere/config.json", [], "no file or folder nowhere/config.json"),
+        (".", [], ". has no config.json"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(write, model, arguments, words):
+    assert words in write(model, *arguments, fails=True)
+    assert not os.path.exists("out")
+
+
+def test_a_dry_run_prints_the_tensors_and_the_size(write):
+    fields = GPT_OSS | {"quantization_config": MXFP4, "dtype": None}
+    lines = [" ".join(each.split()) for each in write(fields, "--dry-run").splitlines()]
+    assert not os.path.exists("out")
+    assert "model.layers.[0-1].mlp.experts.down_proj_blocks x2 (3, 64, 3, 16) uint8 18,432" in lines
+    assert "lm_head.weight (64, 64) bfloat16 8,192" in lines
+    write(fields)
+    assert f"total {sum(each.nbytes for each in read_tensors('out').values()):,}" in lines
+    assert "_blocks" not in write(fields, "--dry-run", "--no-quantization", folder="plain")
+
+
+def test_a_hub_name_fetches_the_config_and_tokenizer_and_nothing_else(write, tmp_path, monkeypatch):
+    small = {"tokenizer.json": "{}", "additional_chat_templates/tools.jinja": "{{ tools }}"}
+    hub = {"config.json": LLAMA, "vae/config.json": AUTOENCODER, "modeling.py": "", **small}
+    hub |= dict.fromkeys(["model.safetensors", "pytorch_model.bin", "vae/weights.gguf"], "")
+
+    def download(repository, allow_patterns):
+        assert repository == "owner/name"
+        wanted = [name for each in allow_patterns for name in fnmatch.filter(hub, each)]
+        make_folder(tmp_path / "cache", {name: hub[name] for name in wanted})
+        return str(tmp_path / "cache")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    write("owner/name")
+    write("owner/name/vae", folder="vae")
+    assert read_files("cache").keys() == {"config.json", "vae/config.json", *small}
+    assert read_files("out").items() >= {(name, text.encode()) for name, text in small.items()}
+    assert read_files("vae").keys() == {"config.json", "diffusion_pytorch_model.safetensors"}
+
+
+def test_a_pipeline_is_refused_with_its_parts(write, tmp_path):
+    index = {"_class_name": "FluxPipeline", "vae": ["diffusers", "AutoencoderKL"]}
+    make_folder(tmp_path / "flux", {"model_index.json": index})
+    assert "flux/PART, where PART is a model among vae" in write("flux", fails=True)
+
+
+def test_names_in_a_config_choose_no_path(write, tmp_path):
+    names = {"transformers_weights": "../outside.safetensors", "_name_or_path": "../outside"}
+    tokenizer = {"tokenizer_file": "../private.json", "fast_tokenizer_files": ["../private.json"]}
+    files = {"in/config.json": LLAMA | names, "in/tokenizer_config.json": tokenizer}
+    make_folder(tmp_path, files | {"private.json": "{}"})
+    write("in")
+    assert sorted(os.listdir()) == ["in", "out", "private.json"]
+    assert len(read_files("out")) == 4 and "outside" not in str(saved_config())
+
+
+OWN_CODE = """
+import torch, transformers
+
+class OwnConfig(transformers.PretrainedConfig):
+    model_type = "own"
+
+class OwnModel(transformers.PreTrainedModel):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.layer = torch.nn.Linear(config.width, 2)
+        self.post_init()
+"""
+
+
+def test_a_models_own_code_runs_only_with_the_flag(write, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "m"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    classes = {"auto_map": {"AutoConfig": "own.OwnConfig", "AutoModel": "own.OwnModel"}}
+    config = {"model_type": "own", "width": 3, **classes}
+    make_folder(tmp_path / "in", {"config.json": config, "own.py": OWN_CODE})
+    make_folder(tmp_path / "known", {"config.json": LLAMA | classes, "own.py": OWN_CODE})
+    assert "--trust-remote-code" in write("in", fails=True)
+    assert "LlamaForCausalLM" in write("known", folder="native")
+    assert not (tmp_path / "m").exists()
+    write("in", "--trust-remote-code", "--set", "width=5")
+    assert read_tensors("out")["layer.weight"].shape == (2, 5)
+    assert read_files("out")["own.py"] == OWN_CODE.encode()
+
+
+@pytest.mark.parametrize(
+    ("package", "cure"),
+    [("transformers", "pip install 'shardinit[write]'"), ("diffusers", "pip install diffusers")],
+)
+def test_a_missing_package_is_named_with_its_install_command(write, monkeypatch, package, cure):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == package else find(n))
+    assert cure in write(AUTOENCODER, fails=True)
+
+
+def test_a_quantized_model_too_large_for_any_memory_has_a_size(write):
+    fields = LLAMA | {"quantization_config": FP8, "vocab_size": 2**42}
+    assert "needs 1125.90 TB" in write(fields, fails=True)
