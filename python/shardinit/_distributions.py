@@ -74,7 +74,6 @@ class Constant(Distribution):
 
     Raises:
         ValueError: The value is NaN, or is finite and beyond float32.
-        TypeError: It is not one real number.
     """
 
     value: float
@@ -90,13 +89,8 @@ class Constant(Distribution):
 class Uniform(Distribution):
     """Uniform on [low, high). Equal bounds give that value.
 
-    Args:
-        low: The lower bound.
-        high: The upper bound, which no value reaches.
-
     Raises:
         ValueError: A bound is not finite in float32, or `low` is above `high`.
-        TypeError: An argument is not one real number.
     """
 
     low: float = 0
@@ -108,12 +102,10 @@ class Normal(Distribution):
     """A normal. With `philox` it reaches 6.3 sigma.
 
     Args:
-        mean: The mean.
         std: The standard deviation. 0 gives the mean.
 
     Raises:
         ValueError: An argument is not finite in float32, or `std` is negative.
-        TypeError: An argument is not one real number.
     """
 
     mean: float = 0
@@ -133,7 +125,6 @@ class TruncatedNormal(Distribution):
     Raises:
         ValueError: `mean` or `std` is not finite in float32, `std` is negative, `lower` is not
             below `upper`, or the interval lies more than 10 sigma from the mean.
-        TypeError: An argument is not one real number.
     """
 
     mean: float = 0

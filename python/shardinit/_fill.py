@@ -38,9 +38,6 @@ def fill(
         algorithm: "philox", or "threefry" for JAX's numbers.
         threads: The most CPU threads to use. By default OpenMP's count.
 
-    Returns:
-        `out` itself.
-
     Raises:
         ValueError: The shard does not lie in the global shape, `out` is read-only or overlaps
             itself, the algorithm is unknown, or it cannot draw this distribution in this dtype.

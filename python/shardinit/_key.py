@@ -35,9 +35,6 @@ class Key:
         Args:
             data: A name, or a number in [0, 2^32) as `jax.random.fold_in` takes.
 
-        Returns:
-            The child key.
-
         Raises:
             ValueError: The number is out of range.
             TypeError: `data` is neither a string nor an integer.

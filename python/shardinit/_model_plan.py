@@ -22,9 +22,12 @@ class TensorPlan:
         local_shape: The shape of one device's shard.
         dtype: NumPy's name for its dtype.
         itemsize: The bytes of one element.
-        distribution: None where the model's own code computes the values.
-        peak_bytes: 0 if the shard is computed alone. Otherwise each rank computes the whole tensor
-            on the CPU, and needs about that much memory for the while.
+        distribution: That of the draw or the constant that the tensor starts from, or None where
+            the model's own code computes the values. It is a description, and may not give the
+            tensor again: rows such as an embedding's padding may have been overwritten, and a
+            copy has its original's key. `shardinit.torch.initial_weights` gives the very values.
+        peak_bytes: 0 if the shard is computed alone. Otherwise each rank computes some steps whole
+            on the CPU, and needs about that much memory while it does.
         device: Where a PyTorch tensor is, or would be allocated. None for JAX's arrays. Plans
             that differ in this alone are equal, as their values are.
     """

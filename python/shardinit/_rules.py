@@ -51,7 +51,10 @@ def first_rules(rules: Rules, names: Iterable[str], required: Collection[str]) -
     if unmatched := [name for name in required if name not in matched]:
         raise ValueError(f"no rule matches {listed(unmatched)}: add a pattern, or a last rule '*'")
     if unused:
-        warn(UnusedRuleWarning, f"unused rules, which are first for no name: {listed(unused)}")
+        warn(
+            UnusedRuleWarning,
+            f"unused rules, which match no name that an earlier rule has not taken: {listed(unused)}",
+        )
     return matched
 
 

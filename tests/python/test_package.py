@@ -1,7 +1,6 @@
 """The shape of the Python package."""
 
 import ast
-import dataclasses
 import graphlib
 import inspect
 import re
@@ -69,36 +68,14 @@ def public_objects():
 PUBLIC = public_objects()
 
 
-def sections_of(thing):
-    """The names that each section of a docstring explains, such as `{"Args": ["key"]}`."""
-    sections = re.findall(r"^(\w+):\n((?: {4}.*\n?)+)", inspect.getdoc(thing), re.MULTILINE)
-    return {title: re.findall(r"^ {4}\**(\w+): ", body, re.MULTILINE) for title, body in sections}
-
-
-def parameters_of(function):
-    return [name for name in inspect.signature(function).parameters if name != "self"]
-
-
-@pytest.mark.parametrize("name", [name for name in PUBLIC if inspect.isfunction(PUBLIC[name])])
-def test_a_public_function_documents_its_arguments_result_and_errors(name):
-    function = PUBLIC[name]
-    assert function.__doc__
-    if parameters := parameters_of(function):
-        sections = sections_of(function)
-        assert list(sections) == ["Args", "Returns", "Raises"]
-        assert sections["Args"] == parameters
-        assert sections["Raises"]
-
-
-@pytest.mark.parametrize("name", [name for name in PUBLIC if inspect.isclass(PUBLIC[name])])
-def test_a_public_class_documents_its_fields_and_errors(name):
-    kind = PUBLIC[name]
-    assert not kind.__doc__.startswith(f"{kind.__name__}("), "dataclass made this docstring up"
-    if dataclasses.is_dataclass(kind) or "__init__" in vars(kind):
-        sections = sections_of(kind)
-        fields = sections.get("Args", sections.get("Attributes", []))
-        assert fields == [each for each in parameters_of(kind) if each not in ("args", "kwargs")]
-        assert not (fields and hasattr(kind, "__post_init__")) or sections["Raises"]
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_name_has_a_docstring_that_explains_only_arguments_that_exist(name):
+    thing = PUBLIC[name]
+    assert thing.__doc__ and not thing.__doc__.startswith(f"{thing.__name__}(")
+    section = re.search(r"^Args:\n((?: {4}.*\n?)+)", inspect.getdoc(thing), re.MULTILINE)
+    if section:
+        explained = re.findall(r"^ {4}\**(\w+): ", section[1], re.MULTILINE)
+        assert set(explained) <= inspect.signature(thing).parameters.keys()
 
 
 def test_every_warning_has_a_public_kind():

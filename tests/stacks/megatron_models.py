@@ -1,5 +1,6 @@
 """Small Megatron models of each kind. Import it after `gpu_libraries.install`, if that is used."""
 
+# ruff: noqa: E402
 import functools
 import sys
 import typing

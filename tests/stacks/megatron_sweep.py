@@ -82,29 +82,31 @@ def on_rank(rank, layout):
             parallel_state.destroy_model_parallel()
 
 
+def pieces_of(model):
+    """What Megatron would save of this rank's model: keys, global shapes, indices and values."""
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+
+    entries = model.sharded_state_dict()
+    apply_factories(entries)
+    pieces = [each for each in nested_values(entries) if isinstance(each, ShardedTensor)]
+    assert sum(each.data.numel() for each in pieces) >= sum(map(torch.numel, model.parameters()))
+    return [(p.key, p.global_shape, p.global_slice(), p.data.detach()) for p in pieces]
+
+
 class Checkpoint:
     """Whole tensors by Megatron's keys. Where two ranks have an element, they must agree."""
 
     def __init__(self):
         self.tensors, self._filled = {}, {}
 
-    def add(self, model):
-        from megatron.core.dist_checkpointing.dict_utils import nested_values
-        from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
-
-        entries = model.sharded_state_dict()
-        apply_factories(entries)
-        pieces = [each for each in nested_values(entries) if isinstance(each, ShardedTensor)]
-        assert sum(each.data.numel() for each in pieces) >= sum(
-            map(torch.numel, model.parameters())
-        )
-        for piece in pieces:
-            shape, index = piece.global_shape, piece.global_slice()
-            whole = self.tensors.setdefault(piece.key, torch.zeros(shape, dtype=piece.dtype))
-            filled = self._filled.setdefault(piece.key, torch.zeros(shape, dtype=torch.bool))
+    def add(self, pieces):
+        for key, shape, index, values in pieces:
+            whole = self.tensors.setdefault(key, torch.zeros(shape, dtype=values.dtype))
+            filled = self._filled.setdefault(key, torch.zeros(shape, dtype=torch.bool))
             if filled[index].any():
-                assert torch.equal(whole[index], piece.data), f"replicas of {piece.key} differ"
-            whole[index], filled[index] = piece.data.detach(), True
+                assert torch.equal(whole[index], values), f"replicas of {key} differ"
+            whole[index], filled[index] = values, True
 
     def assert_equals(self, other):
         assert self.tensors.keys() == other.tensors.keys()
@@ -113,16 +115,13 @@ class Checkpoint:
             assert_same_bits(tensor, other.tensors[key])
 
 
-def materialized(build):
-    return st.materialize(st.deferred(build), KEY, device="cpu")
-
-
-def checkpoint_of(make, layout, on_cpu, initialize=materialized):
+def checkpoint_of(make, layout, on_cpu):
     checkpoint = Checkpoint()
     for rank in range(layout.world_size):
         with on_rank(rank, layout):
             for chunk in layout.chunks:
-                checkpoint.add(initialize(lambda: make(chunk, layout.settings(on_cpu))))  # noqa: B023
+                model = st.deferred(make, chunk, layout.settings(on_cpu))
+                checkpoint.add(pieces_of(st.materialize(model, KEY, device="cpu")))
     return checkpoint
 
 
@@ -153,11 +152,11 @@ def prepare(engine):
     import megatron_models
 
     logging.disable(logging.WARNING)
-    warnings.simplefilter("error", si.ShardinitWarning)
     return megatron_models.OWN_LAYERS if engine == "none" else megatron_models.ENGINE_LAYERS
 
 
 if __name__ == "__main__":
     kinds = prepare(sys.argv[1])
+    warnings.simplefilter("error", si.ShardinitWarning)
     for name in sys.argv[2:] or kinds:
         print(json.dumps({"kind": name, **sweep(kinds[name])}), flush=True)

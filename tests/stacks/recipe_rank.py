@@ -157,58 +157,37 @@ def torchtitan(run, folder):
 
 
 def megatron(run, folder):
-    torch.jit.script = lambda function: function  # It imports this, which PyTorch has dropped.
     from megatron.core import parallel_state
-    from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-    from megatron.core.transformer import TransformerConfig
+
+    import megatron_models as models
+    from megatron_sweep import Checkpoint, Layout, pieces_of
 
     split = min(dist.get_world_size(), 2)
-    parallel_state.initialize_model_parallel(split, split)
-    config = TransformerConfig(
-        num_layers=4, hidden_size=32, num_attention_heads=4, gated_linear_unit=True,
-        use_cpu_initialization=True, pipeline_dtype=torch.float32,
-        tensor_model_parallel_size=split, pipeline_model_parallel_size=split,
-    )  # fmt: skip
-    options = {"vocab_size": 128, "max_sequence_length": 16}
-    options["pre_process"] = parallel_state.is_pipeline_first_stage()
-    options["post_process"] = parallel_state.is_pipeline_last_stage()
-    names = {"GPTModel": GPTModel, "layer_spec": get_gpt_layer_local_spec()}
-    model = run(config=config, model_options=options, **names)
-    offset = model.decoder.layers[0].layer_number - 1
+    layout = Layout(tensor=split, pipeline=split, expert=split)
+    parallel_state.initialize_model_parallel(**layout.sizes)
+    sizes = models.SIZES | models.EXPERTS | {"moe_layer_freq": [0, 1, 0, 1]}
+    config = models.TransformerConfig(**sizes, **layout.settings(on_cpu=True))
+    model = run(
+        GPTModel=models.GPTModel,
+        config=config,
+        layer_spec=models.specs.get_gpt_decoder_block_spec(config, use_transformer_engine=False),
+        model_options=models.stage_options(None) | {"share_embeddings_and_output_weights": True},
+    )
+    checkpoint, every_ranks = Checkpoint(), [None] * dist.get_world_size()
+    dist.all_gather_object(every_ranks, pieces_of(model))
+    for pieces in every_ranks:
+        checkpoint.add(pieces)
+    assert abs(checkpoint.tensors["embedding.word_embeddings.weight"].std() / 0.02 - 1) < 0.05
 
-    def whole_name(name):
-        return re.sub(r"(?<=layers\.)\d+", lambda number: str(int(number[0]) + offset), name)
-
-    def unsplit(weight):
-        if not getattr(weight, "tensor_model_parallel", False):
-            return weight.detach().clone()
-        parts = [torch.empty_like(weight) for _ in range(split)]
-        dist.all_gather(parts, weight.detach(), parallel_state.get_tensor_model_parallel_group())
-        dim, stride = weight.partition_dim, weight.partition_stride
-        return torch.cat([part.chunk(stride, dim)[i] for i in range(stride) for part in parts], dim)
-
-    weights = {whole_name(name): unsplit(each) for name, each in model.named_parameters()}
-    assert abs(weights[f"decoder.layers.{offset}.mlp.linear_fc1.weight"].std() / 0.02 - 1) < 0.05
-    if offset:
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            st.plan(model, only_missing=True)
-        assert "Megatron gives 'decoder.layers.0'" in str(caught[0].message)
-
-    # The same model, now real: its shards are known by their attributes alone.
-    aliases = {name: whole_name(name) for name, _ in model.named_parameters()}
-    st.materialize(model, KEY, {"*": si.Normal()}, aliases=aliases, only_missing=False)
-    for name, weight in model.named_parameters():
-        whole = unsplit(weight)
-        key = si.key(KEY).fold_in(aliases[name])
-        assert_same_bits(whole, si.generate(key, si.Normal(), whole.shape))
-        assert_same_bits(
-            unsplit(st.uniform_(weight, key=1)), si.generate(1, si.Uniform(), whole.shape)
-        )
+    # The same model, now real. A single fill knows a shard by its attributes alone.
+    weight = model.decoder.layers[0].mlp.linear_fc1.weight
+    whole = torch.from_numpy(si.generate(1, si.Uniform(), (96, 32))).view(2, split, -1, 32)
+    own = whole[:, parallel_state.get_tensor_model_parallel_rank()].flatten(0, 1)
+    assert_same_bits(st.uniform_(weight, key=1).detach(), own)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        st.normal_(model.decoder.layers[0].mlp.linear_fc1.weight.data, key=1)
+        st.normal_(weight.data, key=1)
     assert ["may be the .data" in str(each.message) for each in caught] == [True] * (split - 1)
-    return weights
+    return checkpoint.tensors
 
 
 def zero3(run, folder):

@@ -92,9 +92,6 @@ def bits(
             result's users decide.
         algorithm: "philox", or "threefry" for JAX's numbers.
 
-    Returns:
-        The array, of which each device writes its own shard.
-
     Raises:
         ValueError: The shape or the algorithm is invalid, the algorithm cannot draw the dtype, or a
             `PartitionSpec` has no mesh.
@@ -124,14 +121,9 @@ def uniform(
         key: One JAX key, a shardinit key or an integer seed.
         shape: The shape of the whole array.
         dtype: A floating-point dtype. By default JAX's.
-        minval: The lower bound.
-        maxval: The upper bound.
         out_sharding: A `NamedSharding`, or a `PartitionSpec` of the current mesh. By default the
             result's users decide.
         algorithm: "philox", or "threefry" for JAX's numbers.
-
-    Returns:
-        The array, of which each device writes its own shard.
 
     Raises:
         ValueError: Plain bounds are reversed or not finite, array-valued ones do not broadcast to
@@ -193,9 +185,6 @@ def normal(
             result's users decide.
         algorithm: "philox", or "threefry" for JAX's numbers.
 
-    Returns:
-        The array, of which each device writes its own shard.
-
     Raises:
         ValueError: The shape or the algorithm is invalid, the algorithm cannot draw the dtype, or a
             `PartitionSpec` has no mesh.
@@ -236,9 +225,6 @@ def truncated_normal(
         out_sharding: A `NamedSharding`, or a `PartitionSpec` of the current mesh. By default the
             result's users decide.
         algorithm: "philox", or "threefry" for JAX's numbers.
-
-    Returns:
-        The array, of which each device writes its own shard.
 
     Raises:
         ValueError: The interval is empty or over 10 sigma out, the shape or the algorithm is

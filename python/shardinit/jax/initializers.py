@@ -1,7 +1,8 @@
 """`jax.nn.initializers`, with the same names, signatures and units, plus `algorithm=`.
 
 A scale that is a plain number is applied inside the kernel. A traced or array-valued one is applied
-by JAX, in a second pass over the shard.
+by JAX, in a second pass over the shard. An initializer checks its dtype and its algorithm when it is
+called.
 
 >>> lecun_normal()(jax.random.key(0), (4, 8), "bfloat16").dtype.name
 'bfloat16'
@@ -130,9 +131,6 @@ def uniform(
         dtype: The initializer's default dtype, or else JAX's.
         algorithm: "philox", or "threefry" for JAX's numbers.
 
-    Returns:
-        The initializer. It checks the dtype and the algorithm when it is called.
-
     Raises:
         ValueError: A plain `scale` is negative or not finite.
     """
@@ -148,9 +146,6 @@ def normal(
         stddev: The standard deviation.
         dtype: The initializer's default dtype, or else JAX's.
         algorithm: "philox", or "threefry" for JAX's numbers.
-
-    Returns:
-        The initializer. It checks the dtype and the algorithm when it is called.
 
     Raises:
         ValueError: A plain `stddev` is negative or not finite.
@@ -174,9 +169,6 @@ def truncated_normal(
         lower: The lower bound in sigmas: one number that is known while tracing.
         upper: The upper bound, likewise.
         algorithm: "philox", or "threefry" for JAX's numbers.
-
-    Returns:
-        The initializer. It checks the dtype and the algorithm when it is called.
 
     Raises:
         ValueError: A plain `stddev` is negative or not finite, or the interval is empty or over 10
@@ -212,9 +204,6 @@ def variance_scaling(
         dtype: The initializer's default dtype, or else JAX's.
         algorithm: "philox", or "threefry" for JAX's numbers.
 
-    Returns:
-        The initializer. It checks the dtype and the algorithm when it is called.
-
     Raises:
         ValueError: A plain `scale` is negative or not finite, or a name is unknown.
         TypeError: An axis is not an integer.
@@ -233,12 +222,6 @@ Args:
     batch_axis: Axes that count for neither fan.
     dtype: The initializer's default dtype, or else JAX's.
     algorithm: "philox", or "threefry" for JAX's numbers.
-
-Returns:
-    The initializer. It checks the dtype and the algorithm when it is called.
-
-Raises:
-    TypeError: An axis is not an integer.
 """
 
 

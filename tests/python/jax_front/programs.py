@@ -54,7 +54,8 @@ class PlainJax:
         return random.truncated_normal(key, -2, 2, shape, dtype)
 
     def integer(self, value, dtype, result):
-        return jnp.asarray(value).astype(dtype)
+        # While it traces, JAX would cast a bare literal as NumPy does, and not as it does eagerly.
+        return (jnp.asarray(value) * 1).astype(dtype)
 
     def is_odd(self, key):
         return random.key_data(key)[1] % 2 == 1

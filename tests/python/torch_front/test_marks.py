@@ -128,6 +128,19 @@ def test_a_zero_partition_is_filled_up_to_its_padding(rank):
     assert_same_bits(partition, torch.cat([whole, torch.zeros(3)]).chunk(4)[rank])
 
 
+@pytest.mark.parametrize("rank", range(4))
+def test_each_group_of_mics_holds_all_partitions(rank):
+    whole = st.materialize(nn.Linear(3, 2, bias=False), 0).weight.flatten()
+    with fake_rank(rank, 4):
+        group, _ = dist.new_subgroups(2)
+        layer, partition = nn.Linear(3, 2, bias=False), torch.zeros(3)
+        layer.weight.data, partition.ds_numel = torch.empty(0), 3
+        vars(layer.weight).update(ds_tensor=partition, ds_shape=(2, 3), ds_process_group=None)
+        layer.weight.comm = SimpleNamespace(param_shard_group=group)
+        st.materialize(layer, 0)
+    assert_same_bits(partition, whole.chunk(2)[rank % 2])
+
+
 @pytest.mark.parametrize("view", [lambda w: w[:6], lambda w: w.data[:, 1], lambda w: w.T])
 def test_a_random_fill_of_a_view_of_a_marked_tensor_warns(view):
     def build():

@@ -80,14 +80,7 @@ _CURE = "Use a newer shardinit, an older JAX, or shardinit.jax's samplers"
 
 
 class Accelerated(Generic[Parameters, Result]):
-    """What `accelerate` returns. Call it, or `jax.jit` it, as the function itself.
-
-    Args:
-        fn: The function.
-        algorithm: As for `accelerate`, which checks it.
-        strict: As for `accelerate`.
-        any_key: As for `accelerate`.
-    """
+    """What `accelerate` returns. Call it, or `jax.jit` it, as the function itself."""
 
     def __init__(
         self,
@@ -103,13 +96,6 @@ class Accelerated(Generic[Parameters, Result]):
 
     def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         """Calls the function once, with its draws replaced.
-
-        Args:
-            *args: The function's arguments.
-            **kwargs: Its keyword arguments.
-
-        Returns:
-            What the function returns.
 
         Raises:
             ValueError: With `strict`, a draw would stay with JAX, or this JAX cannot be followed.

@@ -22,6 +22,9 @@ Trace: TypeAlias = core.Trace
 Operand: TypeAlias = Any
 """Whatever a primitive takes: an array, a tracer, a number, a reference or a token."""
 
+# The probe does not reach every use of these, so a missing one must fail the import.
+_trace_context, _eval_context = core.trace_ctx, core.eval_context
+
 
 def needs_a_value() -> bool:
     """Whether JAX, in asking a tracer for its value, would raise without one: for a size, say, or
@@ -152,7 +155,7 @@ _delete = array.ArrayImpl.delete
 
 def _is_untraced_or_eager() -> bool:
     """`jax.set_mesh` and `get_mesh` refuse any trace, but an eager call may use them."""
-    trace = core.trace_ctx.trace
+    trace = _trace_context.trace
     if isinstance(trace, Interceptor) and trace.is_eager:
         return sys._getframe(1).f_code in _MESH_FUNCTIONS
     return _is_untraced()
@@ -160,7 +163,7 @@ def _is_untraced_or_eager() -> bool:
 
 def _delete_when_read(self: jax.Array) -> None:
     """An operation that is still waiting may need the array."""
-    trace = core.trace_ctx.trace
+    trace = _trace_context.trace
     while isinstance(trace, Interceptor):
         trace.release(self)
         trace = trace.parent_trace
@@ -214,7 +217,7 @@ class Interceptor(core.Trace):
         if config.eager_constant_folding.value and not any(
             isinstance(operand, core.Tracer) for operand in operands
         ):
-            with core.eval_context():
+            with _eval_context():
                 return primitive.bind(*operands, **params)
         return self.intercept(primitive, operands, params)
 

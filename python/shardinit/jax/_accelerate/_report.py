@@ -35,19 +35,6 @@ class Call:
     algorithm: str | None = None
     iterations: int = 1
 
-    def repeated(self, times: int) -> "Call":
-        """The same operation in a scan.
-
-        Args:
-            times: The scan's length.
-
-        Returns:
-            A copy whose bytes and iterations are so many times these.
-        """
-        return dataclasses.replace(
-            self, nbytes=self.nbytes * times, iterations=self.iterations * times
-        )
-
     def __str__(self) -> str:
         scanned = "" if self.iterations == 1 else f" in {self.iterations:,} iterations"
         details = ", ".join(filter(None, [f"{self.nbytes:,} bytes{scanned}", self.algorithm]))
@@ -80,6 +67,12 @@ class Report:
             lines.append(f"{title}: {len(calls)}")
             lines += [f"  {count} x {call}" for call, count in Counter(calls).items()]
         return "\n".join(lines)
+
+
+def in_a_scan(call: Call, length: int) -> Call:
+    return dataclasses.replace(
+        call, nbytes=call.nbytes * length, iterations=call.iterations * length
+    )
 
 
 def call_of(

@@ -45,16 +45,11 @@ def save_checkpoint(
     other its state dict. The model is left as it is. If the call is cut short, no loader sees a
     checkpoint, and the same call finishes it.
 
+    It takes the arguments of `initial_weights`, and these.
+
     Args:
         model: The model, as for `initial_weights`.
-        key: A key, or an integer seed.
         folder: Where to write. It is made if need be.
-        rules: As for `materialize`.
-        init_fn: As for `materialize`.
-        prefix: As for `initial_weights`.
-        aliases: As for `materialize`.
-        only_missing: As for `initial_weights`.
-        algorithm: "philox" or "threefry".
         max_shard_size: The most bytes of tensors in a file, as a number or a text such as "5GB". A
             larger tensor has a file of its own.
         quantization: False ignores a config's `quantization_config`, and leaves it out.

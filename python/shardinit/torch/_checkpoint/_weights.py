@@ -103,24 +103,16 @@ def initial_weights(
     Later changes to it do not reach the result, except in tensors that `materialize` would keep,
     which are read from the model's own memory.
 
+    The arguments and errors are those of `materialize`, with these differences.
+
     Args:
-        model: The model.
-        key: A key, or an integer seed.
-        rules: As for `materialize`.
-        init_fn: As for `materialize`. It is called once on each module, by this call.
-        prefix: As for `materialize`. It selects values, and is no part of the names to read by.
-        aliases: As for `materialize`.
-        only_missing: As for `materialize`, but by default what that call has drawn is drawn again.
-        algorithm: "philox" or "threefry".
+        init_fn: It is called once on each module, by this call.
+        prefix: It selects values, and is no part of the names to read by.
+        only_missing: By default, what an earlier `materialize` has drawn is drawn again.
 
     Returns:
         An object with the interface of `safetensors.safe_open`: `keys()`, `get_tensor(name)` and
         `get_slice(name)[index]`. Tensors have global shapes, and are on the CPU.
-
-    Raises:
-        ValueError: As for `materialize`.
-        TypeError: As for `materialize`.
-        RuntimeError: As for `materialize`.
 
     >>> from shardinit.torch import deferred
     >>> weights = initial_weights(deferred(torch.nn.Linear, 10**6, 10**6), 42)

@@ -1,4 +1,7 @@
-"""The random functions of `torch.nn.init`: the same signatures and units, with a key."""
+"""The random functions of `torch.nn.init`: the same signatures and units, with a key.
+
+Each returns its tensor. `fill_` describes the tensors, keys, algorithms and errors that they share.
+"""
 
 import math
 from typing import Any, Literal, TypeVar
@@ -54,9 +57,6 @@ def fill_(
         dist: The distribution. Its fans come from the global shape.
         algorithm: "philox", or "threefry" for JAX's numbers.
 
-    Returns:
-        `tensor` itself.
-
     Raises:
         ValueError: The tensor is on meta or overlaps itself, it is not known which part of the
             global tensor it holds, or the algorithm cannot draw this distribution in this dtype.
@@ -84,19 +84,8 @@ def uniform_(
 ) -> Tensor:
     """Fills a tensor with values that are uniform on [a, b).
 
-    Args:
-        tensor: A tensor, parameter or shard, as for `fill_`.
-        a: The lower bound.
-        b: The upper bound.
-        key: A key, or an integer seed: one for each tensor, and the same on every rank.
-        algorithm: "philox", or "threefry" for JAX's numbers.
-
-    Returns:
-        `tensor` itself.
-
     Raises:
-        ValueError: The bounds are reversed or not finite; or as for `fill_`.
-        TypeError: As for `fill_`.
+        ValueError: The bounds are reversed or not finite.
     """
     return fill_(tensor, key, Uniform(a, b), algorithm=algorithm)
 
@@ -111,19 +100,8 @@ def normal_(
 ) -> Tensor:
     """Fills a tensor with normal values.
 
-    Args:
-        tensor: A tensor, parameter or shard, as for `fill_`.
-        mean: The mean.
-        std: The standard deviation.
-        key: A key, or an integer seed: one for each tensor, and the same on every rank.
-        algorithm: "philox", or "threefry" for JAX's numbers.
-
-    Returns:
-        `tensor` itself.
-
     Raises:
-        ValueError: `mean` or `std` is not finite, or `std` is negative; or as for `fill_`.
-        TypeError: As for `fill_`.
+        ValueError: `mean` or `std` is not finite, or `std` is negative.
     """
     return fill_(tensor, key, Normal(mean, std), algorithm=algorithm)
 
@@ -155,21 +133,11 @@ def trunc_normal_(
     bounds cut nothing.
 
     Args:
-        tensor: A tensor, parameter or shard, as for `fill_`.
         mean: The mean before the cut.
         std: The standard deviation before the cut.
-        a: The lower bound.
-        b: The upper bound.
-        key: A key, or an integer seed: one for each tensor, and the same on every rank.
-        algorithm: "philox", or "threefry" for JAX's numbers.
-
-    Returns:
-        `tensor` itself.
 
     Raises:
-        ValueError: `std` is negative, or the interval is empty or over 10 sigma out; or as for
-            `fill_`.
-        TypeError: As for `fill_`.
+        ValueError: `std` is negative, or the interval is empty or over 10 sigma out.
     """
     return fill_(tensor, key, truncated_at(mean, std, a, b), algorithm=algorithm)
 
@@ -192,18 +160,10 @@ def xavier_uniform_(
     """Uniform with variance `2 * gain^2 / (fan_in + fan_out)`.
 
     Args:
-        tensor: A tensor, parameter or shard, as for `fill_`.
         gain: A factor for the standard deviation.
-        key: A key, or an integer seed: one for each tensor, and the same on every rank.
-        algorithm: "philox", or "threefry" for JAX's numbers.
-
-    Returns:
-        `tensor` itself.
 
     Raises:
-        ValueError: `gain` is negative, or the global shape has fewer than two dimensions; or as for
-            `fill_`.
-        TypeError: As for `fill_`.
+        ValueError: `gain` is negative, or the global shape has fewer than two dimensions.
     """
     return _scaled(tensor, gain, "fan_avg", "uniform", key, algorithm)
 
@@ -214,18 +174,10 @@ def xavier_normal_(
     """A normal with variance `2 * gain^2 / (fan_in + fan_out)`; not truncated, unlike JAX's.
 
     Args:
-        tensor: A tensor, parameter or shard, as for `fill_`.
         gain: A factor for the standard deviation.
-        key: A key, or an integer seed: one for each tensor, and the same on every rank.
-        algorithm: "philox", or "threefry" for JAX's numbers.
-
-    Returns:
-        `tensor` itself.
 
     Raises:
-        ValueError: `gain` is negative, or the global shape has fewer than two dimensions; or as for
-            `fill_`.
-        TypeError: As for `fill_`.
+        ValueError: `gain` is negative, or the global shape has fewer than two dimensions.
     """
     return _scaled(tensor, gain, "fan_avg", "normal", key, algorithm)
 
@@ -257,20 +209,12 @@ def kaiming_uniform_(
     """Uniform with variance `gain^2 / fan`, where the nonlinearity and its slope set the gain.
 
     Args:
-        tensor: A tensor, parameter or shard, as for `fill_`.
         a: The negative slope of "leaky_relu".
         mode: "fan_in" or "fan_out".
         nonlinearity: A name that `torch.nn.init.calculate_gain` knows.
-        key: A key, or an integer seed: one for each tensor, and the same on every rank.
-        algorithm: "philox", or "threefry" for JAX's numbers.
-
-    Returns:
-        `tensor` itself.
 
     Raises:
-        ValueError: A name is unknown, or the global shape has fewer than two dimensions; or as for
-            `fill_`.
-        TypeError: As for `fill_`.
+        ValueError: A name is unknown, or the global shape has fewer than two dimensions.
     """
     return _kaiming(tensor, a, mode, nonlinearity, "uniform", key, algorithm)
 
@@ -287,19 +231,11 @@ def kaiming_normal_(
     """A normal with variance `gain^2 / fan`; not truncated, unlike JAX's.
 
     Args:
-        tensor: A tensor, parameter or shard, as for `fill_`.
         a: The negative slope of "leaky_relu".
         mode: "fan_in" or "fan_out".
         nonlinearity: A name that `torch.nn.init.calculate_gain` knows.
-        key: A key, or an integer seed: one for each tensor, and the same on every rank.
-        algorithm: "philox", or "threefry" for JAX's numbers.
-
-    Returns:
-        `tensor` itself.
 
     Raises:
-        ValueError: A name is unknown, or the global shape has fewer than two dimensions; or as for
-            `fill_`.
-        TypeError: As for `fill_`.
+        ValueError: A name is unknown, or the global shape has fewer than two dimensions.
     """
     return _kaiming(tensor, a, mode, nonlinearity, "normal", key, algorithm)

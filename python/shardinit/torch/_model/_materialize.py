@@ -66,24 +66,9 @@ def plan(
 ) -> ModelPlan:
     """What `materialize` would write on this rank, with the same errors and warnings.
 
-    The model is neither allocated nor changed.
-
-    Args:
-        model: The model, sharded or not.
-        rules: Glob patterns and their distributions; the first match wins.
-        device: Where to allocate, as for `materialize`.
-        init_fn: Called on each module, and recorded; what it writes is not computed.
-        prefix: This module's path in the whole model.
-        aliases: Other names for some tensors.
-        only_missing: Whether tensors that have values are kept, as for `materialize`.
-
-    Returns:
-        The tensors that would be written. `print` shows them as a table.
-
-    Raises:
-        ValueError: As for `materialize`.
-        TypeError: As for `materialize`.
-        RuntimeError: As for `materialize`.
+    It takes the arguments of `materialize`, without the key. The model is neither allocated nor
+    changed: `init_fn` is called and recorded, but what it writes is not computed. Print the result
+    to see it as a table.
     """
     key = shardinit.key(0)
     request = Request(

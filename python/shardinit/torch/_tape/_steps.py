@@ -257,7 +257,7 @@ class Fault(enum.Enum):
         "slice: do that before sharding, or in init_fn, which sees the whole tensor"
     )
     SHARD_EDITED = (
-        "was edited after sharding by a step that stands for none on the whole tensor, such as a "
+        "was edited after sharding by a step with no equivalent on the whole tensor, such as a "
         "draw into a slice, or orthogonal_: do that before sharding, or in init_fn"
     )
     SPLIT_LOST = (

@@ -18,7 +18,7 @@ from shardinit.jax._accelerate._options import Options
 from shardinit.jax._accelerate._passes import _recognize
 from shardinit.jax._accelerate._passes._constants import Constants, Known
 from shardinit.jax._accelerate._passes._recognize import KeptError
-from shardinit.jax._accelerate._report import Call, call_of
+from shardinit.jax._accelerate._report import Call, call_of, in_a_scan
 from shardinit.jax._jaxprs import Equation, Program
 from shardinit.jax._primitive._child_keys import fold_in_p, split_p
 from shardinit.jax._primitive._fill import fill_equation, fill_p
@@ -69,7 +69,7 @@ class Rewriter:
             results = (
                 x for each in body.eqns if each.primitive is not fill_p for x in each.outvars
             )
-            left += [self._kept[each].repeated(times) for each in results if each in self._kept]
+            left += [in_a_scan(self._kept[each], times) for each in results if each in self._kept]
         return left
 
     def _equation(self, equation: Equation, scope: "_Scope") -> list[Equation]:
@@ -103,7 +103,7 @@ class Rewriter:
         first = len(self.calls)
         equation = _jaxprs.with_programs(equation, rewritten)
         if (times := _jaxprs.iterations(equation)) != 1:
-            self.calls[first:] = [call.repeated(times) for call in self.calls[first:]]
+            self.calls[first:] = [in_a_scan(call, times) for call in self.calls[first:]]
         return [equation]
 
     def _sampler(self, name: str, equation: Equation, scope: "_Scope") -> list[Equation]:

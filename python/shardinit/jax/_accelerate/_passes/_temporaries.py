@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from jax.extend.core import Var
 
 from shardinit.jax import _jaxprs
-from shardinit.jax._accelerate._report import Call, call_of
+from shardinit.jax._accelerate._report import Call, call_of, in_a_scan
 from shardinit.jax._jaxprs import Atom, Equation, Program
 from shardinit.jax._primitive._fill import fill_p
 from shardinit.jax._primitive._waiting import wait_p
@@ -53,7 +53,7 @@ def unfolded_steps(program: Program) -> list[Call]:
         draws = [out for each in body.eqns if each.primitive is fill_p for out in each.outvars]
         for draw, step in _costly_steps(body.eqns, body.outvars, draws).items():
             name = step.params["name"] if step.primitive.name == "jit" else step.primitive.name
-            calls.append(call_of(name, draw).repeated(times))
+            calls.append(in_a_scan(call_of(name, draw), times))
     return calls
 
 

@@ -3,15 +3,24 @@
 import operator
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 from jax.extend.core import Var
 
 from shardinit.jax._accelerate import _hooks
+from shardinit.jax._accelerate._trace._placement import Placement
 
-if TYPE_CHECKING:
-    from shardinit.jax._accelerate._trace._recorder import Recorder
+
+class Owner(Protocol):
+    """What a placeholder needs of its recorder."""
+
+    is_eager: bool
+    placement: Placement
+    thread: int | None
+
+    def value_of(self, placeholder: "Deferred") -> _hooks.Operand: ...
+    def release(self, array: _hooks.Operand) -> None: ...
 
 
 def _through(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,15 +40,15 @@ class Deferred(_hooks.Placeholder):
 
     __slots__ = ("model", "variable")
 
-    def __init__(self, recorder: "Recorder", variable: Var) -> None:
+    def __init__(self, recorder: _hooks.Interceptor, variable: Var) -> None:
         super().__init__(recorder, variable.aval)
         self.variable = variable
         self.model: Deferred | None = None
         """After `zeros_like` and its kin, the array whose sharding this one takes."""
 
     @property
-    def recorder(self) -> "Recorder":
-        return cast("Recorder", self.interceptor)
+    def recorder(self) -> Owner:
+        return cast(Owner, self.interceptor)
 
     @property
     def array(self) -> _hooks.Operand:
