@@ -31,7 +31,7 @@ def say(*words: object) -> None:
         print(*words, flush=True)
 
 
-def main(checkpoint: Path) -> None:
+def main(folder: Path) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -48,10 +48,10 @@ def main(checkpoint: Path) -> None:
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     step = 0
-    if (checkpoint / ".metadata").exists():
+    if finished := sorted(folder.glob("step-*/.metadata")):  # dcp.save writes this file last.
         weights, moments = get_state_dict(model, optimizer)
         state = {"model": weights, "optimizer": moments, "step": step}
-        dcp.load(state, checkpoint_id=checkpoint)
+        dcp.load(state, checkpoint_id=finished[-1].parent)
         set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
         step = state["step"]
         say(f"resumed after step {step}")
@@ -67,7 +67,8 @@ def main(checkpoint: Path) -> None:
         say(f"step {step}: loss {loss.item():.2f}")
 
     weights, moments = get_state_dict(model, optimizer)
-    dcp.save({"model": weights, "optimizer": moments, "step": step}, checkpoint_id=checkpoint)
+    state = {"model": weights, "optimizer": moments, "step": step}
+    dcp.save(state, checkpoint_id=folder / f"step-{step:06}")
     dist.destroy_process_group()
 
 

@@ -45,11 +45,12 @@ def fill(
         TypeError: `out` is not an array of a supported dtype, or another argument has the wrong
             type.
 
-    >>> import shardinit as si
-    >>> rows = np.empty((2, 8), "float32")
-    >>> _ = si.fill(rows, 42, si.Normal(), global_shape=(4, 8), offset=(2, 0))
-    >>> np.array_equal(rows, si.generate(42, si.Normal(), (4, 8))[2:])
-    True
+    Examples:
+        >>> import shardinit as si
+        >>> rows = np.empty((2, 8), "float32")
+        >>> _ = si.fill(rows, 42, si.Normal(), global_shape=(4, 8), offset=(2, 0))
+        >>> np.array_equal(rows, si.generate(42, si.Normal(), (4, 8))[2:])
+        True
     """
     words, fields = _key.key(key).words, fields_of(dist)
     memory, stream = _arrays.export(out)
@@ -87,9 +88,10 @@ def generate(
         IndexError: `index` does not fit the shape.
         TypeError: The dtype is not supported, or another argument has the wrong type.
 
-    >>> import shardinit as si
-    >>> si.generate(0, si.Uniform(), (2**30, 2**30), index=np.s_[-1, :6:2]).shape
-    (3,)
+    Examples:
+        >>> import shardinit as si
+        >>> si.generate(0, si.Uniform(), (2**30, 2**30), index=np.s_[-1, :6:2]).shape
+        (3,)
     """
     if dtype is None:
         dtype = np.uint32 if isinstance(dist, Bits) else np.float32

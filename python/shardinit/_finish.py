@@ -22,11 +22,12 @@ core/finish.cc decides what fits. At present that is, in this order:
 A factor, a divisor, and an addend other than zero must lie between 2**-100 and 2**100 in size.
 Nothing follows a draw of float8.
 
->>> finish = Finish("float32").times(0.5).divided_by(3).plus(1).clamped(-2, 2).cast("bfloat16")
->>> finish.drawn, finish.dtype
-('float32', 'bfloat16')
->>> finish.times(2) is None
-True
+Examples:
+    >>> finish = Finish("float32").times(0.5).divided_by(3).plus(1).clamped(-2, 2).cast("bfloat16")
+    >>> finish.drawn, finish.dtype
+    ('float32', 'bfloat16')
+    >>> finish.times(2) is None
+    True
 """
 
 import functools

@@ -39,8 +39,9 @@ class Key:
             ValueError: The number is out of range.
             TypeError: `data` is neither a string nor an integer.
 
-        >>> key(42).fold_in("layers.0.wq") == key(42).fold_in("layers.0.wk")
-        False
+        Examples:
+            >>> key(42).fold_in("layers.0.wq") == key(42).fold_in("layers.0.wk")
+            False
         """
         if isinstance(data, str):
             first, second = _core.fold_in_name(self.words, data.encode())
@@ -65,8 +66,9 @@ def key(seed: KeyLike) -> Key:
         ValueError: The seed is out of range.
         TypeError: It is neither an integer nor a `Key`.
 
-    >>> key(2**32 + 7).words
-    (1, 7)
+    Examples:
+        >>> key(2**32 + 7).words
+        (1, 7)
     """
     if isinstance(seed, Key):
         return seed

@@ -53,7 +53,7 @@ def first_rules(rules: Rules, names: Iterable[str], required: Collection[str]) -
     if unused:
         warn(
             UnusedRuleWarning,
-            f"unused rules, which match no name that an earlier rule has not taken: {listed(unused)}",
+            f"unused rules, which are the first match for no name: {listed(unused)}",
         )
     return matched
 

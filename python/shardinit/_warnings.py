@@ -26,7 +26,7 @@ class GuessedInitializationWarning(ShardinitWarning):
 
 
 class JaxVersionWarning(ShardinitWarning, RuntimeWarning):
-    """This release of JAX has changed something that shardinit needs. The message says what is lost."""
+    """This release of JAX has changed something that shardinit needs."""
 
 
 class KernelMismatchWarning(ShardinitWarning):

@@ -33,11 +33,15 @@ def run_code(code, **environment):
     return run_python("-c", textwrap.dedent(code), **environment)
 
 
-def run_ranks(script, world_size, *arguments, **environment):
-    """Runs `script RANK WORLD_SIZE PORT ...` once for each rank, with a free loopback port."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def run_ranks(script, world_size, *arguments, **environment):
+    """Runs `script RANK WORLD_SIZE PORT ...` once for each rank, with a free loopback port."""
+    port = free_port()
 
     def run(rank):
         return run_python(

@@ -1,15 +1,19 @@
 """The examples in the manual, the docstrings and examples/ run as they stand."""
 
+import ast
 import doctest
 import importlib.util
 import pkgutil
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
+import transformers
 
 import shardinit
-from processes import ROOT, run_code, run_python
+from processes import ROOT, free_port, run_code, run_python
+from shardinit import _command
 
 PAGES = [
     page
@@ -18,10 +22,77 @@ PAGES = [
 ]
 
 
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_python_examples_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert run_code("\n".join([*blocks, "print('done')"]), XLA_FLAGS="").endswith("done\n")
+def test_a_pages_python_examples_run_and_print_what_it_shows(page):
+    output = run_code("\n".join([*blocks(page, "python"), "print('done')"]), XLA_FLAGS="")
+    assert output.endswith("done\n")
+    for shown in blocks(page, "text") if page.name == "README.md" else ():
+        assert shown in output
+
+
+def test_the_pytorch_tutorial_trains_and_resumes_on_another_number_of_ranks(tmp_path):
+    def run(ranks):
+        launch = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        launch += [f"--nproc-per-node={ranks}", ROOT / "examples/train_fsdp.py", tmp_path]
+        return run_python("-m", "torch.distributed.run", *launch, GLOO_SOCKET_IFNAME="lo")
+
+    first, second = blocks("docs/tutorial-pytorch.md", "text")
+    assert run(2) == first
+    assert run(1).splitlines()[1:] == second.splitlines()[1:]
+
+
+def test_the_jax_tutorial_prints_what_it_shows():
+    output = run_python(ROOT / "examples/flax_train_state.py", XLA_FLAGS="")
+    assert [output] == blocks("docs/tutorial-jax.md", "text")
+
+
+@pytest.mark.parametrize(
+    ("page", "program"),
+    [("tutorial-pytorch.md", "train_fsdp.py"), ("tutorial-jax.md", "flax_train_state.py")],
+)
+def test_a_tutorial_quotes_its_program(page, program):
+    quotations = blocks(f"docs/{page}", "py")
+    assert quotations
+    for quotation in quotations:
+        assert textwrap.indent(quotation, "    ") in (ROOT / "examples" / program).read_text()
+
+
+def test_the_checkpoint_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    page = "docs/tutorial-checkpoint.md"
+    monkeypatch.chdir(tmp_path)
+    Path("config.json").write_text(*blocks(page, "json"))
+    for command, shown in zip(blocks(page, "sh"), blocks(page, "text"), strict=True):
+        assert _command.main(command.split()[1:]) == 0
+        assert capsys.readouterr().out.endswith(shown)
+    assert transformers.AutoModelForCausalLM.from_pretrained("small").config.vocab_size == 1024
+
+
+def test_troubleshooting_has_each_kind_of_warning_and_quotes_real_messages():
+    warned, _, errors = (ROOT / "docs/troubleshooting.md").read_text().partition("## Common errors")
+    first_cell = re.compile(r"^\| `(.+?)` \|", re.MULTILINE)
+    kinds = shardinit.ShardinitWarning.__subclasses__()
+    assert set(first_cell.findall(warned)) == {kind.__name__ for kind in kinds}
+    texts = [
+        node.value
+        for path in Path(shardinit.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    for words in first_cell.findall(errors):
+        assert any(words in text for text in texts), words
+
+
+@pytest.mark.parametrize("command", ["check", "write"])
+def test_the_reference_has_each_option_of_a_command(command, capsys):
+    with pytest.raises(SystemExit):
+        _command.main([command, "--help"])
+    options = set(re.findall(r"--[a-z-]+", capsys.readouterr().out.partition("\n\n")[0]))
+    section = (ROOT / "docs/reference-command.md").read_text().split(f"## `shardinit {command}`")[1]
+    assert set(re.findall(r"^\| `(--[a-z-]+)", section.partition("\n## ")[0], re.M)) == options
 
 
 def test_docstring_examples_give_what_they_show():

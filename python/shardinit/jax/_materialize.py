@@ -284,10 +284,11 @@ def materialize(
             the wrong type.
         ImportError: `progress` is set and tqdm is missing.
 
-    >>> import shardinit as si
-    >>> tree = {"dense": {"kernel": jax.ShapeDtypeStruct((4, 8), "float32")}}
-    >>> materialize(tree, 0, {"*.kernel": si.Normal(std=0.02)})["dense"]["kernel"].shape
-    (4, 8)
+    Examples:
+        >>> import shardinit as si
+        >>> tree = {"dense": {"kernel": jax.ShapeDtypeStruct((4, 8), "float32")}}
+        >>> materialize(tree, 0, {"*.kernel": si.Normal(std=0.02)})["dense"]["kernel"].shape
+        (4, 8)
     """
     root = _keys.as_host_key(key)
     leaves = _leaves.to_draw(abstract_tree, rules, only_missing, stacked or {})

@@ -132,8 +132,9 @@ def uniform(
         TypeError: The key is not a single key, the dtype is not supported, or `out_sharding` is of
             another kind.
 
-    >>> uniform(jax.random.key(0), (2, 3), minval=-1).shape
-    (2, 3)
+    Examples:
+        >>> uniform(jax.random.key(0), (2, 3), minval=-1).shape
+        (2, 3)
     """
     if is_static(minval) and is_static(maxval):
         dist = Uniform(minval, maxval)  # type: ignore[arg-type]

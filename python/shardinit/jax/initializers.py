@@ -1,11 +1,12 @@
 """`jax.nn.initializers`, with the same names, signatures and units, plus `algorithm=`.
 
 A scale that is a plain number is applied inside the kernel. A traced or array-valued one is applied
-by JAX, in a second pass over the shard. An initializer checks its dtype and its algorithm when it is
-called.
+by JAX, in a second pass over the shard. An initializer checks its dtype and its algorithm when it
+is called.
 
->>> lecun_normal()(jax.random.key(0), (4, 8), "bfloat16").dtype.name
-'bfloat16'
+Examples:
+    >>> lecun_normal()(jax.random.key(0), (4, 8), "bfloat16").dtype.name
+    'bfloat16'
 """
 
 from collections.abc import Callable

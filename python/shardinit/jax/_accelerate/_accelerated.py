@@ -196,11 +196,12 @@ def accelerate(
     Raises:
         ValueError: The algorithm is unknown, or `any_key` comes without "philox".
 
-    >>> init = accelerate(lambda key: 0.02 * jax.random.normal(key, (4, 4)))
-    >>> print(init.report(jax.random.key(0)))
-    replaced: 1
-      1 x normal float32[4, 4] (64 bytes, threefry)
-    left with JAX: 0
+    Examples:
+        >>> init = accelerate(lambda key: 0.02 * jax.random.normal(key, (4, 4)))
+        >>> print(init.report(jax.random.key(0)))
+        replaced: 1
+          1 x normal float32[4, 4] (64 bytes, threefry)
+        left with JAX: 0
     """
     # A wrong name must not pass for a draw that cannot be replaced.
     FillSpec.of(Normal(), (), "float32", algorithm)

@@ -69,12 +69,13 @@ def save_checkpoint(
         TypeError: As for `materialize`; or safetensors cannot hold something in the state dict.
         RuntimeError: As for `materialize`; or another rank has failed.
 
-    >>> import tempfile
-    >>> from torch import nn
-    >>> from shardinit.torch import deferred
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     os.listdir(save_checkpoint(deferred(nn.Linear, 4, 2), 42, folder))
-    ['model.safetensors']
+    Examples:
+        >>> import tempfile
+        >>> from torch import nn
+        >>> from shardinit.torch import deferred
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     os.listdir(save_checkpoint(deferred(nn.Linear, 4, 2), 42, folder))
+        ['model.safetensors']
     """
 
     def describe() -> Checkpoint:

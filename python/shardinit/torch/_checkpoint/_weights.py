@@ -114,10 +114,11 @@ def initial_weights(
         An object with the interface of `safetensors.safe_open`: `keys()`, `get_tensor(name)` and
         `get_slice(name)[index]`. Tensors have global shapes, and are on the CPU.
 
-    >>> from shardinit.torch import deferred
-    >>> weights = initial_weights(deferred(torch.nn.Linear, 10**6, 10**6), 42)
-    >>> weights.get_slice("weight")[-2:, :3].shape
-    torch.Size([2, 3])
+    Examples:
+        >>> from shardinit.torch import deferred
+        >>> weights = initial_weights(deferred(torch.nn.Linear, 10**6, 10**6), 42)
+        >>> weights.get_slice("weight")[-2:, :3].shape
+        torch.Size([2, 3])
     """
     root = shardinit.key(key)
     request = Request(rules, init_fn, prefix, aliases, only_missing, root, algorithm, redraws=True)

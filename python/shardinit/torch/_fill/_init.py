@@ -64,8 +64,9 @@ def fill_(
         TypeError: The tensor is sparse or has an unsupported dtype, or another argument has the
             wrong type.
 
-    >>> fill_(torch.empty(2, 3), 42, Uniform(1, 2)).min() >= 1
-    tensor(True)
+    Examples:
+        >>> fill_(torch.empty(2, 3), 42, Uniform(1, 2)).min() >= 1
+        tensor(True)
     """
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")

@@ -75,13 +75,14 @@ def deferred(
         ValueError: It draws with invalid parameters, or needs values that were never recorded.
         NotImplementedError: It calls a random operator that has no meta kernel.
 
-    >>> from shardinit.torch import materialize
-    >>> def build():
-    ...     layer = torch.nn.Linear(4, 2)
-    ...     torch.nn.init.zeros_(layer.bias)
-    ...     return layer
-    >>> materialize(deferred(build), 42).bias.tolist()
-    [0.0, 0.0]
+    Examples:
+        >>> from shardinit.torch import materialize
+        >>> def build():
+        ...     layer = torch.nn.Linear(4, 2)
+        ...     torch.nn.init.zeros_(layer.bias)
+        ...     return layer
+        >>> materialize(deferred(build), 42).bias.tolist()
+        [0.0, 0.0]
     """
     if _session.is_recording():
         return build(*args, **kwargs)

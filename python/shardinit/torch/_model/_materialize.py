@@ -136,10 +136,11 @@ def materialize(
             sparse, quantized or of an unsupported dtype.
         RuntimeError: The call is inside `deferred` or an initializer.
 
-    >>> from shardinit.torch import deferred
-    >>> layer = deferred(torch.nn.Linear, 4, 2)
-    >>> materialize(layer, 42).weight.abs().max() <= 0.5
-    tensor(True)
+    Examples:
+        >>> from shardinit.torch import deferred
+        >>> layer = deferred(torch.nn.Linear, 4, 2)
+        >>> materialize(layer, 42).weight.abs().max() <= 0.5
+        tensor(True)
     """
     root = shardinit.key(key)
     job = Job(

@@ -42,14 +42,15 @@ def ignore_generators() -> Iterator[None]:
     Raises:
         RuntimeError: Nothing is being recorded.
 
-    >>> from shardinit.torch import deferred, materialize
-    >>> def build():
-    ...     layer = torch.nn.Linear(4, 2)
-    ...     with ignore_generators():
-    ...         torch.nn.init.normal_(layer.weight, generator=torch.Generator())
-    ...     return layer
-    >>> torch.equal(*(materialize(deferred(build), key).weight for key in (1, 2)))
-    False
+    Examples:
+        >>> from shardinit.torch import deferred, materialize
+        >>> def build():
+        ...     layer = torch.nn.Linear(4, 2)
+        ...     with ignore_generators():
+        ...         torch.nn.init.normal_(layer.weight, generator=torch.Generator())
+        ...     return layer
+        >>> torch.equal(*(materialize(deferred(build), key).weight for key in (1, 2)))
+        False
     """
     if not is_recording():
         raise RuntimeError(

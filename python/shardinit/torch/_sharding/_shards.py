@@ -199,8 +199,9 @@ def mark_shard(tensor: Tensor, global_shape: Sequence[int], index: ShardIndex) -
         ValueError: The index does not select the tensor's shape.
         TypeError: The index has another form, or the tensor is a DTensor.
 
-    >>> gate_and_up = [slice(0, 6), slice(12, 18)]
-    >>> _ = mark_shard(torch.empty(12, 8), (24, 8), (gate_and_up, slice(None)))
+    Examples:
+        >>> gate_and_up = [slice(0, 6), slice(12, 18)]
+        >>> _ = mark_shard(torch.empty(12, 8), (24, 8), (gate_and_up, slice(None)))
     """
     if not isinstance(tensor, torch.Tensor) or _compat.is_dtensor(tensor):
         raise TypeError(f"tensor must be a plain torch.Tensor, not {type(tensor).__name__}")
