@@ -475,3 +475,17 @@ def test_views_and_ties_stay_on_the_device():
     model = st.materialize(st.deferred(build), 0)
     model.weight.data.fill_(3)
     assert model.tied is model.weight and model.row.cpu().tolist() == [3] * 4
+
+
+@pytest.mark.parametrize("device", [CPU, TYPE])
+def test_a_factory_writes_to_its_out_argument(device):
+    def build():
+        layer = nn.Linear(3, 4, device=device)
+        torch.ones(4, device=device, out=layer.bias.data)
+        with torch.device(device):
+            torch.arange(3.0, out=layer.weight.data[1])
+        return layer
+
+    layer = st.materialize(st.deferred(build), 0)
+    assert layer.bias.device.type == torch.device(device).type
+    assert layer.bias.cpu().tolist() == [1] * 4 and layer.weight.cpu()[1].tolist() == [0, 1, 2]

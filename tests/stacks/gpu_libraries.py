@@ -171,6 +171,10 @@ def install(engine_version):
     for layer in layers:
         setattr(importlib.import_module("transformer_engine.pytorch"), layer.__name__, layer)
     importlib.import_module("transformer_engine_torch").DType = MagicMock()
+    state = MagicMock(AUTOCAST_DEPTH=0, **{"quantization_state.autocast_depth": 0})
+    state.is_fp8_enabled.return_value = False
+    for name in ("fp8", "quantization"):
+        importlib.import_module(f"transformer_engine.pytorch.{name}").FP8GlobalStateManager = state
     offload = importlib.import_module("transformer_engine.pytorch.cpu_offload")
     offload.get_cpu_offload_context = lambda *_, **__: (contextlib.nullcontext(), None)
     importlib.import_module("mamba_ssm.ops.triton.layernorm_gated").RMSNorm = GatedNorm

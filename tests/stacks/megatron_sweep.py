@@ -16,6 +16,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 import gpu_libraries
 import shardinit as si
@@ -87,11 +88,18 @@ def pieces_of(model):
     from megatron.core.dist_checkpointing.dict_utils import nested_values
     from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 
-    entries = model.sharded_state_dict()
+    entries = model.sharded_state_dict(metadata={"dp_cp_group": dist.group.WORLD})
     apply_factories(entries)
     pieces = [each for each in nested_values(entries) if isinstance(each, ShardedTensor)]
     assert sum(each.data.numel() for each in pieces) >= sum(map(torch.numel, model.parameters()))
-    return [(p.key, p.global_shape, p.global_slice(), p.data.detach()) for p in pieces]
+    return [(p.key, p.global_shape, index_of(p), p.data.detach()) for p in pieces]
+
+
+def index_of(piece):
+    """Its leading axes, which count layers and experts, are not in its local shape."""
+    leading, starts = piece.prepend_axis_num, piece.global_offset
+    blocks = zip(starts[leading:], piece.local_shape, strict=True)
+    return (*starts[:leading], *(slice(start, start + size) for start, size in blocks))
 
 
 class Checkpoint:

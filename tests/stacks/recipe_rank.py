@@ -157,11 +157,10 @@ def torchtitan(run, folder):
 
 
 def megatron(run, folder):
-    from megatron.core import parallel_state
-
     import megatron_models as models
     from megatron_sweep import Checkpoint, Layout, pieces_of
 
+    parallel_state = models.parallel_state
     split = min(dist.get_world_size(), 2)
     layout = Layout(tensor=split, pipeline=split, expert=split)
     parallel_state.initialize_model_parallel(**layout.sizes)
@@ -253,7 +252,8 @@ def take_the_cpu_for_a_gpu():
 
     def initialize(state, cpu=False, **options):
         original(state, cpu=True, **options)
-        state.distributed_type = DistributedType.MULTI_GPU
+        if state.distributed_type != DistributedType.FSDP:  # All states share this attribute.
+            state.distributed_type = DistributedType.MULTI_GPU
 
     PartialState.__init__ = initialize
 
@@ -296,6 +296,7 @@ def accelerate(run, folder):
 
 def tensor_and_expert_parallelism(run, folder):
     from transformers.distributed import DistributedConfig
+    from transformers.initialization import no_tie_weights
 
     torch._C._get_accelerator = lambda: torch.device("cpu")  # It names CUDA, even without a GPU.
     split = min(dist.get_world_size(), 2)
@@ -310,7 +311,8 @@ def tensor_and_expert_parallelism(run, folder):
     weights = {}
     for case, (config, ep_size) in cases.items():
         sizes = {"tp_size": split, "fsdp_size": rest, "ep_size": ep_size}
-        model = run(config=copy.deepcopy(config), sizes=sizes, DistributedConfig=DistributedConfig)
+        names = {"DistributedConfig": DistributedConfig, "no_tie_weights": no_tie_weights}
+        model = run(config=copy.deepcopy(config), sizes=sizes, **names)
         assert split == 1 or all(isinstance(each, DTensor) for each in model.parameters())
         for name, weight in as_one_process_and_trains(model, config).items():
             weights[f"{case}: {name}"] = weight
@@ -396,7 +398,10 @@ def automodel(run, folder):
     from nemo_automodel.components.distributed.config import FSDP2Config
     from nemo_automodel.components.distributed.mesh import MeshContext, ParallelismSizes
     from nemo_automodel.components.distributed.model_parallelizer import parallelize_model
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
+    # Automodel wraps this method of FSDP2's, which PyTorch has since dropped.
+    FSDPParam.to_accumulated_grad_if_needed = lambda self: None
     names = {"FSDP2Config": FSDP2Config, "ParallelismSizes": ParallelismSizes}
     names |= {"MeshContext": MeshContext, "parallelize_model": parallelize_model}
     config = transformers.LlamaConfig(**SIZES | {"vocab_size": 128}, num_hidden_layers=2)

@@ -288,6 +288,11 @@ class Programs:
         return NamedSharding(mesh, P(*(names or None for names in spec)))
 
 
+def on_host(array):
+    """JAX cannot gather an empty array that is sharded."""
+    return np.asarray(array) if array.size else np.zeros(array.shape, array.dtype)
+
+
 def sharded(fn, key, shardings):
     return jax.jit(fn, out_shardings=shardings)(key)
 
@@ -298,10 +303,22 @@ def eagerly(fn, key, shardings):
 
 def under_vmap(fn, key, shardings):
     both = jax.vmap(fn, out_axes=-1)(jnp.stack([key, key]))
-    return [np.asarray(each)[..., 1] for each in both]
+    return [on_host(each)[..., 1] for each in both]
 
 
 WAYS = [sharded, eagerly, sharded, under_vmap]
+
+
+class StockFailsError(Exception):
+    """XLA cannot compile this program without `accelerate` either."""
+
+
+def fails(run, *arguments):
+    try:
+        run(*arguments)
+    except jax.errors.JaxRuntimeError:
+        return True
+    return False
 
 
 def check(seed, oracle, ways):
@@ -315,11 +332,18 @@ def check(seed, oracle, ways):
         return [each(by.fold_in(key, i), by) for i, each in enumerate(parts)]
 
     expected = program(oracle.key(seed), oracle)
-    accelerated = sj.accelerate(lambda key: program(key, Transformed()), strict=True)
+    stock = functools.partial(program, by=Transformed())
     has_known_bits = programs.has_known_bits and (JAX_HAS_OUR_NORMALS or oracle.arrays is np)
     for way in ways:
-        made = way(accelerated, random.key(seed), shardings)
-        for ours, theirs in zip(made, expected, strict=True):
+        try:
+            made = way(sj.accelerate(stock, strict=True), random.key(seed), shardings)
+        except jax.errors.JaxRuntimeError:
+            if fails(way, stock, random.key(seed), shardings):
+                raise StockFailsError from None
+            raise
+        for ours, theirs in zip(map(on_host, made), map(on_host, expected), strict=True):
+            # XLA moves parts between devices by sums, which lose a zero's sign in stock JAX too.
+            ours, theirs = (np.where(x == 0, np.zeros_like(x), x) for x in (ours, theirs))
             if has_known_bits:
                 assert_same_bits(ours, theirs)
             else:
@@ -332,17 +356,19 @@ def check(seed, oracle, ways):
 def main(count, first=0):
     warnings.simplefilter("error", si.ShardinitWarning)
     warnings.filterwarnings("ignore", "Some donated buffers")
-    faults = 0
+    faults = left_out = 0
     for seed in range(first, first + count):
         try:
             check(seed, PlainNumpy(), [WAYS[seed % len(WAYS)]])
+        except StockFailsError:
+            left_out += 1
         except Exception:
             faults += 1
             print(f"program {seed}: {traceback.format_exc(limit=-3)}", flush=True)
         if seed % 100 == 99:
             jax.clear_caches()
             print(f"{seed + 1 - first} programs, {faults} faults", flush=True)
-    print(f"{faults} of {count} programs are wrong or fail")
+    print(f"{faults} of {count} programs are wrong or fail; stock JAX fails on {left_out} others")
     return faults > 0
 
 

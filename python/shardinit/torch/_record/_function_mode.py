@@ -236,6 +236,12 @@ class FunctionMode(TorchFunctionMode):
     def _make(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = kwargs.get("device")
         asked = _compat.default_device() if device is None else device
+        if (out := kwargs.get("out")) is not None:
+            # PyTorch checks the device that is asked for against the one that `out` is really on.
+            if asked is None or torch.device(asked).type == self.device_of(out).type:
+                with _compat.without_function_hooks():
+                    kwargs = kwargs | {"device": out.device}
+            return func(*args, **kwargs)
         asks_for_meta = asked is not None and torch.device(asked) == META
         if asks_for_meta and _is_probe(args) and self.is_loading():
             self._probe = func(*args, **kwargs)

@@ -29,7 +29,7 @@ class Splits:
 
     def __init__(self, named: Sequence[tuple[str, Module]]) -> None:
         self._shards: dict[int, Shard] = {}
-        self._whole: set[int] = set()
+        self._whole: dict[int, Module] = {}  # with the innermost module that says so
         self._fused_experts: set[int] = set()
         self._failures: dict[str, str] = {}
         self._group: Any = None  # the tensor-parallel group of the outermost module that has one
@@ -62,9 +62,19 @@ class Splits:
             self._check_sharded_once(tensor, owner)
         elif id(tensor) in self._shards:
             return self._shards[id(tensor)]
-        elif id(tensor) in self._whole and _tensor_parallel.is_unsplit_engine_layer(owner):
+        elif self._is_surely_whole(tensor, owner):
             return None
         return _shards.shard_of(tensor, owner)
+
+    def _is_surely_whole(self, tensor: torch.Tensor, owner: Module) -> bool:
+        """Megatron also says so of a tensor that it knows nothing about, so it takes a reason."""
+        if id(tensor) not in self._whole:
+            return False
+        if _tensor_parallel.is_unsplit_engine_layer(owner):
+            return True
+        group = _tensor_parallel.group_of(self._whole[id(tensor)])
+        has_no_group = _tensor_parallel.group_of(owner) is None
+        return has_no_group and group is not None and not _is_several(group)
 
     def is_described(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._shards
@@ -101,7 +111,7 @@ class Splits:
             if shard is not None and shard.global_shape != shard.local_shape:
                 self._shards[id(tensor)] = shard
             elif shard is not None:
-                self._whole.add(id(tensor))
+                self._whole[id(tensor)] = module
 
     def _add_fused_experts(self, module: Any) -> None:
         """`GroupedMLP` keeps all its experts in two matrices, which it views in three dimensions.
