@@ -290,6 +290,19 @@ def test_an_empty_part_of_a_concatenation_does_not_overwrite_the_draw():
     assert_same_bits(sj.accelerate(init)(KEY), init(KEY))
 
 
+def test_branches_with_different_constraints_still_compile():
+    def draw(key, shape, spec):
+        return jax.lax.with_sharding_constraint(
+            random.uniform(key, shape), NamedSharding(mesh_of(), spec)
+        )
+
+    def init(key):
+        branches = lambda: draw(key, (8, 16), P("x")), lambda: draw(key, (16, 8), P("y")).T
+        return jax.lax.cond(random.key_data(key)[1] % 2, *branches)
+
+    assert_same_bits(jax.jit(sj.accelerate(init))(KEY), jax.jit(init)(KEY))
+
+
 def test_a_constraint_stays_before_a_reshape_that_it_cannot_pass():
     def init(key):
         sharding = NamedSharding(mesh_of(), P(ALL))

@@ -15,6 +15,7 @@ from shardinit.torch._model._slots import ModuleRecord, Remembered
 from shardinit.torch._record import _initial_values, _recorded, _storages
 from shardinit.torch._record._recorded import Identity, Recording
 from shardinit.torch._record._twins import CopyBeforeWrite
+from shardinit.torch._sharding._tensor_parallel import says_it_is_split
 from shardinit.torch._tape import _steps, _unshard
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Draw, Fault, Moment, Unknown
@@ -29,7 +30,7 @@ def find(entry: TensorEntry, time: int) -> None:
         entry.recorded = _unshard.recipe_of(Moment(view, time), entry.shard)
         entry.identity = _own_identity(entry) or identity_of_slot(entry)
         was_marked = entry.shard is None and (earlier := _remembered(entry)) and earlier.is_marked
-        if was_marked and entry.recorded.random:
+        if was_marked and entry.recorded.random and not says_it_is_split(entry.tensor):
             entry.recorded = _faulty(entry, Fault.SPLIT_LOST)
         if entry.recorded.steps or not is_marked:
             return

@@ -78,9 +78,16 @@ def fold_bodies(program: Program) -> Program:
 
 
 def _with_bodies_folded(equation: Equation, constants: Constants) -> Equation:
-    if not has_fill(equation):
+    if not has_fill(equation) or _is_constrained_branch(equation):
         return equation
     return _jaxprs.with_programs(equation, lambda x: fold(x, constants.arguments(equation, x)))
+
+
+def _is_constrained_branch(equation: Equation) -> bool:
+    """Folding could move a constraint to a branch's end, and XLA refuses branches that end in
+    different shardings."""
+    inner = (each.primitive.name for each in _jaxprs.walk([equation]))
+    return equation.primitive.name == "cond" and "sharding_constraint" in inner
 
 
 def _only_clips(program: Program) -> bool:
