@@ -238,6 +238,25 @@ def many_draws_table(figures: Figures) -> str:
     return table(title, ["in XLA", "with tracing and lowering"], rows)
 
 
+def eager_table(figures: Figures) -> str:
+    models = {
+        "quantized": "48 layers, quantized to int8",
+        "float8": "48 layers, cast to float8",
+        "noise": "noise added to 48 donated weights",
+        "looks": "a look at each of 100 small layers",
+    }
+    rows: Rows = {
+        label: [
+            number(figures[f"{name}/{model}/{unit}"])
+            for unit in ("seconds", "MiB")
+            for name in ("jax", "sj")
+        ]
+        for model, label in models.items()
+    }
+    columns = ["CPU seconds: JAX", "`accelerate`", "rise of peak memory, MiB: JAX", "`accelerate`"]
+    return table("Eager calls, each in a new process", columns, rows)
+
+
 def recording_table(figures: Figures) -> str:
     models = {"70B": "70B Llama, one rank of 1,024"}
     models |= {str(count): f"{count:,} small tensors" for count in (1_000, 10_000, 100_000)}
@@ -277,6 +296,7 @@ def planning_tables(results: Results) -> list[str]:
     return [
         compilation_table(results["compilation"]),
         many_draws_table(results["many_draws"]),
+        eager_table(results["eager"]),
         recording_table(results["recording"]),
         growth_table(results["recording"]),
     ]
