@@ -31,3 +31,7 @@ def test_programs_that_pass_the_released_aliases_keep_their_bits():
     lines = (ROOT / "tests/golden_megatron.txt").read_text().splitlines()
     made = run_python(HERE / "megatron_released.py").splitlines()
     assert set(made) == {line for line in lines if not line.startswith("#")}
+
+
+def test_lists_of_chunks_rules_and_aliases_give_the_weights_of_one_process():
+    assert run_python(HERE / "megatron_names.py").endswith("checked\n")

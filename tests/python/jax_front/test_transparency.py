@@ -314,6 +314,45 @@ def test_references_and_custom_derivatives_work():
     assert_same_bits(sj.accelerate(lambda key: jax.new_ref(draw(key)))(KEY)[...], draw(KEY))
 
 
+@pytest.mark.parametrize(
+    ("transform", "is_placed"), [(lambda fn: fn, False), (lambda fn: fn, True), (jax.jit, False)]
+)
+def test_a_jit_that_closes_over_a_reference_runs_in_its_turn(transform, is_placed):
+    def run(wrap):
+        ref = jax.new_ref(jnp.zeros((8, 8)))
+        place = jax.sharding.SingleDeviceSharding(jax.devices()[0]) if is_placed else None
+
+        def write(key):
+            ref[...] = draw(key)
+
+        def init(key):
+            jax.jit(write, out_shardings=place)(key)
+            before = jax.jit(lambda: -ref[...], out_shardings=place)()
+            ref[0] = jnp.ones(8)
+            return before
+
+        return transform(wrap(init))(KEY), ref[...]
+
+    jax.tree.map(assert_same_bits, run(sj.accelerate), run(lambda fn: fn))
+
+
+def test_device_get_gives_a_numpy_array():
+    def init(key):
+        return jax.device_get({"w": draw(key)})["w"] * np.float64(0.1)
+
+    made = sj.accelerate(init)(KEY)
+    assert type(made) is np.ndarray
+    assert_same_bits(made, init(KEY))
+
+
+def test_mutable_nnx_variables_work():
+    def init(key):
+        with nnx.var_defaults(hijax=True):
+            return nnx.Linear(4, 4, kernel_init=nnx.initializers.uniform(1), rngs=nnx.Rngs(key))
+
+    assert_same_bits(sj.accelerate(init)(KEY).kernel[...], init(KEY).kernel[...])
+
+
 def test_it_decorates_methods_and_nests():
     class Model:
         shape = (4,)
@@ -358,3 +397,13 @@ def test_a_sampler_that_jax_has_cached_is_still_replaced():
     assert_same_bits(
         sj.accelerate(lambda: draw(KEY), algorithm="philox")(), sj.uniform(KEY, (8, 8))
     )
+
+
+def test_a_read_only_view_of_a_numpy_array_is_read_when_it_is_used():
+    def init(key):
+        table = np.arange(6, dtype="float32")
+        weight = random.uniform(key, (4, 3)) * np.lib.stride_tricks.sliding_window_view(table, 3)
+        table[:] = 100
+        return weight
+
+    assert_same_bits(sj.accelerate(init)(KEY), init(KEY))

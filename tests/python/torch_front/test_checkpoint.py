@@ -22,6 +22,7 @@ from processes import peak_growth, run_ranks
 from shardinit.torch._checkpoint import _encodings
 from torch_models import GPT, Eccentric
 from torch_oracle import same_bits
+from wrappers import Quantized, wrap_linears
 from zoo.checkpoints import difference, loading_fault
 
 LIBRARY_MODELS = {
@@ -97,6 +98,42 @@ def test_what_safetensors_cannot_hold_is_refused_before_any_writing(tmp_path):
     with pytest.raises(ValueError, match="such as '5GB' or '512MiB', not '5 gigs'"):
         save(tmp_path / "out", max_shard_size="5 gigs")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_tensor_whose_saved_values_are_not_known_is_refused_by_name(tmp_path):
+    class Listed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scales = [torch.ones(3)]
+
+        def get_extra_state(self):
+            return self.scales[0]
+
+    with pytest.raises(ValueError, match="'_extra_state' comes from one that a module keeps in a"):
+        st.save_checkpoint(st.deferred(Listed), 1, tmp_path, {"scales.0": si.Normal()})
+    with pytest.raises(TypeError, match=r"'0\.weight' is a Quantized"):
+        save(tmp_path, wrap_linears(layers(), Quantized.of))
+    part = nn.Linear(2, 2)
+    part.weight.is_gtp_weight_remat = True
+    with pytest.raises(ValueError, match=r"'weight' has values of its own, of which this rank"):
+        save(tmp_path, part, only_missing=True)
+
+
+def test_overwrite_keeps_the_old_weights_until_the_new_are_written(tmp_path, monkeypatch):
+    before = read_files(save(tmp_path))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space left"):
+        fill_the_disk_after(0, patch)
+        save(tmp_path, key=2, overwrite=True)
+    assert read_files(tmp_path) == before
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=2**20))
+    assert read_files(save(tmp_path, key=2, overwrite=True)).keys() == before.keys()
+
+
+def test_overwrite_repairs_a_damaged_file(tmp_path):
+    before = read_files(save(tmp_path))
+    damaged = tmp_path / "model-00002-of-00004.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:-8] + bytes(8))
+    assert read_files(save(tmp_path, overwrite=True)) == before
 
 
 def edited(edit):
@@ -216,7 +253,8 @@ def test_a_kill_at_any_point_leaves_no_mixture_and_the_same_call_finishes(overwr
     assert len(states) > 10
     for state in states:
         if (state / "model.safetensors.index.json").exists():
-            assert read_files(state) in (old, wanted)
+            visible = {name: data for name, data in read_files(state).items() if name[0] != "."}
+            assert visible in (old, wanted)
         assert read_files(save(state, model, overwrite=overwrite)) == wanted
 
 

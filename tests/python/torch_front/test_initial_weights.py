@@ -1,5 +1,7 @@
 """`initial_weights` gives any part of what `materialize` would, and leaves the model alone."""
 
+import warnings
+
 import pytest
 import torch
 from safetensors import safe_open
@@ -35,8 +37,8 @@ def assert_gives(weights, model):
     [{}, {"algorithm": "threefry"}, {"prefix": "stage.1"}, {"rules": {"*t": si.Normal()}}],
     ids=str,
 )
-@pytest.mark.filterwarnings("ignore::shardinit.PartedCopyWarning")
 def test_tensors_equal_those_of_materialize(build, options):
+    warnings.simplefilter("ignore", si.PartedCopyWarning)
     model = st.deferred(build)
     weights = st.initial_weights(model, 5, **options)
     assert all(each.is_meta for each in model.parameters())

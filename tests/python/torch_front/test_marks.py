@@ -187,3 +187,14 @@ def test_a_zero_parameters_empty_data_warns(monkeypatch):
     with pytest.warns(UserWarning, match="ZeRO-3 parameter, whose partition then stays"):
         st.fill_(weight.data, 0, si.Constant(1))
     st.normal_(torch.empty(0), key=1)
+
+
+def test_another_librarys_experts_are_not_taken_for_megatrons():
+    def build(indices):
+        layer = nn.ModuleDict({"experts": nn.ModuleDict({"2": nn.Linear(2, 2)})})
+        layer.local_expert_indices = indices
+        return layer
+
+    expected = st.materialize(st.deferred(build, torch.arange(2, 4)), 0).experts["2"].weight
+    with pytest.warns(si.ShardingWarning, match="only some of the experts"):
+        assert_same_bits(st.materialize(st.deferred(build, [2]), 0).experts["2"].weight, expected)

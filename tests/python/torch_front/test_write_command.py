@@ -98,6 +98,7 @@ def test_set_reaches_nested_fields_aliases_and_lists_of_layers(write):
     [
         (LLAMA, ["--set", "hiden_size=8"], "does not have: the nearest fields are 'hidden_size'"),
         (LLAVA, ["--set", "num_hidden_layers=1"], "'text_config.num_hidden_layers'"),
+        (LLAVA | {"vocab_size": 64}, ["--set", "vocab_size=8"], "set text_config.vocab_size too"),
         (LLAVA, ["--set", "text_config.layers=1"], "'text_config.layers', which this config"),
         (AUTOENCODER, ["--set", "latent=1"], "'latent', which this config does not have"),
         (LLAMA, ["--set", "mlp_bias=False"], "write the value as JSON"),

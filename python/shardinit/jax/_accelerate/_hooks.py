@@ -3,11 +3,11 @@
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import numpy as np
-from jax._src import array, config, core, literals, sharding_impls
+from jax._src import api, array, config, core, literals, sharding_impls
 from jax._src.interpreters import partial_eval
 from jax._src.lax import lax
 from jax._src.mesh import get_concrete_mesh
@@ -73,6 +73,11 @@ def needs_its_own_call(params: Params) -> bool:
         or any(getattr(each, "memory_kind", None) not in (None, "device") for each in shardings)
         or any(getattr(each, "memory_space", on_device) != on_device for each in results)
     )
+
+
+def closes_over_a_reference(params: Params) -> bool:
+    """JAX does not count what a `jit` does to such a reference among its effects."""
+    return any(isinstance(each, jax.Ref) for each in params["jaxpr"].consts)
 
 
 def is_donating_put(params: Params) -> bool:
@@ -146,11 +151,12 @@ def in_device_context(context: DeviceContext) -> Iterator[None]:
         yield
 
 
-# An eager call makes two changes to JAX. They keep no state and are never undone, and they act as
+# An eager call makes three changes to JAX. They keep no state and are never undone, and they act as
 # JAX does on every thread that is not in such a call.
 _MESH_FUNCTIONS = (sharding_impls.set_mesh.__init__.__code__, sharding_impls.get_mesh.__code__)
 _is_untraced = core.trace_state_clean
 _delete = array.ArrayImpl.delete
+_device_get = api._device_get
 
 
 def _is_untraced_or_eager() -> bool:
@@ -168,6 +174,12 @@ def _delete_when_read(self: jax.Array) -> None:
         trace.release(self)
         trace = trace.parent_trace
     _delete(self)
+
+
+def _device_get_when_made(value: Operand) -> Operand:
+    """`jax.device_get` would give a tracer back as it is."""
+    is_waiting = isinstance(value, Placeholder) and value.interceptor.is_eager
+    return _device_get(value.array if is_waiting else value)
 
 
 class _Level:
@@ -202,6 +214,7 @@ class Interceptor(core.Trace):
         if self.is_eager:
             core.trace_state_clean = _is_untraced_or_eager
             array.ArrayImpl.delete = _delete_when_read
+            api._device_get = _device_get_when_made
         self.is_staged = isinstance(parent, partial_eval.DynamicJaxprTrace | Interceptor)
 
     def intercept(self, primitive: Primitive, operands: Sequence[Operand], params: Params) -> Any:
@@ -220,6 +233,10 @@ class Interceptor(core.Trace):
             with _eval_context():
                 return primitive.bind(*operands, **params)
         return self.intercept(primitive, operands, params)
+
+    def cur_qdd(self, value: Operand) -> Any:
+        """The changing part of a mutable value's type."""
+        return self.parent_trace.cur_qdd(value)
 
     def stage_value(self, value: Operand) -> Operand:
         if isinstance(value, jax.Array):
@@ -293,5 +310,9 @@ class Placeholder(core.Tracer):  # type: ignore[type-arg]
     __slots__ = ()
 
     @property
-    def interceptor(self) -> Trace:
-        return self._trace
+    def interceptor(self) -> Interceptor:
+        return cast(Interceptor, self._trace)
+
+    @property
+    def array(self) -> Operand:
+        raise NotImplementedError

@@ -139,6 +139,7 @@ def _transformers_builder(
         applied = _settings.apply(fields, _fields_of(load()), settings)
         _normalize(fields, trusts_code)
         _settings.check_in_effect(_fields_of(load()), applied)
+        _check_text_config(load(), applied)
     config = load()
 
     named = (config.architectures or [None])[0]
@@ -147,6 +148,18 @@ def _transformers_builder(
         auto = next((k for k, v in own.items() if v.endswith(f".{named}")), next(iter(own)))
         return lambda: getattr(transformers, auto).from_config(config, trust_remote_code=True)
     return functools.partial(_model_class(config, named)._from_config, config)
+
+
+def _check_text_config(config: Any, settings: Sequence[Setting]) -> None:
+    """A file may repeat the fields of its language model at the top, where nothing reads them."""
+    text = getattr(config, "text_config", None)
+    for path, value in dict(settings).items():
+        found = getattr(text, path[0], value) if len(path) == 1 else value
+        if type(found) is type(value) is int and found != value:
+            raise ValueError(
+                f"--set {path[0]}={value} does not reach the language model, which has {found}: "
+                f"set text_config.{path[0]} too"
+            )
 
 
 def _fields_of(config: Any) -> Fields:

@@ -57,7 +57,7 @@ def contents_of(model: Module, request: Request, quantizes: bool) -> Contents:
 
 
 def _describe(wrapped: Module, weights: Sequence[Weight], quantizes: bool) -> Contents:
-    session = Session(_storages.refuse_to_look)
+    session, start = Session(_storages.refuse_to_look), _steps.now()
     with torch.inference_mode(False), _compat.without_modes():
         names = _put_stand_ins(session, weights)
     library = _libraries.library_of(_slots.modules(wrapped, only_wrappers=True)[-1][1])
@@ -69,12 +69,19 @@ def _describe(wrapped: Module, weights: Sequence[Weight], quantizes: bool) -> Co
     with torch.inference_mode(False), torch.no_grad(), session.recording(CPU):
         saved = _saved_state(library)
 
+    keyed = {step for _, recipe in weights if isinstance(recipe, Recipe) for step in recipe.steps}
     tensors = []
     with _compat.without_modes():
         for name, tensor in saved.items():
             recipe = Recipe(session.storages.view(tensor), _steps.now())
             if recipe.fault is not None:
                 raise ValueError(f"the saved tensor {name!r} {recipe.fault.value}")
+            earlier = (step for step in recipe.steps if step.time < start and step not in keyed)
+            if any(step.writes[0].memory not in names for step in earlier):
+                raise ValueError(
+                    f"the saved tensor {name!r} comes from one that a module keeps in a list or "
+                    "another container: make that one a buffer"
+                )
             tensors.append(SavedTensor(name, recipe, _encoding_of(name, recipe, names, scheme)))
     if scheme is not None:
         quantized = [each.unencoded for each in tensors if each.encoding is scheme.encoding]
@@ -86,6 +93,11 @@ def _put_stand_ins(session: Session, weights: Sequence[Weight]) -> dict[Memory, 
     """Returns the model's names for each stand-in."""
     names = {}
     for slots, recipe in weights:
+        if (wrapping := slots[0].wrapping) is not None and _recipes.is_in_state_dict(slots[0]):
+            raise TypeError(
+                f"{wrapping.path!r} is a {type(wrapping.tensor).__name__}, and safetensors holds "
+                "only plain tensors: save the model before it is converted"
+            )
         if isinstance(recipe, Unreadable):
             if any(map(_recipes.is_in_state_dict, slots)):
                 raise ValueError(f"{slots[0].path!r} {recipe.reason}")

@@ -38,13 +38,16 @@ class Work(NamedTuple):
     """What it takes to turn the folder into the checkpoint."""
 
     missing: list[WeightsFile]
-    removed: list[Path]
+    removed_first: list[Path]
+    removed_last: list[Path]
+    """An old checkpoint stays until the new one is written, unless its room is needed."""
 
 
 class Folder:
     def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
         self.path, self._checkpoint = path, checkpoint
         self._staging = path / f"{_STAGING}{checkpoint.fingerprint}"
+        self._replaced: list[Path] = []
 
     def survey(self, overwrite: bool) -> Work:
         """Raises if the folder has other weights or too little room. It changes nothing."""
@@ -67,20 +70,23 @@ class Folder:
             for each in checkpoint.weights
             if each.name not in ours and not each.is_at(self._finished(each))
         ]
-        removed = [each for each in self._matching(_RIVALS) if each.name not in ours]
-        removed += [each for each in self.path.glob(f"{_STAGING}*") if each != self._staging]
-        removed += self._staging.glob("*.partial")
+        old = [each for each in self._matching(_RIVALS) if each.name not in ours]
+        stale = [each for each in self.path.glob(f"{_STAGING}*") if each != self._staging]
+        stale += self._staging.glob("*.partial")
 
         needed = sum(each.nbytes for each in missing)
         needed += sum(len(data) for name, data in small.items() if name not in ours)
-        free = shutil.disk_usage(nearest).free + sum(map(_freed_by, removed))
-        if needed and needed + _SPARE_BYTES > free:
+        free = shutil.disk_usage(nearest).free + sum(map(_freed_by, stale))
+        if not needed or needed + _SPARE_BYTES <= free:
+            return Work(missing, stale, old)
+        free += sum(map(_freed_by, old))
+        if needed + _SPARE_BYTES > free:
             raise OSError(
                 errno.ENOSPC,
                 f"the checkpoint needs {describe_size(needed + _SPARE_BYTES)} in {self.path}, and "
                 f"its disk has room for {describe_size(free)}: free some, or choose another folder",
             )
-        return Work(missing, removed)
+        return Work(missing, old + stale, [])
 
     def _refuse_others(self, ours: set[str], small: Iterable[str]) -> None:
         has_our_weights = any(each.name in ours for each in self._checkpoint.weights)
@@ -111,13 +117,14 @@ class Folder:
         with _opened(self.path) as descriptor:
             _lock(descriptor, self.path)
             work = self.survey(overwrite)
-            for path in work.removed:
+            self._replaced = work.removed_last
+            for path in work.removed_first:
                 if path.is_dir() and not path.is_symlink():
                     shutil.rmtree(path)
                 else:
                     path.unlink()
             self._staging.mkdir(exist_ok=True)
-            if work.missing:
+            if work.missing and not overwrite:
                 self._withdraw()
             os.fsync(descriptor)
             yield work.missing
@@ -153,7 +160,11 @@ class Folder:
 
     def commit(self) -> None:
         checkpoint = self._checkpoint
-        staged = [each for each in checkpoint.weights if not each.is_at(self.path / each.name)]
+        staged = [
+            each
+            for each in checkpoint.weights
+            if self._replaced or not each.is_at(self.path / each.name)
+        ]
         if lost := [each.name for each in staged if not each.is_at(self._finished(each))]:
             raise FileNotFoundError(
                 f"{_rules.listed(lost, 3)} were written, but are not in {self._staging}: see that "
@@ -165,8 +176,10 @@ class Folder:
             for number, (name, data) in enumerate(
                 (checkpoint.small_files | checkpoint.index_files).items()
             )
-            if not _holds(self.path / name, data)
+            if self.path / name in self._replaced or not _holds(self.path / name, data)
         }
+        for path in self._replaced:
+            path.unlink(missing_ok=True)
         configs = {name: path for name, path in small.items() if name not in checkpoint.index_files}
         index = {name: path for name, path in small.items() if name in checkpoint.index_files}
         for moves in (configs, {each.name: self._finished(each) for each in staged}, index):

@@ -102,7 +102,8 @@ def _recipe_of(entry: TensorEntry, recipe: Recipe | None) -> Recipe | Unreadable
     if view.layout.count:
         if not entry.is_real:
             return Unreadable("has nothing that initializes it: give it a rule")
-        if tuple(entry.local.shape) != entry.shape:
+        is_unknown_part = entry.shard is not None and not entry.shard.parts
+        if is_unknown_part or tuple(entry.local.shape) != entry.shape:
             return Unreadable(
                 "has values of its own, of which this rank holds a shard: use the model before it "
                 "is sharded, or pass only_missing=False to draw it"

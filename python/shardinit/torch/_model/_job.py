@@ -101,6 +101,8 @@ class Job:
             _placement.place_all(named, entries, device, overrides=asked is not None)
 
         notes = list(_notes.on_names(named, prefix, bool(init_fn or rules)))
+        if not aliases and not prefix:
+            notes += _megatron.notes_on_other_experts(named)
         if init_fn is not None:
             notes += _megatron.notes_on_init_fn(entries)
         if _reinit.is_needed(entries, init_fn):

@@ -20,6 +20,7 @@ from torch.nn import Module
 
 from shardinit import _rules
 from shardinit._warnings import Note, ShardingWarning
+from shardinit.torch._model import _slots
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._slots import join
 from shardinit.torch._record import _session
@@ -31,7 +32,8 @@ _SHARE = "setup_embeddings_and_output_layer"
 @dataclass
 class Renaming:
     numbers: dict[str, str] = field(default_factory=dict)
-    """By the path of a layer, an expert or a tensor, its last part in the model of one process."""
+    """By the path of a layer, an expert or a tensor, its last part in the model of one process.
+    That is empty for a container that was put round a chunk after it was recorded."""
     copies: dict[str, str] = field(default_factory=dict)
     """By the name of a shared embedding's copy, that of the original."""
     unknown: dict[str, str] = field(default_factory=dict)
@@ -45,20 +47,20 @@ class Renaming:
     def whole_name(self, name: str) -> str:
         if not self.numbers and not self.copies:
             return name
-        return ".".join(new for _, new in self._parts(self.copies.get(name, name)))
+        return ".".join(new for _, new in self._parts(self.copies.get(name, name)) if new)
 
     def is_implied(self, name: str, alias: str) -> bool:
         """Whether an alias does no more than some of the renumbering. It must not stop the rest."""
         parts, given = self._parts(name), alias.split(".")
-        if len(given) != len(parts):
+        if len(given) != len(parts) or not all(new for _, new in parts):
             return False
         return all(each in choices for each, choices in zip(given, parts, strict=True))
 
-    def keeps_local_number(self, name: str, alias: str) -> bool:
-        for (before, _), (old, new) in itertools.pairwise(self._parts(name)):
-            if old != new and f".{before}.{old}." in f".{alias}.":
-                return True
-        return False
+    def lacks_whole_number(self, name: str, alias: str) -> bool:
+        """Whether an alias may be the one that other ranks give to their tensor of this name."""
+        changed = (new for old, new in self._parts(name) if old != new)
+        numbers = {number for part in changed for number in re.findall(r"\d+", part)}
+        return not numbers <= set(re.findall(r"\d+", alias))
 
     def _parts(self, name: str) -> list[tuple[str, str]]:
         """Each part of a name, as it is here and in one process."""
@@ -77,8 +79,8 @@ def renaming_of(named: Sequence[tuple[str, Module]]) -> Renaming:
         attributes = vars(module)
         if "layer_number" in attributes and path != root:
             _number_layer(renaming, path, module)
-        if (indices := attributes.get("local_expert_indices")) and hasattr(module, "experts"):
-            _number_experts(renaming, join(path, "experts"), module.experts, int(indices[0]))
+        if (first := _first_expert(module)) and _is_megatrons(module):
+            _number_experts(renaming, join(path, "experts"), module.experts, first)
         elif path == root and "num_local_experts" in attributes and _is_megatrons(module):
             rank = attributes["ep_group"].rank() if "ep_group" in attributes else 0
             _number_experts(renaming, path, module, rank * attributes["num_local_experts"])
@@ -89,6 +91,22 @@ def renaming_of(named: Sequence[tuple[str, Module]]) -> Renaming:
 
 def _is_megatrons(module: Module) -> bool:
     return any(each.__module__.startswith("megatron.") for each in type(module).__mro__)
+
+
+def _first_expert(layer: Module) -> int:
+    indices = vars(layer).get("local_expert_indices")
+    has_experts = isinstance(indices, list) and hasattr(layer, "experts")
+    return int(indices[0]) if has_experts and indices else 0
+
+
+def notes_on_other_experts(named: Sequence[tuple[str, Module]]) -> Iterator[Note]:
+    """Other libraries have copied the attribute, but we do not know how they name their experts."""
+    if paths := [path for path, each in named if _first_expert(each) and not _is_megatrons(each)]:
+        yield Note(
+            ShardingWarning,
+            f"{_rules.listed(paths, 3)} hold only some of the experts, and if other ranks give "
+            "theirs the same names, the weights will be equal: pass aliases with the global names",
+        )
 
 
 def _number_layer(renaming: Renaming, path: str, layer: Any) -> None:
@@ -125,15 +143,25 @@ def _number_experts(renaming: Renaming, path: str, experts: Any, first: int) -> 
 
 
 def _name_stage(renaming: Renaming, path: str, root: str, model: Any) -> None:
-    # A list has a rank's chunks of a virtual pipeline, and in one process it has one chunk.
-    parts = path.split(".")
-    for depth in reversed(range(len(root.split(".")) if root else 0, len(parts))):
-        if model.vp_stage and parts[depth] == str(model.vp_stage):
-            renaming.numbers[".".join(parts[: depth + 1])] = "0"
-            break
+    if model.vp_stage is not None:
+        _name_chunk(renaming, path, root, model)
     for name, parameter in model.named_parameters():
         if _is_embedding_copy(parameter):
             renaming.copies[join(path, name)] = join(path, _EMBEDDING)
+
+
+def _name_chunk(renaming: Renaming, path: str, root: str, model: Any) -> None:
+    """A list has a rank's chunks of a virtual pipeline, and in one process it has one chunk."""
+    outside = root.count(".") + 1 if root else 0
+    paths = list(itertools.accumulate(path.split("."), join))[outside:] if path else []
+    # Under a prefix, names follow the present paths in one process too.
+    if (record := _slots.record_of(model)) is not None and not root:
+        added = len(paths) - (record.path.count(".") + 1 if record.path else 0)
+        renaming.numbers |= dict.fromkeys(paths[: max(added, 0)], "")
+    for each in reversed(paths):
+        if model.vp_stage and each.rpartition(".")[2] == str(model.vp_stage):
+            renaming.numbers.setdefault(each, "0")
+            break
 
 
 def _is_embedding_copy(tensor: torch.Tensor | None) -> bool:

@@ -67,10 +67,12 @@ class Names:
 
     def alias(self, name: str) -> str:
         """The name that keys a tensor: the caller's, or else the one that it has in one process."""
-        alias = self._aliases.get(name)
-        if alias is None or self._renaming.is_implied(name, alias):
-            return self._renaming.whole_name(name)
-        return alias
+        whole, alias = self._renaming.whole_name(name), self._aliases.get(name)
+        if alias is not None:
+            return whole if self._renaming.is_implied(name, alias) else alias
+        # An alias may be given for the whole model's name, unless that is another tensor's here.
+        is_taken = whole in self._aliases and self._renaming.whole_name(whole) != whole
+        return whole if is_taken else self._aliases.get(whole, whole)
 
     def check_known(self, name: str) -> None:
         """Raises if other ranks have other values under this name, and it has no alias."""
@@ -89,22 +91,25 @@ class Names:
 
     def check_aliases(self, known: Mapping[str, str]) -> None:
         """`known` has each name that a tensor goes by, and the one that keys it."""
+        renaming = self._renaming
+        if self._aliases:
+            known = {renaming.whole_name(name): each for name, each in known.items()} | dict(known)
         if idle := [name for name in self._aliases if known.get(name) != self.alias(name)]:
             warn(
                 UnusedRuleWarning,
                 f"unused aliases, which are the first name of no tensor here: "
                 f"{_rules.listed(idle)}",
             )
-        renaming = self._renaming
         local = [
             name
             for name, alias in self._aliases.items()
-            if renaming.keeps_local_number(name, alias) and not renaming.is_implied(name, alias)
+            if renaming.lacks_whole_number(name, alias) and not renaming.is_implied(name, alias)
         ]
         if local:
             warn(
                 ShardingWarning,
-                f"the aliases of {_rules.listed(local, 3)} keep the number that Megatron gives a "
-                "layer or an expert on this rank alone, so other ranks may get the same weights: "
-                "leave those aliases out, or give them the numbers of the whole model",
+                f"{_rules.listed(local, 3)} have the numbers that Megatron gives layers or experts "
+                "on this rank alone, and their aliases lack those of the whole model, so other "
+                "ranks may get the same weights: leave those aliases out, or put the whole "
+                "model's numbers in them",
             )

@@ -12,7 +12,7 @@ from shardinit.torch import _compat
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
-_known_transparency: dict[tuple[type, torch.dtype, str], bool] = {}
+_known_transparency: dict[tuple[type, torch.dtype, int, str], bool] = {}
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -56,7 +56,7 @@ def _is_transparent(wrapper: Any) -> bool:
             return False
         if (inner.shape, inner.dtype) != (wrapper.shape, wrapper.dtype):
             return False
-        key = type(wrapper), wrapper.dtype, repr(context)
+        key = type(wrapper), wrapper.dtype, wrapper.dim(), repr(context)
         if key not in _known_transparency:
             _known_transparency[key] = _shows_a_sample_unchanged(wrapper)
         return _known_transparency[key]

@@ -115,9 +115,12 @@ class Recorder(_hooks.Interceptor):
             if primitive.name == "device_put" and self.is_eager:
                 return self._put(primitive, operands, params)
             if primitive.name == "jit":
-                if self.is_eager and _hooks.needs_its_own_call(params):
+                has_reference = _hooks.closes_over_a_reference(params)
+                if has_reference and not _hooks.is_unconstrained_jit(params):
+                    return self._pass_on(primitive, operands, params)
+                if self.is_eager and not has_reference and _hooks.needs_its_own_call(params):
                     return self._call_at_once(primitive, operands, params)
-                if _hooks.is_inlined_jit(params):
+                if has_reference or _hooks.is_inlined_jit(params):
                     with set_current_trace(self):
                         return jaxpr_as_fun(params["jaxpr"])(*operands)
             results = self._record(primitive, operands, params)

@@ -57,12 +57,12 @@ def holds_arrays(program: Program) -> bool:
 
 
 def _can_change(value: object) -> bool:
-    """A read-only view changes with its base."""
-    while isinstance(value, np.ndarray):
-        if value.flags.writeable:
-            return True
-        value = value.base
-    return False
+    """A read-only view changes with its base, which need not be an array itself."""
+    if not isinstance(value, np.ndarray):
+        return False
+    if value.flags.writeable or value.base is None:
+        return bool(value.flags.writeable)
+    return not isinstance(value.base, np.ndarray) or _can_change(value.base)
 
 
 def _of_atom(atom: Atom) -> Atom:
