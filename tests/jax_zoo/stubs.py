@@ -16,6 +16,9 @@ class Anything(abc.ABCMeta):
     def __getitem__(cls, item):
         return cls
 
+    def __iter__(cls):
+        raise TypeError(f"the stub {cls.__name__} is used for its value")
+
     def __call__(cls, *args, **kwargs):
         return cls
 

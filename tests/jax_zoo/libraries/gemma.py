@@ -7,12 +7,15 @@ import re
 import jax.numpy as jnp
 from jax_zoo import sizes
 from jax_zoo.model import Model
-from jax_zoo.stubs import stub
+from jax_zoo.stubs import anything, stub
 
 TITLE = "Gemma"
 DISTRIBUTION = "gemma"
 
 stub("clu tensorflow kauldron.kd dialog")
+# The models pass their attention weights through this layer.
+layers = importlib.import_module("kauldron.kd").nn = anything("nn")
+layers.Identity = lambda: lambda x: x
 nn = importlib.import_module("gemma.gm.nn")
 
 
