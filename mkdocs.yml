@@ -24,7 +24,8 @@ plugins:
             show_bases: false
             separate_signature: true
             docstring_section_style: list
-            filters: ["!^_"]
+            merge_init_into_class: true
+            filters: ["!^_", "!Warning$"]
 nav:
   - Overview: README.md
   - Start:

@@ -1,4 +1,4 @@
-"""Random weights written straight into each shard, the same on every mesh, device and framework.
+"""Random weights written straight into each shard, the same on every mesh and in every framework.
 
 `shardinit.jax` and `shardinit.torch` are imported on their own: this package imports neither
 framework.

@@ -73,16 +73,15 @@ def test_the_checkpoint_tutorial_prints_what_it_shows(tmp_path, monkeypatch, cap
 
 def test_troubleshooting_has_each_kind_of_warning_and_quotes_real_messages():
     warned, _, errors = (ROOT / "docs/troubleshooting.md").read_text().partition("## Common errors")
-    first_cell = re.compile(r"^\| `(.+?)` \|", re.MULTILINE)
     kinds = shardinit.ShardinitWarning.__subclasses__()
-    assert set(first_cell.findall(warned)) == {kind.__name__ for kind in kinds}
+    assert set(re.findall(r"^### `(\w+)`", warned, re.M)) == {kind.__name__ for kind in kinds}
     texts = [
         node.value
         for path in Path(shardinit.__file__).parent.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     ]
-    for words in first_cell.findall(errors):
+    for words in re.findall(r"^\| `(.+?)` \|", errors, re.M):
         assert any(words in text for text in texts), words
 
 
