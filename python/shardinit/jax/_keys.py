@@ -14,7 +14,7 @@ KeyLike = jax.Array | np.ndarray[Any, Any] | shardinit.Key | int
 
 
 def wrap(words: ArrayLike) -> jax.Array:
-    key: jax.Array = jax.random.wrap_key_data(words, impl="threefry2x32")
+    key: jax.Array = jax.random.wrap_key_data(words, impl="threefry2x32")  # type: ignore[arg-type]
     return key
 
 

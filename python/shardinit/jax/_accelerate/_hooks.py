@@ -167,7 +167,7 @@ def _is_untraced_or_eager() -> bool:
     return _is_untraced()
 
 
-def _delete_when_read(self: jax.Array) -> None:
+def _delete_when_read(self: Operand) -> None:
     """An operation that is still waiting may need the array."""
     trace = _trace_context.trace
     while isinstance(trace, Interceptor):
@@ -213,7 +213,7 @@ class Interceptor(core.Trace):
         self.is_eager = is_eager(parent)
         if self.is_eager:
             core.trace_state_clean = _is_untraced_or_eager
-            array.ArrayImpl.delete = _delete_when_read
+            array.ArrayImpl.delete = _delete_when_read  # type: ignore[method-assign]
             api._device_get = _device_get_when_made
         self.is_staged = isinstance(parent, partial_eval.DynamicJaxprTrace | Interceptor)
 
@@ -236,7 +236,7 @@ class Interceptor(core.Trace):
 
     def cur_qdd(self, value: Operand) -> Any:
         """The changing part of a mutable value's type."""
-        return self.parent_trace.cur_qdd(value)
+        return self.parent_trace.cur_qdd(value)  # type: ignore[attr-defined]
 
     def stage_value(self, value: Operand) -> Operand:
         if isinstance(value, jax.Array):

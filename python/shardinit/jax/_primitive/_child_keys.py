@@ -13,21 +13,21 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.core.primitives import random_fold_in_p, random_split_p
-from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 
 from shardinit.jax._primitive import _define, _ffi, _hooks
+from shardinit.jax._primitive._hooks import Value
 
 
-def _broadcast(words: ir.Value, shape: Sequence[int], dimensions: Sequence[int]) -> ir.Value:
+def _broadcast(words: Value, shape: Sequence[int], dimensions: Sequence[int]) -> Value:
     if _ffi.shape_of(words) == list(shape):
         return words
     result_type = _ffi.tensor_type(shape, np.uint32)
     return stablehlo.broadcast_in_dim(result_type, words, mlir.dense_int_array(dimensions))
 
 
-def folded_in(keys: ir.Value, numbers: ir.Value, shape: Sequence[int]) -> ir.Value:
+def folded_in(keys: Value, numbers: Value, shape: Sequence[int]) -> Value:
     """Keys line up with the result's leading dimensions, and numbers with its trailing ones."""
     rank = len(shape)
     keys = _broadcast(keys, (*shape, 2), [*range(len(_ffi.shape_of(keys)) - 1), rank])
@@ -35,13 +35,13 @@ def folded_in(keys: ir.Value, numbers: ir.Value, shape: Sequence[int]) -> ir.Val
     return _ffi.call(_ffi.FOLD_IN, [keys.type], [keys, numbers], {})[0]
 
 
-def _derive(ctx: _hooks.Context, keys: ir.Value, numbers: ir.Value) -> list[ir.Value]:
+def _derive(ctx: _hooks.Context, keys: Value, numbers: Value) -> list[Value]:
     return [folded_in(keys, numbers, ctx.avals_out[0].shape)]
 
 
 def _lower_split(
-    ctx: _hooks.Context, keys: ir.Value, *, shape: tuple[int, ...], out_sharding: object = None
-) -> list[ir.Value]:
+    ctx: _hooks.Context, keys: Value, *, shape: tuple[int, ...], out_sharding: object = None
+) -> list[Value]:
     """With partitionable Threefry, child i of a split is the key with i folded in.
 
     Newer JAX releases pass `out_sharding`. Keys are small: each device derives them all.

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from shardinit import _core
 from shardinit._warnings import NoKernelsWarning, warn
-from shardinit.jax._primitive._hooks import Context
+from shardinit.jax._primitive._hooks import Context, Value
 
 FILL = "shardinit_fill"
 FILL_SHARD = "shardinit_fill_shard"
@@ -46,7 +46,7 @@ def register_lowering(
 
     by_jax = mlir.lower_fun(portable, multiple_results=primitive.multiple_results)
 
-    def without_cuda_kernels(ctx: Context, *args: ir.Value, **params: Any) -> Any:
+    def without_cuda_kernels(ctx: Context, *args: Value, **params: Any) -> Any:
         fillings = params.get("fillings", ())
         algorithms = {piece.spec.algorithm for each in fillings for piece in each.keyed}
         if "philox" in algorithms:  # JAX's operations would not give its bits.
@@ -71,12 +71,12 @@ def tensor_type(shape: Sequence[int], dtype: DTypeLike) -> ir.RankedTensorType:
     return ir.RankedTensorType.get(list(shape), mlir.dtype_to_ir_type(jax.numpy.dtype(dtype)))
 
 
-def shape_of(value: ir.Value) -> list[int]:
+def shape_of(value: Value) -> list[int]:
     return list(ir.RankedTensorType(value.type).shape)
 
 
-def constant(array: ArrayLike) -> ir.Value:
-    value: ir.Value = mlir.ir_constant(array)
+def constant(array: ArrayLike) -> Value:
+    value: Value = mlir.ir_constant(array)
     return value
 
 
@@ -105,12 +105,12 @@ def _row_major(types: Sequence[ir.Type]) -> ir.Attribute:
 def call(
     call_name: str,
     results: Sequence[ir.Type],
-    operands: Sequence[ir.Value],
+    operands: Sequence[Value],
     attributes: Attributes | str,
     *,
     any_layout: bool = False,
     extras: Mapping[str, str] | None = None,
-) -> list[ir.Value]:
+) -> list[Value]:
     """A custom call: of the typed FFI, or with a text for the partitioner.
 
     Unlike `jax.ffi`, this takes key arrays. `extras` are attributes of the operation itself, in
@@ -132,11 +132,11 @@ def call(
 
 def fill_shard(
     results: Sequence[ir.Type],
-    keys: ir.Value,
-    origin: ir.Value,
-    written: Sequence[ir.Value],
+    keys: Value,
+    origin: Value,
+    written: Sequence[Value],
     attributes: Attributes,
-) -> list[ir.Value]:
+) -> list[Value]:
     """Writes into the one buffer in `written`, or else into new ones."""
     alias = "output_tuple_indices = [], operand_index = 2, operand_tuple_indices = []"
     in_place = {"output_operand_aliases": f"[#stablehlo.output_operand_alias<{alias}>]"}

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Var
-from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir, partial_eval
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -21,6 +20,7 @@ from shardinit.jax._primitive import _define, _ffi, _hooks, _lowering, _partitio
 from shardinit.jax._primitive._child_keys import fold_in_p
 from shardinit.jax._primitive._fill_spec import FillSpec
 from shardinit.jax._primitive._filling import Filling, Piece, share_keys
+from shardinit.jax._primitive._hooks import Value
 
 OutSharding = NamedSharding | PartitionSpec | None
 
@@ -77,7 +77,7 @@ def _without_unused(used: Sequence[bool], equation: Equation) -> tuple[list[bool
     )
 
 
-def _lower(ctx: _hooks.Context, *keys: ir.Value, fillings: tuple[Filling, ...]) -> object:
+def _lower(ctx: _hooks.Context, *keys: Value, fillings: tuple[Filling, ...]) -> object:
     """An exported program gets plain fills alone: they run on any mesh, and with later releases."""
     if not _hooks.is_exporting(ctx) or (len(fillings) == 1 and fillings[0].is_plain):
         return _lowering.lower(ctx, *keys, fillings=fillings)

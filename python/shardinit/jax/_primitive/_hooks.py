@@ -24,10 +24,11 @@ if TYPE_CHECKING:
     from jaxlib import xla_client
 
     Context: TypeAlias = mlir.LoweringRuleContext
+    Value: TypeAlias = ir.Value[Any]
     HloShape: TypeAlias = xla_client.Shape
     HloSharding: TypeAlias = xla_client.HloSharding
 else:  # An annotation must not fail where a name has moved.
-    Context = HloShape = HloSharding = object
+    Context = Value = HloShape = HloSharding = object
 
 Callback = Callable[..., object]
 
@@ -78,7 +79,7 @@ def tiled_sharding(devices: NDArray[np.int64] | None) -> HloSharding:
     )
 
 
-def pin_sharding(ctx: Context, value: ir.Value, aval: ShapedArray) -> ir.Value:
+def pin_sharding(ctx: Context, value: Value, aval: ShapedArray) -> Value:
     """Tells XLA the sharding that a value's type has on an explicit mesh."""
     try:
         from jax._src.interpreters.mlir import lower_with_sharding_in_types
@@ -88,7 +89,7 @@ def pin_sharding(ctx: Context, value: ir.Value, aval: ShapedArray) -> ir.Value:
             "a draw on an explicit mesh may be made in another sharding than its type has",
         )
         return value
-    pinned: ir.Value = lower_with_sharding_in_types(ctx, value, aval)
+    pinned: Value = lower_with_sharding_in_types(ctx, value, aval)
     return pinned
 
 

@@ -15,7 +15,7 @@ from shardinit import Constant
 from shardinit.jax._primitive import _ffi, _hooks
 from shardinit.jax._primitive._fill_spec import FillSpec
 from shardinit.jax._primitive._filling import Span
-from shardinit.jax._primitive._hooks import HloShape, HloSharding
+from shardinit.jax._primitive._hooks import HloShape, HloSharding, Value
 
 # The origin of a device that does not take part in a call.
 _ELSEWHERE = 2**64 - 1
@@ -102,17 +102,17 @@ def _keys_sharding(grid: Grid, axes: Sequence[int]) -> HloSharding:
 
 
 def _module(
-    arguments: Sequence[tuple[Sequence[int], DTypeLike]], body: Callable[..., list[ir.Value]]
+    arguments: Sequence[tuple[Sequence[int], DTypeLike]], body: Callable[..., list[Value]]
 ) -> bytes:
     with mlir.make_ir_context(), ir.Location.unknown():
         module = ir.Module.create()
         types = [_ffi.tensor_type(shape, dtype) for shape, dtype in arguments]
         with ir.InsertionPoint(module.body):
-            func.FuncOp.from_py_func(*types, name="main")(body)
+            func.FuncOp.from_py_func(*types, name="main")(body)  # type: ignore[attr-defined]
         return mlir.module_to_bytecode(module)
 
 
-def zero_after(values: Sequence[ir.Value]) -> ir.Value:
+def zero_after(values: Sequence[Value]) -> Value:
     """A float32 zero, from a fill that takes these values as operands and ignores them."""
     spec = FillSpec.of(Constant(0), (), np.float32, "philox")
     zeros = _ffi.constant(np.zeros(2, np.uint32))
@@ -148,7 +148,7 @@ def for_fills(
         (lanes,), shapes[-1] = shapes[-1], [1]
         shardings[len(operands) - 1] = _hooks.tiled_sharding(np.arange(lanes).reshape(lanes, 1))
 
-    def main(*arguments: ir.Value) -> list[ir.Value]:
+    def main(*arguments: Value) -> list[Value]:
         scalar = _ffi.tensor_type((), np.uint32)
         device = stablehlo.reshape(scalar, arguments[-1]) if has_lanes else stablehlo.partition_id()
         return _Writer(arguments, device).arrays(arrays, results)
@@ -160,22 +160,22 @@ def for_fills(
 class _Writer:
     """Emits one device's fills."""
 
-    def __init__(self, keys: Sequence[ir.Value], device: ir.Value) -> None:
+    def __init__(self, keys: Sequence[Value], device: Value) -> None:
         self._keys, self._device = keys, device
         self._zeros = _ffi.constant(np.zeros(2, np.uint32))
-        self._origins: dict[bytes, ir.Value] = {}
+        self._origins: dict[bytes, Value] = {}
 
     def arrays(
         self, arrays: Sequence[Sequence[PieceText]], results: Sequence[Tiling]
-    ) -> list[ir.Value]:
+    ) -> list[Value]:
         """Arrays that differ in their keys alone share a call, since XLA is slow on each."""
         alike: dict[Hashable, list[int]] = defaultdict(list)
         for i, (first, *_) in enumerate(arrays):
             kind = (first._replace(row=None), results[i].dtype, results[i].sharding)
             alike[kind if first.may_share and first.row is not None else i].append(i)
-        made: dict[int, ir.Value] = {}
+        made: dict[int, Value] = {}
         for members in alike.values():
-            written: list[ir.Value] = []
+            written: list[Value] = []
             for piece in arrays[members[0]]:
                 rows = [arrays[i][0].row for i in members] if piece.may_share else [piece.row]
                 written = self._piece(piece, rows, results[members[0]], written)
@@ -183,8 +183,8 @@ class _Writer:
         return [made[i] for i in range(len(arrays))]
 
     def _piece(
-        self, piece: PieceText, rows: list[int | None], result: Tiling, written: list[ir.Value]
-    ) -> list[ir.Value]:
+        self, piece: PieceText, rows: list[int | None], result: Tiling, written: list[Value]
+    ) -> list[Value]:
         """Writes a piece into the buffer in `written`, or else into a new one for each row."""
         types = [_ffi.tensor_type(result.local, result.dtype)] * len(rows)
         keys = self._zeros if piece.operand is None else self._keys[piece.operand]
@@ -198,7 +198,7 @@ class _Writer:
             written = _ffi.fill_shard(types, keys, origin, written, attributes)
         return written
 
-    def _origin(self, grid: Grid, firsts: NDArray[np.uint64]) -> ir.Value:
+    def _origin(self, grid: Grid, firsts: NDArray[np.uint64]) -> Value:
         if grid is None or not firsts.any():
             return self._zeros
         table = np.zeros((grid.size, 2), np.uint32)  # Row p is partition p's origin.

@@ -7,24 +7,24 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from shardinit.jax._primitive import _ffi, _hooks, _partitioner
 from shardinit.jax._primitive._child_keys import folded_in
 from shardinit.jax._primitive._filling import Filling, Piece, share_keys
+from shardinit.jax._primitive._hooks import Value
 from shardinit.jax._primitive._local_program import PieceText
 
 
 class _Keys(NamedTuple):
     """A piece's operand: its keys, or a table in which its one key is a row."""
 
-    words: ir.Value
+    words: Value
     row: int | None = None
 
 
-def lower(ctx: _hooks.Context, *keys: ir.Value, fillings: tuple[Filling, ...]) -> list[ir.Value]:
+def lower(ctx: _hooks.Context, *keys: Value, fillings: tuple[Filling, ...]) -> list[Value]:
     # A transpose that follows costs a copy. Drawn transposed and transposed back, the two cancel.
     fates = _hooks.fates_of_results(ctx)
     orders = [fate.transpose for fate in fates]
@@ -45,14 +45,14 @@ def lower(ctx: _hooks.Context, *keys: ir.Value, fillings: tuple[Filling, ...]) -
 def _emit(
     ctx: _hooks.Context,
     fillings: Sequence[Filling],
-    keys: Sequence[ir.Value],
+    keys: Sequence[Value],
     returned: Sequence[bool],
-) -> list[ir.Value]:
+) -> list[Value]:
     (is_alone, lanes), has_shardy = _hooks.devices_of(ctx), _hooks.has_shardy()
     # There is nothing to partition in a full shard_map, and GSPMD aborts in a partial one.
     is_local = lanes == 1 or (lanes and not has_shardy) or not _partitioner.is_registered
 
-    results: dict[int, ir.Value] = {}
+    results: dict[int, Value] = {}
     together: dict[int, list[_Keys]] = {}
     operands = share_keys(fillings, _operands(fillings, keys))
     for i, (filling, own) in enumerate(zip(fillings, operands, strict=True)):
@@ -78,11 +78,11 @@ def _emit(
     return [results[i] for i in range(len(fillings))]
 
 
-def _operands(fillings: Sequence[Filling], keys: Sequence[ir.Value]) -> list[_Keys]:
+def _operands(fillings: Sequence[Filling], keys: Sequence[Value]) -> list[_Keys]:
     """The children of one key are derived by one call: XLA's time grows faster than its calls."""
     pieces = [(piece, filling.shape) for filling in fillings for piece in filling.keyed]
     operands: dict[int, _Keys] = {}
-    siblings: dict[ir.Value, list[int]] = defaultdict(list)
+    siblings: dict[Value, list[int]] = defaultdict(list)
     for i, (words, (piece, shape)) in enumerate(zip(keys, pieces, strict=True)):
         if piece.child is not None and len(_ffi.shape_of(words)) == 1:
             siblings[words].append(i)
@@ -98,7 +98,7 @@ def _operands(fillings: Sequence[Filling], keys: Sequence[ir.Value]) -> list[_Ke
     return [operands[i] for i in range(len(pieces))]
 
 
-def _arranged(words: ir.Value, piece: Piece, shape: Sequence[int]) -> ir.Value:
+def _arranged(words: Value, piece: Piece, shape: Sequence[int]) -> Value:
     """A piece's keys with the array's axes and sizes, so that both are sharded alike."""
     source, axes = piece.source_axes(of_keys=True), piece.key_axes
     if _ffi.shape_of(words) != (sizes := [*piece.extents(source), 2]):
@@ -126,12 +126,12 @@ def _attributes(piece: Piece) -> _ffi.Attributes:
     return attributes
 
 
-def _whole(filling: Filling, keys: Sequence[_Keys]) -> ir.Value:
+def _whole(filling: Filling, keys: Sequence[_Keys]) -> Value:
     """The array on one device. Each piece writes into the buffer that the one before returns."""
     result_type = _ffi.tensor_type(filling.shape, filling.dtype)
     zeros = _ffi.constant(np.zeros(2, np.uint32))
     remaining = iter(keys)
-    written: list[ir.Value] = []
+    written: list[Value] = []
     for piece in filling.pieces:
         words, row = _Keys(zeros) if piece.spec.is_constant else next(remaining)
         attributes = _attributes(piece)
@@ -145,11 +145,11 @@ def _whole(filling: Filling, keys: Sequence[_Keys]) -> ir.Value:
 
 def _described(
     fillings: Sequence[Filling], keys: Sequence[_Keys], returned: Sequence[bool], lanes: int
-) -> list[ir.Value]:
+) -> list[Value]:
     """One call for several arrays, since XLA spends milliseconds on each that it partitions."""
-    operands: list[ir.Value] = []
+    operands: list[Value] = []
     positions: list[int] = []
-    tables: dict[ir.Value, int] = {}
+    tables: dict[Value, int] = {}
     for words, row in keys:
         position = len(operands) if row is None else tables.setdefault(words, len(operands))
         if position == len(operands):
@@ -175,11 +175,11 @@ def _described(
 def _partitioned(
     call_name: str,
     fillings: Sequence[Filling],
-    operands: Sequence[ir.Value],
+    operands: Sequence[Value],
     positions: Sequence[int],
     attributes: _ffi.Attributes | str,
     lanes: int,
-) -> list[ir.Value]:
+) -> list[Value]:
     if lanes:
         operands = [*operands, _ffi.constant(np.arange(lanes, dtype=np.uint32))]
     types = [_ffi.tensor_type(filling.shape, filling.dtype) for filling in fillings]

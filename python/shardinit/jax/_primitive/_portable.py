@@ -119,7 +119,8 @@ def _jaxs(spec: FillSpec, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
 
 def _high_word(words: jax.Array, factor: np.uint32) -> jax.Array:
     """Of the 64-bit product, from 16-bit halves: XLA cannot partition `lax.mulhi`."""
-    (a, b), (c, d) = ((x >> 16, x & 0xFFFF) for x in (words, factor))
+    a, b = words >> 16, words & 0xFFFF
+    c, d = factor >> 16, factor & 0xFFFF
     middle = a * d + (b * d >> 16)
     return a * c + (middle >> 16) + (b * c + (middle & 0xFFFF) >> 16)
 

@@ -16,15 +16,16 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 from shardinit.jax._primitive import _define, _ffi, _hooks, _local_program, _partitioner
+from shardinit.jax._primitive._hooks import Value
 
 
 @dataclass
 class _Progress:
     """Of the block that is being lowered."""
 
-    done: list[ir.Value] = field(default_factory=list)
+    done: list[Value] = field(default_factory=list)
     """What the next key must wait for."""
-    zero: ir.Value | None = None
+    zero: Value | None = None
     """It is computed after all that was done before those."""
 
 
@@ -34,12 +35,12 @@ def _progress(ctx: _hooks.Context) -> _Progress:
     return progress
 
 
-def _lower_done(ctx: _hooks.Context, value: ir.Value) -> list[ir.Value]:
+def _lower_done(ctx: _hooks.Context, value: Value) -> list[Value]:
     _progress(ctx).done.append(value)
     return [value]
 
 
-def _lower_wait(ctx: _hooks.Context, words: ir.Value) -> list[ir.Value]:
+def _lower_wait(ctx: _hooks.Context, words: Value) -> list[Value]:
     progress = _progress(ctx)
     if progress.done:
         progress.zero = _zero_after(ctx, progress.done)
@@ -50,7 +51,7 @@ def _lower_wait(ctx: _hooks.Context, words: ir.Value) -> list[ir.Value]:
     return [stablehlo.add(words, zeros)]
 
 
-def _zero_after(ctx: _hooks.Context, values: list[ir.Value]) -> ir.Value | None:
+def _zero_after(ctx: _hooks.Context, values: list[Value]) -> Value | None:
     """None where the call would gather the values, or would be one more for an export to allow."""
     devices = _hooks.devices_of(ctx)
     if _hooks.is_exporting(ctx):

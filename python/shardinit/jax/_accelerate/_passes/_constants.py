@@ -1,7 +1,7 @@
 """Finds the values in a program that are one number, known before it runs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -231,8 +231,7 @@ def _is_small(equation: Equation) -> bool:
 
 
 def _as_typed(value: ArrayLike, atom: Atom) -> Number:
-    typed: Number = np.asarray(value).astype(_jaxprs.aval(atom).dtype)[()]
-    return typed
+    return cast(Number, np.asarray(value).astype(_jaxprs.aval(atom).dtype)[()])
 
 
 def _is_numeric(atom: Atom) -> bool:

@@ -39,7 +39,7 @@ def reshaped(tail: Tail, old: Sequence[int], step: Equation, result: Var) -> Tai
     new = _jaxprs.aval(result).shape
 
     def regrouped(spec: Spec, mesh: Mesh | AbstractMesh) -> Spec | None:
-        moved = [_OPEN] * len(new)
+        moved: Spec = [_OPEN] * len(new)
         for before, after in axis_groups(old, new):
             entry, others = spec[before[0]], [spec[axis] for axis in before[1:]]
             if any(map(_names, others)):

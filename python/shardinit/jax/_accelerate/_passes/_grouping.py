@@ -51,7 +51,7 @@ def with_children_folded_in(equations: Sequence[Equation]) -> list[Equation]:
 
 def _fold_in(beside: Equation, child: _Children, result: Var) -> Equation:
     number = Literal(np.uint32(child.numbers), jax.core.ShapedArray((), np.uint32))
-    operands = [child.parent, number]
+    operands: list[Atom] = [child.parent, number]
     return beside.replace(primitive=fold_in_p, invars=operands, outvars=[result], params={})
 
 

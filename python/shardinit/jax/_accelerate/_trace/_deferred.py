@@ -55,7 +55,7 @@ class Deferred(_hooks.Placeholder):
         return self.recorder.value_of(self)
 
     @property
-    def sharding(self) -> object:
+    def sharding(self) -> Any:
         """NNX looks this up, and can do without it, whenever it draws a key. JAX's own tracers
         search the whole trace to word their error, which makes a model's tracing quadratic."""
         recorder = self.recorder

@@ -10,7 +10,7 @@ from shardinit.jax import _jaxprs
 from shardinit.jax._accelerate import _hooks
 from shardinit.jax._jaxprs import Equation
 
-Devices = tuple[jax.Device, ...]  # type: ignore[name-defined]
+Devices = tuple[jax.Device, ...]
 
 
 class Destination(NamedTuple):

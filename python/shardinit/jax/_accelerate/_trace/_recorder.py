@@ -189,7 +189,11 @@ class Recorder(_hooks.Interceptor):
 
     def _placed_as_asked(self, array: Deferred) -> Operand:
         sharding, model = _hooks.placement_of_full()
-        if sharding is None and self.owns(model) and not model.aval.sharding.mesh.explicit_axes:
+        if (
+            sharding is None
+            and self.owns(model)
+            and not jax.typeof(model).sharding.mesh.explicit_axes
+        ):
             sharding = self.placement.shardings.get(model.variable)
             if sharding is None and self.placement.is_committed(model.variable):
                 array.model = model if model.model is None else model.model
