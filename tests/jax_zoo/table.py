@@ -1,4 +1,4 @@
-"""The census's results, as the tables of docs/jax-census.md."""
+"""The census's results, as tables. docs/census.md has the first."""
 
 from collections import Counter
 from dataclasses import dataclass

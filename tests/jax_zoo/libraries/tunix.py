@@ -32,7 +32,18 @@ def architectures():
     last = {}
     for name, (module, preset) in presets().items():
         last[module, bool(getattr(preset(), "num_experts", None))] = name
-    return {name: None if name in last.values() else "is another size" for name in presets()}
+    reasons = dict.fromkeys(presets(), "is another size")
+    return reasons | {name: why_not_built(name) for name in last.values()}
+
+
+def why_not_built(name):
+    small = model(name, sizes.Size.SMALL)
+    try:
+        with small.context():
+            jax.eval_shape(lambda key: small.weights(small.init(key)), jax.random.key(0))
+    except NotImplementedError:
+        return "is a preset that Tunix has not implemented"
+    return None
 
 
 def model(name, size):
