@@ -64,8 +64,9 @@ def _batch(
     return fill_p.bind(*operands, fillings=tuple(mapped)), result_axes
 
 
-def _without_unused(used: Sequence[bool], equation: Equation) -> tuple[list[bool], Equation | None]:
+def _without_unused(used: Sequence[bool], *others: Any) -> tuple[list[bool], Equation | None]:
     """Nothing would tell an unused array its sharding, so every device would fill all of it."""
+    equation: Equation = others[-1]  # From 0.12.2 on, JAX passes the live operands before it.
     fillings = equation.params["fillings"]
     used_keys = [flag for flag, each in zip(used, fillings, strict=True) for _ in each.keyed]
     if not any(used):

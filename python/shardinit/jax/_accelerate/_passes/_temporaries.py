@@ -76,6 +76,7 @@ def _costly_steps(
     broadcasts: set[Var] = set()  # They are never stored.
     in_a_result: set[Var] = set()
     steps: dict[Var, Equation] = {}
+    last_steps: dict[Var, Equation] = {}  # for each draw, without those that do nothing to it
     for equation in equations:
         operands = list(_jaxprs.variables(equation.invars))
         used = dict.fromkeys(origins[each] for each in operands if each in origins)
@@ -87,12 +88,15 @@ def _costly_steps(
         others = [each for each in operands if each not in origins and each not in broadcasts]
         if len(used) == 1 and _is_elementwise(equation, draw, others):
             (out,) = equation.outvars
+            if equation.primitive.name not in _jaxprs.TRANSPARENT:
+                last_steps[draw] = equation
             if out not in returned:
                 origins[out] = draw
                 continue
             if _jaxprs.nbytes(out) == _jaxprs.nbytes(draw) and draw not in in_a_result:
                 in_a_result.add(draw)
                 continue
+            steps.setdefault(draw, last_steps.get(draw, equation))
         for each in used:
             steps.setdefault(each, equation)
     return steps
