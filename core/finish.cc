@@ -93,7 +93,10 @@ class Arranger {
       return factor && times(*factor);
     }
     if (power_of_two_below(std::abs(divisor)) == std::abs(divisor)) return times(1 / divisor);
-    if (divisor < 0) return divide(-divisor) && times(-1);
+    return divide_by_positive(std::abs(divisor)) && (divisor > 0 || times(-1));
+  }
+
+  bool divide_by_positive(float divisor) {
     if (finish_.has_middle) return false;
     finish_.has_middle = true;
     finish_.middle = {1 / divisor, -0.0F};
