@@ -81,7 +81,12 @@ configure_release() {
 build_release() {
   configure_release
   cmake --build build/release --target "${@:-all}"
-  find "$PWD/build/release/python" -maxdepth 1 -name '_core.*.so' -exec ln -sf {} python/shardinit/ \;
+  use_extension_of release
+}
+
+# use_extension_of BUILD: the active environment imports the package's sources, with that extension.
+use_extension_of() {
+  find "$PWD/build/$1/python" -maxdepth 1 -name '_core.*.so' -exec ln -sf {} python/shardinit/ \;
   echo "$PWD/python" >"$(python -c 'import site; print(site.getsitepackages()[0])')/shardinit.pth"
 }
 
