@@ -89,20 +89,23 @@ BFLOAT16 = {"bf16": True, "params_dtype": torch.bfloat16}
 OWN_LAYERS = {
     "dense": kind(gpt, **GATED, num_query_groups=2, softmax_type="learnable"),
     "shared embeddings": kind(gpt, tied=True, embedding_init_method_std=0.5, **BFLOAT16),
-    "multi-token prediction": kind(gpt, mtp_num_layers=1),
     "experts": kind(gpt, **EXPERTS, **SHARED, moe_layer_freq=[0, 1, 0, 1]),
-    "MLA": kind(gpt, **MLA),
 }
 ENGINE_LAYERS = {
     "dense": kind(gpt, engine=True, tied=True, **GATED, softmax_type="learnable", **BFLOAT16),
     "experts": kind(gpt, engine=True, **EXPERTS, **SHARED, moe_layer_freq=[0, 1, 0, 1]),
     "grouped experts": kind(gpt, engine=True, **EXPERTS, moe_grouped_gemm=True),
     "MLA": kind(gpt, engine=True, **MLA),
+    "multi-token prediction": kind(gpt, engine=True, mtp_num_layers=1),
     "Mamba": kind(hybrid, pattern="M*-M"),
     "Mamba with experts": kind(hybrid, pattern="MEME", **EXPERTS, moe_grouped_gemm=True),
     "gated delta net": kind(
         gpt, **GATED, **DELTA, experimental_attention_variant="gated_delta_net"
     ),
 }
-if IS_OLD:
+# Each release fails to build the other of these two without Transformer Engine.
+if not IS_OLD:
+    OWN_LAYERS["MLA"] = kind(gpt, **MLA)
+else:
+    OWN_LAYERS["multi-token prediction"] = kind(gpt, mtp_num_layers=1)
     ENGINE_LAYERS["GroupedMLP"] = kind(gpt, **EXPERTS, moe_grouped_gemm=True)

@@ -15,6 +15,7 @@ import warnings
 from collections import defaultdict
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -133,19 +134,30 @@ def checkpoint_of(make, layout, on_cpu):
     return checkpoint
 
 
+def is_drawn_in_part(make, layout, on_cpu):
+    """On the CPU, `GroupedMLP` draws its own experts at their full width, and keeps a slice."""
+    is_fused = make.keywords.get("moe_grouped_gemm") and not make.keywords.get("engine")
+    is_gpt = "pattern" not in make.keywords
+    return is_fused and is_gpt and on_cpu and layout.expert == layout.expert_tensor == 2
+
+
 def sweep(make):
     """Megatron draws each whole weight on the CPU, or else each shard on its GPU."""
     passed, faults = 0, defaultdict(list)
     for on_cpu in (True, False):
         alone = None
         for layout in layouts(make):
+            if is_drawn_in_part(make, layout, on_cpu):
+                with pytest.raises(ValueError, match=r"weight1' is a shard .* same on every rank"):
+                    checkpoint_of(make, layout, on_cpu)
+                continue
             try:
                 checkpoint = checkpoint_of(make, layout, on_cpu)
                 alone = alone or checkpoint
                 checkpoint.assert_equals(alone)
                 passed += 1
             except Exception:
-                faults[traceback.format_exc(-3)].append((on_cpu, *layout))
+                faults[traceback.format_exc(-6)].append((on_cpu, *layout))
                 if alone is None:
                     break
     return {"passed": passed, "faults": faults}

@@ -22,7 +22,7 @@ RELEASES = {"0.16": {}, "newest": NEWEST}
 def test_every_layout_has_the_weights_of_one_process(release, engine):
     output = run_python(HERE / "megatron_sweep.py", engine, **RELEASES[release])
     results = [json.loads(line) for line in output.splitlines() if line.startswith('{"kind"')]
-    assert len(results) >= 5
+    assert len(results) >= 4
     for result in results:
         assert not result["faults"] and result["passed"] >= 8, result
 
