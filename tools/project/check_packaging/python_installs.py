@@ -18,7 +18,8 @@ LICENSED = {"cuda-runtime", "dlpack", "gcc-runtime", "highway", "pybind11", "ran
 ARCHITECTURES = {"sm_80", "sm_90", "sm_100", "sm_120"}
 
 AFTER_THE_README = """
-import pytest
+import pytest, torch
+import shardinit as si
 from shardinit._check import golden
 
 for row in golden.ROWS:
@@ -82,15 +83,16 @@ def check_wheel(work: Path) -> None:
     print(name, f"{wheel.stat().st_size / 2**20:.1f} MiB")
     check_contents(work, wheel)
 
-    python = new_environment(work, "from-wheel", "flax", "torch", "pytest", "ml_dtypes")
+    python = new_environment(work, "from-wheel", "flax", "torch", "transformers", "pytest")
     no_compiler = {"PATH": str(python.parent), "HOME": str(work)}
     run(python, "-m", "pip", "install", "--no-index", wheel, cwd=work, environment=no_compiler)
     print(run("shardinit", "check", cwd=work, environment=no_compiler))
 
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    readme = (ROOT / "README.md").read_text()
+    example = "".join(re.findall(r"```python\n(.*?)```", readme, re.DOTALL))
     for first in ("shardinit", "torch, jax", "jax, shardinit, torch"):
         code = f"import {first}\n{example}{AFTER_THE_README}"
-        used = run(python, "-c", code, cwd=work, environment=no_compiler).strip()
+        used = run(python, "-c", code, cwd=work, environment=no_compiler).split()[-1]
         expect(used == shardinit.info()["instruction_set"], f"the wheel's kernels are {used}")
     compare_speed(work, python)
 
