@@ -38,7 +38,12 @@ SHARDINIT_PORTABLE float at_most(float a, float bound) { return a < bound ? a : 
 SHARDINIT_PORTABLE float at_least(float a, float bound) { return a > bound ? a : bound; }
 #endif
 
+#if defined(__aarch64__) && !defined(__CUDA_ARCH__)
+// There GCC folds the negation of a multiply-add's result into it, and so changes a zero's sign.
+SHARDINIT_PORTABLE float neg_mul_add(float a, float b, float c) { return mul_add(a, -b, c); }
+#else
 SHARDINIT_PORTABLE float neg_mul_add(float a, float b, float c) { return mul_add(-a, b, c); }
+#endif
 SHARDINIT_PORTABLE float negate(float a) { return -a; }
 SHARDINIT_PORTABLE float absolute(float a) { return fabsf(a); }
 SHARDINIT_PORTABLE bool less(float a, float b) { return a < b; }
