@@ -11,7 +11,8 @@ import cpu_rows
 import revisions
 import targets
 
-RELEASED = "e3c05e0"
+RELEASED = "eb8059f"
+FIRST_RELEASE = "e3c05e0"  # The AVX2 targets are ratios to it.
 ROUNDS = 7
 OURS = "^(philox|threefry)/"
 
@@ -95,7 +96,7 @@ def run(options: argparse.Namespace, program: Path) -> None:
         pairs = compare(old, chosen, rounds)
     print(f"{'elements a nanosecond':34} {commit[:7]} {'this':>7} {'ratio':>7}  quartiles")
     print(*(line(name, pair) for name, pair in pairs.items()), "", sep="\n")
-    if commit.startswith(RELEASED):
+    if commit.startswith(FIRST_RELEASE):
         ratios = {name: pair.quartiles()[1] for name, pair in pairs.items() if pair.old}
         suffix = "/avx2" if "avx2" in cpu_rows.lower_instruction_sets() else ""
         print(targets.summary(targets.over_the_release(ratios, suffix)))
