@@ -121,11 +121,15 @@ class ModelPlan(tuple[TensorPlan, ...]):
         rows.append(["total", "", "", "", "", peak, f"{self.nbytes:,}"])
         if not any(tensor.device for tensor in self):
             rows = [row[:4] + row[5:] for row in rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join(
-            "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])])
-            for row in rows
-        )
+        return aligned(rows)
+
+
+def aligned(rows: list[list[str]]) -> str:
+    """A table whose last column, of bytes, is aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows
+    )
 
 
 @contextmanager

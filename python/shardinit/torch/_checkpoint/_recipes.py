@@ -8,17 +8,16 @@ import torch
 from torch.nn import Module
 
 from shardinit import _rules
-from shardinit._warnings import CastOverflowWarning, ExistingValuesWarning, warn
+from shardinit._warnings import ExistingValuesWarning, warn
 from shardinit.torch import _compat
-from shardinit.torch._fill import _kernels
-from shardinit.torch._model import _checks, _recordings
+from shardinit.torch._model import _recordings, _writing
 from shardinit.torch._model._entry import TensorEntry, is_dense
 from shardinit.torch._model._job import Job, Request
 from shardinit.torch._model._slots import Kind, Slot
 from shardinit.torch._record import _initial_values, _session
 from shardinit.torch._sharding._layouts import Layout, row_major
 from shardinit.torch._sharding._shards import layout_of
-from shardinit.torch._tape import _detach, _replay, _steps, _whole
+from shardinit.torch._tape import _detach, _steps, _whole
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._replay import OWN_KEYS, Shared
 from shardinit.torch._tape._steps import Copy, OtherRanks, Values
@@ -148,17 +147,7 @@ class Reader:
         with _compat.without_modes():
             out = torch.empty(index.shape, dtype=dtype)
             pieces = [(out, index)] if index.count else []
-            try:
-                has_overflowed = _replay.write(recipe, pieces, OWN_KEYS, self._shared, recipe)
-            except Exception as error:
-                error.add_note(f"while computing {name!r}, which a rule would spare")
-                raise
-        if has_overflowed and _checks.is_cast_to_float8(recipe, dtype):
-            warn(
-                CastOverflowWarning,
-                f"PyTorch's cast of {name!r} to {_kernels.dtype_name(dtype)} has given NaN or "
-                "infinity: keep it in a wider dtype, or give it a rule, whose values saturate",
-            )
+            _writing.replay(name, recipe, dtype, pieces, OWN_KEYS, self._shared, recipe)
         return out
 
     def in_parts(self, name: str, recipe: Recipe) -> Callable[[Layout], torch.Tensor]:

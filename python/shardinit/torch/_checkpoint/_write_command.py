@@ -83,7 +83,4 @@ def _table(checkpoint: Checkpoint) -> str:
         first, size = group[0], f"{group[0].nbytes * len(group):,}"
         rows.append([_model_plan._folded_name(group), str(first.global_shape), first.dtype, size])
     rows.append(["total", "", "", f"{sum(each.nbytes for each in tensors):,}"])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows
-    )
+    return _model_plan.aligned(rows)

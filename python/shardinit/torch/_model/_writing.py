@@ -64,22 +64,35 @@ def write(
         pieces = _shards.outputs(entry.tensor, entry.shard)
     else:
         pieces = _shards.pieces(fresh, entry.shard)
-    try:
-        with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
-            has_overflowed = _replay.write(entry.recipe, pieces, keys, shared, following)
-    except Exception as error:
-        runs_models_code = any(isinstance(step, Call) for step in entry.recipe.steps)
-        cure = " by the model's own code, which a rule would replace" if runs_models_code else ""
-        error.add_note(f"while computing {entry.name!r}{cure}")
-        raise
-    if has_overflowed and _checks.is_cast_to_float8(entry.recipe, local.dtype):
-        warn(
-            CastOverflowWarning,
-            f"PyTorch's cast of {entry.name!r} to {_kernels.dtype_name(local.dtype)} has given NaN "
-            "or infinity: keep it in a wider dtype, or give it a rule, whose values saturate",
-        )
+    with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
+        replay(entry.name, entry.recipe, local.dtype, pieces, keys, shared, following)
     if fresh is None:
         torch.autograd.graph.increment_version(entry.tensor)
+
+
+def replay(
+    name: str,
+    recipe: Recipe,
+    dtype: torch.dtype,
+    pieces: list[tuple[torch.Tensor, Layout]],
+    keys: Keys,
+    shared: Shared | None,
+    following: Recipe | None,
+) -> None:
+    """Computes pieces of a tensor of this dtype, and names it in any error or overflow."""
+    try:
+        has_overflowed = _replay.write(recipe, pieces, keys, shared, following)
+    except Exception as error:
+        runs_models_code = any(isinstance(step, Call) for step in recipe.steps)
+        cure = " by the model's own code, which a rule would replace" if runs_models_code else ""
+        error.add_note(f"while computing {name!r}{cure}")
+        raise
+    if has_overflowed and _checks.is_cast_to_float8(recipe, dtype):
+        warn(
+            CastOverflowWarning,
+            f"PyTorch's cast of {name!r} to {_kernels.dtype_name(dtype)} has given NaN or "
+            "infinity: keep it in a wider dtype, or give it a rule, whose values saturate",
+        )
 
 
 def _distinct(local: torch.Tensor) -> list[tuple[torch.Tensor, Layout]]:
