@@ -53,7 +53,7 @@ def _describe(tensor: TensorPlan) -> str:
     return str(tensor.distribution or "the model's own code")
 
 
-def _fold(tensors: Iterable[TensorPlan]) -> list[list[TensorPlan]]:
+def equal_layers(tensors: Iterable[TensorPlan]) -> list[list[TensorPlan]]:
     """Groups those that differ only in the numbers of their layers."""
     groups: dict[str, list[TensorPlan]] = {}
     for tensor in tensors:
@@ -62,7 +62,7 @@ def _fold(tensors: Iterable[TensorPlan]) -> list[list[TensorPlan]]:
     return list(groups.values())
 
 
-def _folded_name(group: list[TensorPlan]) -> str:
+def name_of_layers(group: list[TensorPlan]) -> str:
     """Such as "layers.[0-3,8].weight x5"."""
     if len(group) == 1:
         return group[0].name
@@ -104,11 +104,11 @@ class ModelPlan(tuple[TensorPlan, ...]):
                 "local bytes",
             ]
         ]
-        for group in _fold(self):
+        for group in equal_layers(self):
             tensor = group[0]
             rows.append(
                 [
-                    _folded_name(group),
+                    name_of_layers(group),
                     str(tensor.global_shape),
                     str(tensor.local_shape),
                     tensor.dtype,

@@ -6,7 +6,7 @@ import torch
 import shardinit.torch as st
 import transformer
 from accelerator import CPU, FIRST, TYPE, assert_same_values, devices_of
-from zoo import catalog, verdict
+from zoo import catalog, sample, verdict
 from zoo.seeding import seeded
 
 # An offline GPU machine may lack the libraries.
@@ -25,26 +25,7 @@ def test_a_frozen_model_has_the_cpus_bits(case):
     assert_same_values(on_device, on_cpu)
 
 
-MODELS = [
-    "torch.nn:Transformer",
-    "torch.nn:LSTM",
-    "torch.nn:utils.spectral_norm",
-    "peft:lora",
-    "peft:vera",
-    "torchvision:mobilenet_v3_small",
-    "timm:test_nfnet",
-    "timm:eva02_tiny_patch14_224",
-    "diffusers:ControlNetModel",
-    "transformers:modernbert",
-    "transformers:mamba",
-    "transformers:mixtral",
-    "transformers:swin",
-    "transformers:t5",
-    "transformers:vit_mae",
-]
-
-
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", sample.MODELS)
 def test_a_real_model_lands_on_the_device_with_the_cpus_bits(name):
     library, kind = name.split(":")
     (build, _), _ = verdict.fitting(catalog.models_of(library)[kind])

@@ -9,30 +9,12 @@ from torch import nn
 import shardinit
 import shardinit.torch as st
 from torch_models import Holder
-from zoo import census, gradients, pinned, verdict
+from zoo import census, gradients, pinned, sample, verdict
 
-MODELS = [
-    "torch.nn:Transformer",
-    "torch.nn:utils.spectral_norm",
-    "torch.nn:utils.parametrizations.weight_norm",
-    "peft:lora",
-    "peft:vera",
-    "torchvision:mobilenet_v3_small",
-    "timm:test_nfnet",
-    "timm:eva02_tiny_patch14_224",
-    "diffusers:ControlNetModel",
-    "transformers:modernbert",
-    "transformers:longformer",
-    "transformers:mamba",
-    "transformers:mixtral",
-    "transformers:swin",
-    "transformers:t5",
-    "transformers:vit_mae",
-]
 CANNOT_RUN = {"transformers:swin"}  # Its heads do not divide the shrunken width.
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", sample.MODELS)
 def test_a_real_model_is_right_when_recorded_and_never_silently_wrong(model):
     row = verdict.judge(model)
     assert row["deferred"] == (verdict.RIGHT, "")

@@ -79,8 +79,8 @@ def _table(checkpoint: Checkpoint) -> str:
         for name, dtype, shape in file.tensors
     ]
     rows = [["name", "shape", "dtype", "bytes"]]
-    for group in _model_plan._fold(tensors):
+    for group in _model_plan.equal_layers(tensors):
         first, size = group[0], f"{group[0].nbytes * len(group):,}"
-        rows.append([_model_plan._folded_name(group), str(first.global_shape), first.dtype, size])
+        rows.append([_model_plan.name_of_layers(group), str(first.global_shape), first.dtype, size])
     rows.append(["total", "", "", f"{sum(each.nbytes for each in tensors):,}"])
     return _model_plan.aligned(rows)
