@@ -69,6 +69,7 @@ aten = torch.ops.aten
 
 TO_COPY = aten._to_copy
 UNSAFE_VIEW = aten._unsafe_view
+CHECK_LINALG_STATUS = aten._linalg_check_errors.default
 PARSE_TO = torch._C._nn._parse_to
 """`Module.to` reads its arguments with this."""
 CAN_TAKE_DATA = torch._has_compatible_shallow_copy_type

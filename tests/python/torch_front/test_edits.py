@@ -3,6 +3,7 @@
 import collections
 import copy
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -77,6 +78,10 @@ def pruned(model):
     return model
 
 
+def eye_storage():
+    return torch.from_numpy(np.eye(8, dtype=np.float32)).untyped_storage()
+
+
 EDITS = {
     "SyncBatchNorm": (resnet, nn.SyncBatchNorm.convert_sync_batchnorm),
     "weight_norm": (linear, lambda m: (parametrizations.weight_norm(m[0]), m)[1]),
@@ -93,6 +98,8 @@ EDITS = {
     "an item": (linear, in_place(lambda w: w.__setitem__(([1, 3], 2), 7.0))),
     "a mask": (linear, in_place(lambda w: w.masked_fill_(w > 0, 0))),
     "where": (linear, in_place(lambda w: w.copy_(torch.where(w > 0, w, 0.5)))),
+    "a filled storage": (linear, in_place(lambda w: w.untyped_storage().fill_(0))),
+    "a copied storage": (linear, in_place(lambda w: w.untyped_storage().copy_(eye_storage()))),
     "real data": (linear, in_place(lambda w: setattr(w, "data", torch.ones(8, 8)))),
     "through int": (linear, in_place(lambda w: setattr(w, "data", (w.data * 9).int().float()))),
 }
@@ -148,6 +155,28 @@ def test_a_draw_in_plain_code_has_the_key_of_its_tensor(is_sharded):
             assert_same_bits(layer.weight.to_local(), expected[4:])
         else:
             assert_same_bits(layer.weight, expected)
+
+
+LINEAR_ALGEBRA = {
+    "cholesky": torch.linalg.cholesky,
+    "inv": torch.linalg.inv,
+    "solve": lambda matrix: torch.linalg.solve(matrix, matrix),
+    "lu_factor": lambda matrix: torch.linalg.lu_factor(matrix).LU,
+    "matrix_power": lambda matrix: torch.linalg.matrix_power(matrix, -1),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("name", LINEAR_ALGEBRA)
+def test_linear_algebra_refuses_a_singular_matrix_and_takes_a_regular_one(name, route):
+    def edit_with(diagonal):
+        return replaced(lambda w, v: LINEAR_ALGEBRA[name](w * 0 + diagonal * torch.eye(8)))
+
+    regular = ROUTES[route](edit_with(4), st.deferred(linear))
+    assert_same_model(st.materialize(regular, 0), edit_with(4)(made(linear)))
+    singular = ROUTES[route](edit_with(0), st.deferred(linear))
+    with pytest.raises(RuntimeError, match=r"singular|not positive-definite|is zero"):
+        st.materialize(singular, 0)
 
 
 def test_orthogonal_in_plain_code_is_not_skipped():

@@ -25,6 +25,7 @@ from shardinit.torch._tape._steps import (
     Fill,
     Foreign,
     Invocation,
+    Memory,
     Moment,
     Numbering,
     Random,
@@ -109,6 +110,8 @@ class OperatorMode(_compat.DispatchMode):
             return self._lift(args[0])
         if name == "set_":
             return self._set(func, args, kwargs)
+        if func is _compat.CHECK_LINALG_STATUS and (memory := self.storages.find(args[0])):
+            return _check_status_in_replay(memory)
         if name in _CUTS and (memory := self.storages.find(args[0])):
             if memory.cuts is None:
                 memory.cuts = {}
@@ -489,6 +492,16 @@ class OperatorMode(_compat.DispatchMode):
             return self.storages.constant(values.clone(), place)
 
         return _operators.replace(returned, torch.Tensor, recorded)
+
+
+def _check_status_in_replay(status: Memory) -> None:
+    """`linalg.cholesky` and its like are two operators: one computes a result and a status, and
+    the other raises for that status. No tensor needs the second, so the first must raise."""
+    for step, _ in status.writes:
+        if not isinstance(step, Call):
+            continue
+        if "check_errors" in _operators.describe(step.invocation.operator).signature.names:
+            step.invocation.kwargs["check_errors"] = True
 
 
 def _is_drawn_plainly(tensor: torch.Tensor) -> bool:

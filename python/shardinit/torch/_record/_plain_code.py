@@ -8,6 +8,7 @@ by itself are left alone.
 import copy
 import functools
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,8 +39,7 @@ T: Any = torch.Tensor
 # These neither read values nor make a tensor, and neither do most attributes.
 _DESCRIPTIONS = frozenset([
     T.size, T.stride, T.dim, T.numel, T.storage_offset, T.is_contiguous, T.is_floating_point,
-    T.is_complex, T.element_size, T.untyped_storage, T.requires_grad_, T.__hash__, T.__len__,
-    T.__repr__,
+    T.is_complex, T.element_size, T.requires_grad_, T.__hash__, T.__len__, T.__repr__,
 ])  # fmt: skip
 
 _CONVERSIONS = frozenset({_compat.TO_COPY.__name__, "clone"})
@@ -230,6 +230,8 @@ class _Follower:
                 return _places.meta_standing_for(_places.place_of(args[0]))
             if func is _compat.CAN_TAKE_DATA:
                 return all(isinstance(each, Recorded) for each in args)
+            if func is T.untyped_storage:
+                return _with_recorded_writes(func(*args))
             if func == T.grad.__set__ and isinstance(args[1], Recorded):
                 _recorded.keep_gradient(args[1])
             is_attribute = func.__name__ in ("__get__", "__set__") and func not in (
@@ -270,6 +272,24 @@ class _Follower:
             result = operators.__torch_dispatch__(func, types, args, kwargs)
         operators.finish()
         return result
+
+
+def _with_recorded_writes(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """A storage's own methods go past the tensor's hooks. They are replaced on this object alone,
+    because PyTorch does not take a subclass for a storage."""
+    for method in ("copy_", "fill_"):
+        vars(storage)[method] = functools.partial(_write_to_storage, weakref.ref(storage), method)
+    return storage
+
+
+def _write_to_storage(storage: weakref.ref[Any], method: str, *args: Any, **kwargs: Any) -> Any:
+    write = functools.partial(getattr(torch.UntypedStorage, method), storage(), *args, **kwargs)
+    if not _compat.thread.follows:
+        return write()
+    with _compat.NotFollowing(), PlainOperators() as operators:
+        result = write()
+    operators.finish()
+    return result
 
 
 def _with_skipped_scatter(caller: Any, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
