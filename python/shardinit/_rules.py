@@ -53,7 +53,8 @@ def first_rules(rules: Rules, names: Iterable[str], required: Collection[str]) -
     if unused:
         warn(
             UnusedRuleWarning,
-            f"unused rules, which are the first match for no name: {listed(unused)}",
+            f"unused rules: {listed(unused)}. Each matches no tensor, or only tensors that an "
+            "earlier rule took: compare them with the names that plan prints",
         )
     return matched
 

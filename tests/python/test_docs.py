@@ -35,19 +35,24 @@ def test_a_pages_python_examples_run_and_print_what_it_shows(page):
 
 
 def test_the_pytorch_tutorial_trains_and_resumes_on_another_number_of_ranks(tmp_path):
-    def run(ranks):
+    def run(ranks, folder):
         launch = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-        launch += [f"--nproc-per-node={ranks}", ROOT / "examples/train_fsdp.py", tmp_path]
+        launch += [f"--nproc-per-node={ranks}", ROOT / "examples/train_fsdp.py", folder]
         return run_python("-m", "torch.distributed.run", *launch, GLOO_SOCKET_IFNAME="lo")
 
     first, second = blocks("docs/tutorial-pytorch.md", "text")
-    assert run(2) == first
-    assert run(1).splitlines()[1:] == second.splitlines()[1:]
+    assert run(2, tmp_path / "two") == first
+    assert run(1, tmp_path / "two").splitlines()[1:] == second.splitlines()[1:]
+    assert run(1, tmp_path / "one").splitlines()[1:] == first.splitlines()[1:]
 
 
-def test_the_jax_tutorial_prints_what_it_shows():
-    output = run_python(ROOT / "examples/flax_train_state.py", XLA_FLAGS="")
+def test_the_jax_tutorial_prints_what_it_shows_and_has_the_losses_of_plain_jax():
+    program = ROOT / "examples/flax_train_state.py"
+    output = run_python(program, XLA_FLAGS="")
     assert [output] == blocks("docs/tutorial-jax.md", "text")
+    plain = program.read_text().replace("jax.jit(accelerated,", "jax.jit(create_state,")
+    assert plain != program.read_text()
+    assert run_code(plain, XLA_FLAGS="") == output
 
 
 @pytest.mark.parametrize(

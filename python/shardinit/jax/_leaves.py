@@ -75,7 +75,10 @@ def to_draw(
             _unroll(leaf, stacked if has_layers else {})
     names = [name for leaf in leaves for name in leaf.layer_names]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"several leaves are named {_rules.listed(repeated)}, and would be equal")
+        raise ValueError(
+            f"several leaves are named {_rules.listed(repeated)}, and would be equal: rename one, "
+            "since a leaf's key comes from its dotted path"
+        )
     needs_rule = [each for each in drawn if each.role not in (Role.KEY, Role.KEY_COUNT)]
     matched = _rules.match(rules, names, [name for each in needs_rule for name in each.layer_names])
     for leaf in drawn:

@@ -268,7 +268,7 @@ def test_a_constructor_that_looks_at_a_draw_gets_a_fixed_one_and_a_warning():
 
 
 def test_a_random_operator_without_a_kernel_follows_the_key_and_is_named():
-    with pytest.warns(UserWarning, match=r"'order' could not be redirected \(aten.randperm"):
+    with pytest.warns(UserWarning, match=r"'order' has no kernel in shardinit \(aten.randperm"):
         orders = [made(lambda: Holder(order=torch.randperm(50)), key).order for key in (1, 1, 2)]
     assert orders[0].tolist() == orders[1].tolist() != orders[2].tolist()
     assert sorted(orders[2].tolist()) == list(range(50))

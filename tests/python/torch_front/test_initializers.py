@@ -142,7 +142,7 @@ def test_code_that_needs_the_whole_weight_gets_it_on_every_rank(write):
 
 
 def test_ranks_get_their_slices_of_a_draw_that_has_no_kernel():
-    with pytest.warns(UserWarning, match="'weight' could not be redirected .aten.bernoulli_"):
+    with pytest.warns(UserWarning, match="'weight' has no kernel in shardinit .aten.bernoulli_"):
         assert_same_bits(gathered(torch.Tensor.bernoulli_), weight_after(torch.Tensor.bernoulli_))
 
 

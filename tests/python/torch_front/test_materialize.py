@@ -151,8 +151,8 @@ def test_a_parameter_left_without_values_is_an_error_that_names_it(words, reset)
         lambda self: setattr(self.weight, "data", torch.randperm(48).view(6, 8).float()),
     ],
 )
-def test_a_fill_that_cannot_be_redirected_is_reported_and_still_repeats(reset):
-    with pytest.warns(UserWarning, match="the random fill of 'weight' could not be redirected"):
+def test_a_fill_that_has_no_kernel_is_reported_and_still_repeats(reset):
+    with pytest.warns(UserWarning, match="the random fill of 'weight' has no kernel in shardinit"):
         assert_same_bits(custom(reset), custom(reset))
 
 

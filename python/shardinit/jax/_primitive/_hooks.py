@@ -36,7 +36,8 @@ Callback = Callable[..., object]
 def _warn_of_move(hook: str, loss: str) -> None:
     warn(
         JaxVersionWarning,
-        f"JAX {jax.__version__} has no usable {hook}, so {loss}. The values are the same.",
+        f"JAX {jax.__version__} has no usable {hook}, so {loss}. The values are the same. "
+        "To cure it, use a newer shardinit or an older JAX.",
     )
 
 

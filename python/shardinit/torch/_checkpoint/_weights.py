@@ -103,7 +103,8 @@ def initial_weights(
     Later changes to it do not reach the result, except in tensors that `materialize` would keep,
     which are read from the model's own memory.
 
-    The arguments and errors are those of `materialize`, with these differences.
+    The arguments and errors are those of `materialize`, without `device` and `progress`, and with
+    these differences.
 
     Args:
         init_fn: It is called once on each module, by this call.

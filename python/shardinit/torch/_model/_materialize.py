@@ -66,9 +66,9 @@ def plan(
 ) -> ModelPlan:
     """What `materialize` would write on this rank, with the same errors and warnings.
 
-    It takes the arguments of `materialize`, without the key. The model is neither allocated nor
-    changed: `init_fn` is called and recorded, but what it writes is not computed. Print the result
-    to see it as a table.
+    It takes the arguments of `materialize` except `key`, `algorithm` and `progress`, and checks the
+    request as for `philox`. The model is neither allocated nor changed: `init_fn` is called and
+    recorded, but what it writes is not computed. Print the result to see it as a table.
     """
     key = shardinit.key(0)
     request = Request(

@@ -97,8 +97,8 @@ class Names:
         if idle := [name for name in self._aliases if known.get(name) != self.alias(name)]:
             warn(
                 UnusedRuleWarning,
-                f"unused aliases, which are the first name of no tensor here: "
-                f"{_rules.listed(idle)}",
+                f"unused aliases: {_rules.listed(idle)}. They name no tensor on this rank: use the "
+                "names that plan prints, which for a tied tensor is its first one",
             )
         local = [
             name

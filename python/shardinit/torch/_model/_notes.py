@@ -43,9 +43,9 @@ def on_tensors(
         operators = ", ".join(dict.fromkeys(map(str, foreign.values())))
         yield Note(
             RandomSourceWarning,
-            f"the random fill of {_rules.listed(foreign)} could not be redirected ({operators}), "
-            "so each rank computes all of it with PyTorch's generator, seeded from the key. Its "
-            f"numbers may change with PyTorch's release: give it a rule{caveat}",
+            f"the random fill of {_rules.listed(foreign)} has no kernel in shardinit "
+            f"({operators}), so each rank computes all of it with PyTorch's generator, seeded from "
+            f"the key. Its numbers may change with PyTorch's release: give it a rule{caveat}",
         )
 
     yield from _on_whole_tensors(entries, caveat)
@@ -79,9 +79,10 @@ def on_tensors(
     if names := [each.name for each in entries if _was_loaded_elsewhere(each)]:
         yield Note(
             LostWriteWarning,
-            f"real memory was made in the place of {_rules.listed(names, 5)}, as loading a "
-            "checkpoint into their state dict does, but they are still on meta and will be drawn: "
-            "pass that state dict to load_state_dict with assign=True, or load after materialize",
+            f"a checkpoint seems to have been loaded into new tensors in the place of "
+            f"{_rules.listed(names, 5)}, so the model has not got it and will have its initial "
+            "weights: pass that state dict to load_state_dict with assign=True, or load after "
+            "materialize",
         )
     if names := _with_local_fans(entries):
         yield Note(

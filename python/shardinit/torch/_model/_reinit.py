@@ -265,8 +265,9 @@ class Reinit:
                     visits[path] = _hugging_face.Visit(module)
         if asked := [path for path, visit in visits.items() if visit.was_asked_about]:
             text = (
-                f"the model's scheme asks whether {_rules.listed(asked)} is initialized, and may "
-                "do otherwise in its constructor: build the model with shardinit.torch.deferred"
+                f"the model's _init_weights asks whether {_rules.listed(asked)} is initialized "
+                "already, so its constructor may give it other values: build the model with "
+                "shardinit.torch.deferred"
             )
             self.notes.append(Note(GuessedInitializationWarning, text))
         for entry in filter(is_closed, self._entries):

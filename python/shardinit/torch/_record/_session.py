@@ -36,8 +36,9 @@ def is_recording() -> bool:
 def ignore_generators() -> Iterator[None]:
     """Inside `build` or `init_fn`: draws follow the key, even if they name a `generator=`.
 
-    Such a draw otherwise has that generator's numbers, and each rank computes all of it. Use this
-    for code that brings a generator only so that all ranks agree.
+    A draw with a CPU generator otherwise has that generator's numbers, and each rank computes all
+    of it. Use this for code that brings a generator only so that all ranks agree. In `init_fn`, a
+    draw straight into a parameter follows the key even without this.
 
     Raises:
         RuntimeError: Nothing is being recorded.

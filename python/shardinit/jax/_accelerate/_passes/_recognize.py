@@ -61,7 +61,9 @@ def check_key(equation: Equation) -> None:
     """Raises KeptError unless the first operand is a key whose numbers the kernels have."""
     dtype = _jaxprs.aval(equation.invars[0]).dtype
     if not _keys.is_threefry(dtype):
-        raise KeptError(f"its key is {dtype}, not threefry2x32", f"use such a key, or {_ANY_KEY}")
+        raise KeptError(
+            f"its key is {dtype}, not threefry2x32", f"use a threefry2x32 key, or {_ANY_KEY}"
+        )
     with equation.ctx.manager:  # the settings under which it was traced
         if not jax.threefry_partitionable.value:
             raise KeptError("jax_threefry_partitionable is off", f"turn it on, or {_ANY_KEY}")
