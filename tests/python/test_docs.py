@@ -38,7 +38,8 @@ def test_the_pytorch_tutorial_trains_and_resumes_on_another_number_of_ranks(tmp_
     def run(ranks, folder):
         launch = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         launch += [f"--nproc-per-node={ranks}", ROOT / "examples/train_fsdp.py", folder]
-        return run_python("-m", "torch.distributed.run", *launch, GLOO_SOCKET_IFNAME="lo")
+        output = run_python("-m", "torch.distributed.run", *launch, GLOO_SOCKET_IFNAME="lo")
+        return output[output.index("rank 0 will hold") :]  # Gloo in PyTorch 2.10 prints first.
 
     first, second = blocks("docs/tutorial-pytorch.md", "text")
     assert run(2, tmp_path / "two") == first

@@ -3,6 +3,7 @@
 PyTorch, timm and transformers all skip their initialization for a tensor that says it is on meta.
 """
 
+import contextlib
 import copy
 import sys
 from collections.abc import Callable
@@ -80,6 +81,8 @@ class FunctionMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if args and _wrappers.is_wrapper(args[0]):
+            _settle_on_meta(args[0])
         if not any(issubclass(each, Recorded) for each in types):
             return self._call(func, args, kwargs)
         with _compat.without_function_hooks():
@@ -254,6 +257,15 @@ class FunctionMode(TorchFunctionMode):
             self.asked_for_meta.add(memory)
         self.note_if_on_the_cpu(result, asked, args)
         return result
+
+
+def _settle_on_meta(wrapper: torch.Tensor) -> None:
+    """A wrapper is made on the device that its inner tensors claim, but its own code makes its
+    views on meta, where they really are. PyTorch 2.10 and 2.11 refuse a view on another device."""
+    # Its `__init__` may call a method before it has set the inner tensors.
+    with _compat.without_modes(), contextlib.suppress(AttributeError):
+        if any(each.is_meta for each in _wrappers.leaves(wrapper)):
+            _wrappers.move_to_inner_device(wrapper)
 
 
 def _has_inner_tensors(tensor: torch.Tensor) -> bool:
