@@ -386,6 +386,11 @@ def sharder_of(frame: FrameType | None) -> str | None:
     return None
 
 
+def is_redistributing() -> bool:
+    """DTensor gathers a tensor by itself, where an operator such as a slice needs that."""
+    return DTENSOR in sys.modules and _callers.is_inside("redistribute_local_tensor")
+
+
 def caller_of_wrapper(frame: FrameType | None) -> FrameType | None:
     """If this frame works for a wrapper subclass's `__torch_dispatch__`: who used the wrapper."""
     found, distance = None, 0

@@ -86,6 +86,8 @@ def _refusing_dtensors(name: str) -> InitHook:
             return hook.original(tensor, *args, **kwargs)
         _refuse_opaque(tensor, name)
         if _is_refused(tensor):
+            # A later draw may replace the values, and its key depends on the draws before it.
+            hook.original(_wrappers.unwrap(tensor).new_empty(tensor.shape), *args, **kwargs)
             return tensor
         if _wrappers.is_wrapper(tensor) and isinstance(inner := _wrappers.unwrap(tensor), Recorded):
             hook.original(inner, *args, **kwargs)  # The wrapper would say that it is on meta.

@@ -132,7 +132,9 @@ class PlainOperators(OperatorMode):
                 self._named_after = memory.named_after
                 _too_early.warn_if_still_on_meta(memory.named_after, tensors)
                 is_read = not described.ignores_first and all(tensor is not w for w in written)
-                memory.named_after.was_read |= is_read and not self._is_sharding
+                # This decides a later draw's key, so what only a sharded run reads must not count.
+                if is_read and not self._is_sharding and not _compat.is_redistributing():
+                    memory.named_after.was_read = True
 
         if _operators.is_collective(func):
             result = self._collective(func, described, args, kwargs)
