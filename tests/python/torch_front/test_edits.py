@@ -12,7 +12,7 @@ import torchvision
 import transformers
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.utils import parametrizations, prune
 
@@ -155,6 +155,49 @@ def test_a_draw_in_plain_code_has_the_key_of_its_tensor(is_sharded):
             assert_same_bits(layer.weight.to_local(), expected[4:])
         else:
             assert_same_bits(layer.weight, expected)
+
+
+OVERWRITTEN_STEPS = {
+    "a row": lambda w: w[3].zero_(),
+    "a column": lambda w: w[:, 1].mul_(2),
+    "a draw into rows": lambda w: w[1:3].normal_(),
+    "a row that is read": lambda w: w[3] * 2,
+    "a norm": lambda w: w.div_(w.norm()),
+    "orthogonal_": lambda w: nn.init.orthogonal_(w),
+    "sparse_": lambda w: nn.init.sparse_(w, 0.5),
+}
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("world_size", [2, 3])
+@pytest.mark.parametrize("step", OVERWRITTEN_STEPS)
+def test_a_draw_after_a_step_that_needs_other_ranks_has_the_unsharded_key(step, world_size, dim):
+    @torch.no_grad()
+    def weight_of(model):
+        OVERWRITTEN_STEPS[step](model[0].weight)
+        model[0].weight.normal_()
+        return st.materialize(model, 0)[0].weight
+
+    expected = weight_of(st.deferred(linear)).chunk(world_size, dim)[1]
+    with fake_mesh(1, world_size) as mesh:
+        model = st.deferred(linear)
+        model[0].weight = nn.Parameter(distribute_tensor(model[0].weight, mesh, [Shard(dim)]))
+        assert_same_bits(weight_of(model).to_local(), expected)
+
+
+def test_a_tied_model_that_is_initialized_again_after_sharding_has_the_unsharded_weights():
+    def initialized_again(model):
+        for module in model.modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                model._init_weights(module)
+        return st.materialize(model, 0).lm_head.weight
+
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 16}
+    config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True, pad_token_id=0)
+    expected = initialized_again(st.deferred(transformers.LlamaForCausalLM, config))
+    with fake_mesh(1, 2) as mesh:
+        model = fully_shard(st.deferred(transformers.LlamaForCausalLM, config), mesh=mesh)
+        assert_same_bits(initialized_again(model).to_local(), expected[8:])
 
 
 LINEAR_ALGEBRA = {
@@ -394,6 +437,22 @@ def test_an_unrecorded_module_in_the_place_of_a_recorded_one_warns():
     model[1] = nn.Linear(8, 8, device="meta")
     with pytest.warns(si.GuessedInitializationWarning, match="'1' took the place of recorded"):
         st.materialize(model, 0)
+
+
+@pytest.mark.parametrize("place", ["1", "added"])
+def test_a_real_module_that_plain_code_adds_warns_and_both_cures_work(place):
+    def edit(model):
+        model.add_module(place, nn.Linear(8, 2))
+        return model
+
+    with pytest.warns(si.ExistingValuesWarning, match=rf"'{place}\.weight'.*not follow the key"):
+        st.materialize(edit(st.deferred(linear)), 0)
+    loaded = edit(st.deferred(linear))
+    before = loaded.get_submodule(place).weight.clone()
+    st.materialize(loaded, 0, only_missing=True)
+    assert_same_bits(loaded.get_submodule(place).weight, before)
+    recorded = st.materialize(st.deferred(edit, st.deferred(linear)), 0)
+    assert_same_model(recorded, made(lambda: edit(linear())))
 
 
 def test_a_checkpoint_that_is_loaded_into_the_state_dict_alone_warns(tmp_path):

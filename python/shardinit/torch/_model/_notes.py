@@ -139,6 +139,20 @@ def _on_real_tensors(entries: Sequence[TensorEntry]) -> Iterator[Note]:
             "are left as they are: after to_empty, or to draw them again, pass only_missing=False; "
             "if they were loaded, pass only_missing=True",
         )
+    elif names := [each.name for each in kept if _was_added_with_values(each)]:
+        yield Note(
+            ExistingValuesWarning,
+            f"{_rules.listed(names, 5)} belong to modules that were made outside deferred, and "
+            "keep the values that they have. Those do not follow the key, and may differ between "
+            "ranks: add such a module inside deferred(edit, model), or if its weights were loaded, "
+            "pass only_missing=True",
+        )
+
+
+def _was_added_with_values(entry: TensorEntry) -> bool:
+    """As after `model.head = nn.Linear(...)` in plain code, with PyTorch's own generator."""
+    is_unknown = not any(_slots.record_of(slot.module) for slot in entry.slots)
+    return entry.kind is Kind.PARAMETER and is_unknown
 
 
 def _fan(shape: tuple[int, ...], mode: str) -> int:
