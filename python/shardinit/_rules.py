@@ -54,8 +54,8 @@ def first_rules(rules: Rules, names: Iterable[str], required: Collection[str]) -
         warn(
             UnusedRuleWarning,
             f"unused rules: {listed(unused)}. Each matches no tensor, or only tensors that an "
-            "earlier rule took: use the names that plan prints, where a tied tensor has only its "
-            "first name",
+            "earlier rule took or that keep their values: use the names that plan prints, where a "
+            "tied tensor has only its first name",
         )
     return matched
 

@@ -447,12 +447,38 @@ def test_a_real_module_that_plain_code_adds_warns_and_both_cures_work(place):
 
     with pytest.warns(si.ExistingValuesWarning, match=rf"'{place}\.weight'.*not follow the key"):
         st.materialize(edit(st.deferred(linear)), 0)
+    with pytest.warns(si.ExistingValuesWarning, match="not follow the key"):
+        st.materialize(st.deferred(lambda model: model, edit(st.deferred(linear))), 0)
     loaded = edit(st.deferred(linear))
     before = loaded.get_submodule(place).weight.clone()
     st.materialize(loaded, 0, only_missing=True)
     assert_same_bits(loaded.get_submodule(place).weight, before)
     recorded = st.materialize(st.deferred(edit, st.deferred(linear)), 0)
     assert_same_model(recorded, made(lambda: edit(linear())))
+
+
+def test_an_added_norm_and_a_real_layer_that_build_was_given_are_kept_with_no_warning():
+    given = nn.Linear(8, 8)
+    before = given.weight.clone()
+    model = st.deferred(lambda: nn.Sequential(given, nn.Linear(8, 8)))
+    st.materialize(model.append(nn.LayerNorm(8)), 0)
+    assert_same_bits(model[0].weight, before)
+    assert_same_bits(model[2].weight, torch.ones(8))
+
+
+@pytest.mark.parametrize("is_cloned", [False, True])
+def test_a_sharded_copy_whose_original_is_drawn_again_warns_unless_it_is_cloned(is_cloned):
+    with fake_mesh(1, 2) as mesh, torch.no_grad():
+        model = st.deferred(lambda: Holder(a=torch.randn(8, 8)))
+        source = model.a.clone() if is_cloned else model.a
+        model.b = nn.Parameter(distribute_tensor(source, mesh, [Shard(0)]))
+        model.a.normal_()
+        if is_cloned:
+            st.materialize(model, 0)
+            assert not torch.equal(model.a[4:], model.b.to_local())
+        else:
+            with pytest.warns(si.ShardingWarning, match="'b' is a sharded copy .* 'a' had"):
+                st.materialize(model, 0)
 
 
 def test_a_checkpoint_that_is_loaded_into_the_state_dict_alone_warns(tmp_path):

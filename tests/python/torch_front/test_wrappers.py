@@ -251,3 +251,32 @@ def test_real_wrappers_are_kept(wrap):
     base = expected(wrap)
     model = st.materialize(st.deferred(lambda: nn.Sequential(base, nn.Linear(6, 2))), 3)
     assert_same(model[0], expected(wrap))
+
+
+@pytest.mark.parametrize("route", ["build", "init_fn"])
+def test_a_wrapper_that_is_left_outside_the_model_is_real_afterwards(route):
+    cache = []
+
+    def fill_cache(*_):
+        cache.append(Tagged(torch.ones(2, 2)))
+        return nn.Linear(*cache[-1].shape)
+
+    if route == "build":
+        st.deferred(fill_cache)
+    else:
+        st.materialize(st.deferred(nn.Linear, 2, 2), 0, init_fn=fill_cache)
+    assert cache[0].is_cpu
+    assert_same_bits(cache[0].inner, torch.ones(2, 2))
+
+
+def test_a_wrapper_may_call_its_methods_before_it_has_its_inner_tensor():
+    class Counted(Tagged):
+        def __init__(self, inner):
+            self.count = self.numel()
+            super().__init__(inner)
+
+        def __tensor_flatten__(self):
+            return [name for name in ["inner"] if vars(self)[name] is not None], None
+
+    model = st.materialize(st.deferred(lambda: Holder(a=Counted(torch.ones(4)))), 0)
+    assert_same_bits(model.a.inner, torch.ones(4))

@@ -118,7 +118,7 @@ class Job:
             notes += _recordings.keep_what_was_released(entries)
             _checks.refuse(entries, algorithm, caveat)
             _recordings.refuse_equal_keys(entries, names)
-            _recordings.refuse_repeated_draws(entries)
+            notes += _recordings.check_repeated_draws(entries)
             notes += _guesses.notes(named, entries)
             notes += _copies.notes(entries)
             notes += _notes.on_tensors(entries, only_missing, caveat)

@@ -17,7 +17,7 @@ from shardinit._warnings import (
     WholeTensorWarning,
 )
 from shardinit.torch._model import _checks, _hugging_face, _recordings, _slots
-from shardinit.torch._model._entry import TensorEntry
+from shardinit.torch._model._entry import TensorEntry, is_dense
 from shardinit.torch._model._slots import Kind
 from shardinit.torch._sharding import _shards
 from shardinit.torch._tape import _whole
@@ -80,8 +80,8 @@ def on_tensors(
         yield Note(
             LostWriteWarning,
             f"a checkpoint seems to have been loaded into new tensors in the place of "
-            f"{_rules.listed(names, 5)}, so the model has not got it and will have its initial "
-            "weights: pass that state dict to load_state_dict with assign=True, or load after "
+            f"{_rules.listed(names, 5)}, so the model will have its initial weights, not the "
+            "checkpoint's: pass that state dict to load_state_dict with assign=True, or load after "
             "materialize",
         )
     if names := _with_local_fans(entries):
@@ -139,20 +139,22 @@ def _on_real_tensors(entries: Sequence[TensorEntry]) -> Iterator[Note]:
             "are left as they are: after to_empty, or to draw them again, pass only_missing=False; "
             "if they were loaded, pass only_missing=True",
         )
-    elif names := [each.name for each in kept if _was_added_with_values(each)]:
+    elif names := [each.name for each in kept if _is_beyond_the_key(each)]:
         yield Note(
             ExistingValuesWarning,
-            f"{_rules.listed(names, 5)} belong to modules that were made outside deferred, and "
-            "keep the values that they have. Those do not follow the key, and may differ between "
-            "ranks: add such a module inside deferred(edit, model), or if its weights were loaded, "
-            "pass only_missing=True",
+            f"{_rules.listed(names, 5)} were added to a recorded model with real values, which "
+            "they keep. Those do not follow the key, and may differ between ranks: construct such "
+            "a layer inside deferred(edit, model), or if it was loaded, pass only_missing=True",
         )
 
 
-def _was_added_with_values(entry: TensorEntry) -> bool:
+def _is_beyond_the_key(entry: TensorEntry) -> bool:
     """As after `model.head = nn.Linear(...)` in plain code, with PyTorch's own generator."""
-    is_unknown = not any(_slots.record_of(slot.module) for slot in entry.slots)
-    return entry.kind is Kind.PARAMETER and is_unknown
+    if entry.kind is not Kind.PARAMETER or not _recordings.was_added(entry):
+        return False
+    is_vector = entry.local.dim() <= 1 and is_dense(entry.local)
+    is_constant = is_vector and len(set(entry.local.reshape(-1).tolist())) <= 1  # as a norm's are
+    return not is_constant
 
 
 def _fan(shape: tuple[int, ...], mode: str) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from torch.nn import Module
 
 from shardinit import _rules
-from shardinit._warnings import ExistingValuesWarning, Note
+from shardinit._warnings import ExistingValuesWarning, Note, ShardingWarning
 from shardinit.torch import _compat
 from shardinit.torch._model import _slots
 from shardinit.torch._model._entry import TensorEntry
@@ -18,7 +18,7 @@ from shardinit.torch._record._twins import CopyBeforeWrite
 from shardinit.torch._sharding._tensor_parallel import says_it_is_split
 from shardinit.torch._tape import _steps, _unshard
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._steps import Draw, Fault, Moment, Unknown
+from shardinit.torch._tape._steps import Draw, Fault, Moment, Random, Unknown
 
 
 def find(entry: TensorEntry, time: int) -> None:
@@ -71,6 +71,12 @@ def was_loaded(entry: TensorEntry) -> bool:
     """Whether this real tensor has taken the place of a recorded one."""
     remembered = _remembered(entry)
     return entry.is_real and remembered is not None and not remembered.is_materialized
+
+
+def was_added(entry: TensorEntry) -> bool:
+    """Whether its module came after the first recording, which knows nothing of the tensor."""
+    records = [_slots.record_of(slot.module) for slot in entry.slots]
+    return _remembered(entry) is None and all(each is None or each.was_added for each in records)
 
 
 def was_materialized(entry: TensorEntry) -> bool:
@@ -141,26 +147,33 @@ def refuse_equal_keys(entries: Sequence[TensorEntry], names: Names) -> None:
         known.setdefault(recording, reached)
 
 
-def refuse_repeated_draws(entries: Sequence[TensorEntry]) -> None:
+def check_repeated_draws(entries: Sequence[TensorEntry]) -> Iterator[Note]:
     """Plain code's draw takes over the key of the values that it replaces, which a copy on another
-    device may have kept unseen."""
+    device, or a sharded one, may have kept unseen."""
     recipes = [(each.name, each.recipe) for each in entries if each.recipe and each.is_on_tape]
-    copies = [
-        each for each in recipes if any(isinstance(s, CopyBeforeWrite) for s in each[1].steps)
-    ]
     replacing = {
-        step.label: step.time
-        for _, recipe in (recipes if copies else ())
-        for step in recipe.steps
-        if isinstance(step, Draw) and step.replaces_shape is not None
+        step.label: step.time for _, recipe in recipes for step in recipe.random if _replaces(step)
     }
-    for name, recipe in copies:
+    for name, recipe in recipes if replacing else ():
         for step in recipe.random:
-            if step.label and replacing.get(step.label, step.time) != step.time:
+            if not step.label or replacing.get(step.label, step.time) == step.time:
+                continue
+            if any(isinstance(each, CopyBeforeWrite) for each in recipe.steps):
                 raise ValueError(
                     f"{name!r} has the values that {step.label.name!r} had on another device "
                     "before it was drawn again, and the two would be equal: clone it as you move it"
                 )
+            if not _replaces(step):
+                yield Note(
+                    ShardingWarning,
+                    f"{name!r} is a sharded copy of the values that {step.label.name!r} had before "
+                    "it was drawn again, and the two draws have one key: draw before sharding, or "
+                    "clone the tensor before you shard the copy",
+                )
+
+
+def _replaces(step: Random) -> bool:
+    return isinstance(step, Draw) and step.replaces_shape is not None
 
 
 def remember(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]) -> None:

@@ -5,7 +5,7 @@ import enum
 import types
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -48,13 +48,14 @@ class ModuleRecord:
     """Views of its tensors that the constructor keeps where no search finds them."""
     was_seen: bool = True  # as it was constructed
     children: tuple[str, ...] = ()  # the names of those that it had
+    was_added: bool = False  # to a model that had been recorded before
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleRecord":
         tensors = {
             name: each._replace(identity=copy.deepcopy(each.identity, memo))
             for name, each in self.tensors.items()
         }
-        return ModuleRecord(self.recording, self.path, tensors, {}, self.was_seen, self.children)
+        return replace(self, tensors=tensors, aliases={})
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only built-in types, so that loading a model does not need this package."""

@@ -3,9 +3,9 @@
 PyTorch, timm and transformers all skip their initialization for a tensor that says it is on meta.
 """
 
-import contextlib
 import copy
 import sys
+import weakref
 from collections.abc import Callable
 from types import EllipsisType, NoneType
 from typing import Any
@@ -82,7 +82,7 @@ class FunctionMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if args and _wrappers.is_wrapper(args[0]):
-            _settle_on_meta(args[0])
+            self._move_to_meta(args[0])
         if not any(issubclass(each, Recorded) for each in types):
             return self._call(func, args, kwargs)
         with _compat.without_function_hooks():
@@ -96,6 +96,18 @@ class FunctionMode(TorchFunctionMode):
             result = self._call(func, args, kwargs)
         # `nn.Parameter` insists that this keeps a tensor's class.
         return self.as_recorded(result) if func is T.detach and result.is_meta else result
+
+    def _move_to_meta(self, wrapper: torch.Tensor) -> None:
+        """A wrapper is made on the device that its inner tensors claim, but its own code makes its
+        views on meta, where they are. PyTorch 2.10 and 2.11 refuse a view on another device."""
+        with _compat.without_modes():
+            try:
+                leaves = _wrappers.leaves(wrapper)
+            except Exception:  # Its `__init__` is calling a method before it has set them.
+                return
+            if not wrapper.is_meta and any(each.is_meta for each in leaves):
+                _wrappers.move_to_inner_device(wrapper)
+                self.storages.wrappers_on_meta.append(weakref.ref(wrapper))
 
     def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func == SET_DATA:
@@ -257,15 +269,6 @@ class FunctionMode(TorchFunctionMode):
             self.asked_for_meta.add(memory)
         self.note_if_on_the_cpu(result, asked, args)
         return result
-
-
-def _settle_on_meta(wrapper: torch.Tensor) -> None:
-    """A wrapper is made on the device that its inner tensors claim, but its own code makes its
-    views on meta, where they really are. PyTorch 2.10 and 2.11 refuse a view on another device."""
-    # Its `__init__` may call a method before it has set the inner tensors.
-    with _compat.without_modes(), contextlib.suppress(AttributeError):
-        if any(each.is_meta for each in _wrappers.leaves(wrapper)):
-            _wrappers.move_to_inner_device(wrapper)
 
 
 def _has_inner_tensors(tensor: torch.Tensor) -> bool:

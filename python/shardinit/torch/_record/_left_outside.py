@@ -12,6 +12,7 @@ from shardinit.torch import _compat
 from shardinit.torch._record import _holders, _places, _recorded
 from shardinit.torch._record._recorded import Recorded
 from shardinit.torch._record._storages import Storages
+from shardinit.torch._sharding import _wrappers
 from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._sharding._shards import at, layout_of
 from shardinit.torch._tape import _steps
@@ -49,6 +50,9 @@ def make_real(
             real = at(values.view(tensor.dtype), layout_of(tensor)).data
             _compat.become(tensor, real)
             _recorded.take_device_class(tensor, real)
+    for reference in storages.wrappers_on_meta:
+        if (wrapper := reference()) is not None:
+            _wrappers.move_to_inner_device(wrapper)
     return left
 
 

@@ -142,6 +142,8 @@ class Storages:
         """Those of either kind that it has written."""
         self.real_values: list[weakref.ref[Values]] = []
         self._carried: set[View] = set()
+        self.wrappers_on_meta: list[weakref.ref[torch.Tensor]] = []
+        """The wrappers that have been moved to meta, where their inner tensors are for now."""
         self.borrowed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         """Real memory that the code itself has made tensors on, such as a NumPy array's."""
         self.places: dict[torch.UntypedStorage, Place] = {}
