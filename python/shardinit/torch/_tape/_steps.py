@@ -258,7 +258,8 @@ class Fault(enum.Enum):
     )
     SHARD_EDITED = (
         "was edited after sharding by a step with no equivalent on the whole tensor, such as a "
-        "draw into a slice, or orthogonal_: do that before sharding, or in init_fn"
+        "draw into a slice or a transposed view, or orthogonal_: do that before sharding, or in "
+        "init_fn"
     )
     SPLIT_LOST = (
         "takes the place of a shard, but does not say which part it is, so every rank would get "
@@ -347,7 +348,8 @@ class Draw(Random):
         """For plain code. A draw that replaces all of an unseen tensor takes over its key."""
         assert self.label is not None
         self.numbering = Numbering.of(self.writes[0].layout)
-        if self.numbering.shape == self.replaces_shape:
+        count = self.numbering.frame.count
+        if self.replaces_shape is not None and count == math.prod(self.replaces_shape):
             self.label = self.label._replace(edit=0)
 
 

@@ -164,6 +164,18 @@ def _parts_written_since(whole: Moment, time: int) -> bool:
     return False
 
 
+def _is_in_global_order(frame: Layout, walks: Sequence[Walk]) -> bool:
+    """Whether a view of a shard goes through its elements as the global tensor does. A transposed
+    one does not, and plain code's draws are numbered by their view."""
+    for walk in walks:
+        for own, indices in _layouts.translate(walk, frame, row_major(frame.shape)):
+            dims = [dim for dim, size in enumerate(own.shape) if size > 1]
+            by_own = sorted(dims, key=own.strides.__getitem__)
+            if by_own != sorted(dims, key=indices.strides.__getitem__):
+                return False
+    return True
+
+
 class _Unsharded:
     """A memory of the global shape, with a step for each write to the shard, at the same time."""
 
@@ -272,6 +284,8 @@ class _Unsharded:
         if isinstance(step, Random) and (step.key or (step.label and not step.label.edit)):
             return None
         if isinstance(step, Draw):
+            if step.label is not None and not _is_in_global_order(step.writes[0].layout, inside):
+                return Unknown(self.whole, Fault.SHARD_EDITED)
             lifted = copy.copy(step)
             lifted.writes = (self.whole,)
             if lifted.label is not None:
