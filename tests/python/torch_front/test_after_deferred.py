@@ -99,7 +99,8 @@ def test_a_deep_copy_has_the_recording_and_edits_of_its_own():
 def test_a_module_added_afterwards_gets_its_own_defaults_and_touches_no_other():
     model = st.deferred(GPT)
     model.extra = nn.Linear(16, 2, device="meta")
-    st.materialize(model, 0)
+    with pytest.warns(si.GuessedInitializationWarning, match="were not recorded"):
+        st.materialize(model, 0)
     assert_same_bits(model.extra.bias, drawn("extra.bias", si.Uniform(-0.25, 0.25), 2))
     assert_same_model(model.layers, made(GPT).layers)
 

@@ -429,14 +429,71 @@ def test_a_forward_pass_on_meta_leaves_an_added_layer_unrecorded():
     model(torch.empty(3, 8, device="meta"))
     bound = 8**-0.5
     expected = drawn("2.bias", si.Uniform(-bound, bound), 4)
-    assert_same_bits(st.materialize(model, 0)[2].bias, expected)
+    with pytest.warns(si.GuessedInitializationWarning, match="were not recorded"):
+        assert_same_bits(st.materialize(model, 0)[2].bias, expected)
 
 
-def test_an_unrecorded_module_in_the_place_of_a_recorded_one_warns():
-    model = st.deferred(linear)
-    model[1] = nn.Linear(8, 8, device="meta")
-    with pytest.warns(si.GuessedInitializationWarning, match="'1' took the place of recorded"):
-        st.materialize(model, 0)
+def with_a_zero_head(name):
+    def edit(model):
+        model.add_module(name, nn.Linear(8, 8, device=next(model.parameters()).device))
+        nn.init.zeros_(model.get_submodule(name).weight)
+        return model
+
+    return edit
+
+
+def with_a_zero_bias(model):
+    model[0].bias = nn.Parameter(torch.zeros(8, device=model[0].weight.device))
+    return model
+
+
+ADDITIONS = {
+    "in a layer's place": (linear, with_a_zero_head("1"), "1.weight"),
+    "a new layer": (linear, with_a_zero_head("head"), "head.weight"),
+    "under a scheme": (small_llama, with_a_zero_head("head"), "head.weight"),
+    "a bias": (lambda: nn.Sequential(nn.Linear(8, 8, bias=False)), with_a_zero_bias, "0.bias"),
+}
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize("case", ADDITIONS)
+def test_a_meta_parameter_that_plain_code_adds_warns_and_the_cure_works(case, is_sharded):
+    build, edit, name = ADDITIONS[case]
+    with fake_mesh(1, 2) as mesh:
+        shard = (lambda model: fully_shard(model, mesh=mesh)) if is_sharded else lambda model: model
+        with pytest.warns(si.GuessedInitializationWarning, match=f"'{name}'.* were not recorded"):
+            st.materialize(shard(edit(st.deferred(build))), 0)
+        cured = st.materialize(shard(st.deferred(edit, st.deferred(build))), 0).get_parameter(name)
+        assert not (cured.to_local() if is_sharded else cured).any()
+
+
+DRAWS_THROUGH_VIEWS = {
+    "a matrix": lambda w: nn.init.xavier_uniform_(w.view(w.shape[0], -1)),
+    "a vector": lambda w: w.view(-1).normal_(),
+    "one more dimension": lambda w: w.unsqueeze(0).normal_(),
+    "a temporary": lambda w: w.view(8, -1).copy_(torch.randn_like(w.view(8, -1))),
+    "transposed": lambda w: w.transpose(0, 1).normal_(),
+    "transposed temporary": lambda w: w.copy_(torch.randn_like(w.transpose(2, 3)).transpose(2, 3)),
+}
+
+
+@pytest.mark.parametrize("was_read", [False, True])
+@pytest.mark.parametrize("view", DRAWS_THROUGH_VIEWS)
+def test_a_draw_through_a_view_of_a_dtensor_has_the_unsharded_bits_or_is_refused(view, was_read):
+    def weight_of(model):
+        if was_read:
+            model.weight.data.abs()
+        DRAWS_THROUGH_VIEWS[view](model.weight.data)
+        return st.materialize(model, 0).weight
+
+    expected = weight_of(st.deferred(nn.Conv2d, 3, 8, 4))
+    with fake_mesh(1, 2) as mesh:
+        model = fully_shard(st.deferred(nn.Conv2d, 3, 8, 4), mesh=mesh)
+        if view.startswith("transposed"):
+            with pytest.raises(ValueError, match=r"'weight' was edited after .* transposed view"):
+                weight_of(model)
+        else:
+            assert_same_bits(weight_of(model).to_local(), expected[4:])
 
 
 @pytest.mark.parametrize("place", ["1", "added"])

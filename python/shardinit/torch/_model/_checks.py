@@ -106,7 +106,8 @@ def _check_recipe(entry: TensorEntry, recipe: Recipe, algorithm: Algorithm, cave
             raise ValueError(
                 f"{entry.name!r} is a shard of {entry.shape}, and its draw of shape {shape} would "
                 "be the same on every rank: draw the whole tensor or the whole shard, without "
-                f"looking at the values, or give it a rule{caveat}"
+                "looking at the values; combine it with other sharded tensors before sharding; or "
+                f"give it a rule{caveat}"
             )
 
 

@@ -188,7 +188,6 @@ class Construction:
         for path, module in named:
             if _slots.record_of(module) is None:
                 vars(module)[_slots.RECORD] = ModuleRecord(self._recording, path, was_added=is_edit)
-            vars(module)[_slots.RECORD].children = tuple(_compat.children(module))
         _names.remember_renaming(self._recording, named)
         ours: list[Held] = []
         others: list[Held] = []

@@ -34,29 +34,29 @@ def _is_doubtful(module: Module, model: Module | None) -> bool:
     return package_of(kind) != package_of(type(model)) or may_initialize(kind, has_scheme=True)
 
 
-def _replacements(named: Sequence[tuple[str, Module]], holders: set[Module]) -> Iterator[str]:
-    """The paths of modules that were not recorded, in the place of ones that were. Code that swaps
-    a module often hands its weights on only if they are not on meta."""
-    for path, module in named:
-        if module in holders and (record := _slots.record_of(module)) is not None:
-            for name, child in _compat.children(module).items():
-                if child in holders and name in record.children and not _slots.record_of(child):
-                    yield _slots.child_path(path, name)
+def _was_added(entry: TensorEntry) -> bool:
+    """Whether plain code has put it in a recorded model, alone or with its module."""
+    record = _slots.record_of(entry.slots[0].module)
+    return record is None or record.was_added or record.was_seen
 
 
 def notes(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]) -> Iterator[Note]:
     guessed = [each for each in entries if each.is_guessed and each.kind is Kind.PARAMETER]
+    is_recorded = bool(guessed) and any(_slots.record_of(module) for _, module in named)
+    # Here the evidence is not enough: plain code may have written them, or have skipped a step
+    # because they are on meta, and sharding resets the count of writes.
+    if is_recorded and (added := [each.name for each in guessed if _was_added(each)]):
+        yield Note(
+            GuessedInitializationWarning,
+            f"{_rules.listed(added, 8)} were added to a recorded model, but were not recorded "
+            "themselves. They get the values of reset_parameters, or of a Hugging Face model's "
+            "_init_weights, and anything else that was written to them is lost: construct and "
+            "initialize them inside deferred(edit, model), or give them a rule",
+        )
+        guessed = [each for each in guessed if not _was_added(each)]
     if not guessed:
         return
     holders = _slots.with_ancestors(named, {slot.module for each in guessed for slot in each.slots})
-    if replaced := list(_replacements(named, holders)):
-        yield Note(
-            GuessedInitializationWarning,
-            f"{_rules.listed(replaced, 8)} took the place of recorded modules, with weights that "
-            "were not recorded. They get the values of reset_parameters, or of a Hugging Face "
-            "model's _init_weights: if they should come from the old module or another scheme, as "
-            "an adapter's do, make the swap inside deferred(swap, model)",
-        )
     rewritten = {each.slots[0].module for each in guessed if _was_written_more(each)}
     schemes: dict[Module, Module] = {}  # the Hugging Face model round each module
     suspects: dict[Module, str] = {}

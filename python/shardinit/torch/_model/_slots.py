@@ -47,7 +47,6 @@ class ModuleRecord:
     aliases: dict[str, "weakref.ref[torch.Tensor]"] = field(default_factory=dict)
     """Views of its tensors that the constructor keeps where no search finds them."""
     was_seen: bool = True  # as it was constructed
-    children: tuple[str, ...] = ()  # the names of those that it had
     was_added: bool = False  # to a model that had been recorded before
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleRecord":
