@@ -467,6 +467,17 @@ def test_a_meta_parameter_that_plain_code_adds_warns_and_the_cure_works(case, is
         assert not (cured.to_local() if is_sharded else cured).any()
 
 
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_an_activation_that_a_recorded_model_shares_does_not_make_another_recorded(device):
+    activation = nn.GELU()
+
+    def build(device):
+        return nn.Sequential(nn.Linear(8, 8, device=device), activation)
+
+    expected = made(lambda: build("cpu"))
+    assert_same_model(st.materialize(build(device), 0), expected)
+
+
 DRAWS_THROUGH_VIEWS = {
     "a matrix": lambda w: nn.init.xavier_uniform_(w.view(w.shape[0], -1)),
     "a vector": lambda w: w.view(-1).normal_(),

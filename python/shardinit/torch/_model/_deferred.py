@@ -184,7 +184,7 @@ class Construction:
         _hugging_face.record_resizing((module for _, module in named), deferred)
         if (earlier := _slots.record_of(model)) is not None and not earlier.path:
             self._recording.namespace = earlier.recording.namespace
-        is_edit = any(_slots.record_of(module) for _, module in named)
+        is_edit = any(map(_slots.record_of, _slots.stateful(named)))
         for path, module in named:
             if _slots.record_of(module) is None:
                 vars(module)[_slots.RECORD] = ModuleRecord(self._recording, path, was_added=is_edit)

@@ -42,7 +42,7 @@ def _was_added(entry: TensorEntry) -> bool:
 
 def notes(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]) -> Iterator[Note]:
     guessed = [each for each in entries if each.is_guessed and each.kind is Kind.PARAMETER]
-    is_recorded = bool(guessed) and any(_slots.record_of(module) for _, module in named)
+    is_recorded = bool(guessed) and any(map(_slots.record_of, _slots.stateful(named)))
     # Here the evidence is not enough: plain code may have written them, or have skipped a step
     # because they are on meta, and sharding resets the count of writes.
     if is_recorded and (added := [each.name for each in guessed if _was_added(each)]):

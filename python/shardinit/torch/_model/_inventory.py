@@ -23,7 +23,7 @@ from shardinit.torch._tape import _steps
 
 def is_recorded(named: Sequence[tuple[str, Module]], held: Sequence[Held]) -> bool:
     """Whether any part of the model comes from `deferred`."""
-    return any(_slots.RECORD in vars(module) for _, module in named) or any(
+    return any(_slots.RECORD in vars(module) for module in _slots.stateful(named)) or any(
         isinstance(_compat.unwrap_dtensor(each.tensor), Recorded) for each in held
     )
 

@@ -68,6 +68,15 @@ def record_of(module: Module) -> ModuleRecord | None:
     return record if isinstance(record, ModuleRecord) else None
 
 
+def stateful(named: Sequence[tuple[str, Module]]) -> Iterator[Module]:
+    """The modules whose records say something of this model. One that holds nothing, such as an
+    activation, may be a library's single instance, which every model shares."""
+    for _, module in named:
+        record = record_of(module)
+        if (record and record.tensors) or any(vars(module)[s] for s in _compat.MODULE_STORES):
+            yield module
+
+
 def was_pickled(module: Module) -> bool:
     return bool(vars(module).get(RECORD) == _PICKLED)
 
