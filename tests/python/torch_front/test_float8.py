@@ -44,13 +44,12 @@ def test_a_model_is_drawn_in_float8(make, rules, name):
 
 @pytest.mark.parametrize("recorded", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", [*FLOAT8, "float8_e4m3fnuz"])
-@pytest.mark.filterwarnings("ignore:.*Profiler clears events")  # as PyTorch 2.10 always says
 def test_a_cast_afterwards_is_pytorchs_and_needs_no_wide_copy(name, recorded):
     def build():
         return Holder(weight=torch.empty(2048, 2048, dtype=recorded).normal_(0, 0.02))
 
     model = st.deferred(build).to(getattr(torch, name))
-    with profile(profile_memory=True) as trace:
+    with profile(profile_memory=True, acc_events=True) as trace:
         st.materialize(model, 0)
     assert max(event.cpu_memory_usage for event in trace.events()) == model.weight.nbytes
     wide = st.materialize(st.deferred(build), 0)
