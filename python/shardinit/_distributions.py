@@ -47,7 +47,10 @@ class Distribution:
 
     def _number(self, name: str) -> float:
         value = getattr(self, name)
-        if not hasattr(value, "__float__") or getattr(value, "ndim", 0) != 0:
+        # PyTorch 2.11 cannot compile a look at the attributes of a number that changes.
+        if not isinstance(value, (int, float)) and (
+            not hasattr(value, "__float__") or getattr(value, "ndim", 0) != 0
+        ):
             raise TypeError(
                 f"{name} must be one real number, not {value!r}; "
                 "for an array of them, fill with the default and then scale the result"

@@ -23,7 +23,10 @@ from shardinit.torch._fill import _kernels
 from torch_models import GPT, Eccentric, Holder, assert_same_model, drawn
 from transformer import Transformer, on_meta
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# PyTorch 2.11 warns of its own setting when it makes a sparse tensor.
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:Sparse invariant checks are implicitly disabled"
+)
 NORMAL = si.Normal()
 
 
