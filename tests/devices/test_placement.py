@@ -420,7 +420,8 @@ def with_lora(base):
 def lora_on_meta(device):
     model = base_on(device)
     model[1].adapter = nn.Linear(8, 2, device="meta")
-    return st.materialize(model, 0, only_missing=True)
+    with pytest.warns(si.GuessedInitializationWarning, match="'1.adapter.bias' were added"):
+        return st.materialize(model, 0, only_missing=True)
 
 
 def lora_on_loaded_weights(device):
