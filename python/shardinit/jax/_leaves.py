@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from shardinit import Bits, Constant, Distribution, _rules
-from shardinit._warnings import ExistingValuesWarning, OptimizerStateWarning, warn
+from shardinit._rules import Rule
 from shardinit.jax import _trees
 
 Stacked = Mapping[str, int]
@@ -23,6 +23,7 @@ class Role(enum.Enum):
     KEY = enum.auto()  # It is drawn as words, whatever the rules say.
     KEY_COUNT = enum.auto()  # NNX's, beside each key
     OPTIMIZER_STATE = enum.auto()
+    STATISTIC = enum.auto()  # A running statistic, such as a batch norm's variance
 
 
 @dataclass(eq=False)
@@ -50,25 +51,10 @@ class Leaf:
 def to_draw(
     tree: Any, rules: _rules.Rules, only_missing: bool | None, stacked: Stacked
 ) -> list[Leaf]:
-    """Raises and warns of all that is wrong with the request."""
+    """The leaves to write, each with its distributions. Raises if the request is at fault."""
     leaves = _leaves_of(tree)
     _check_paths(stacked, leaves)
-    drawn = [each for each in leaves if not only_missing or _is_abstract(each.value)]
-    for leaf in drawn:
-        if not _is_like_an_array(leaf.value):
-            raise TypeError(
-                f"leaf {leaf.name!r} must be a jax.ShapeDtypeStruct, not {leaf.value!r}: "
-                "pass only_missing=True to keep it as it is"
-            )
-    real = [each.name for each in drawn if not _is_abstract(each.value)]
-    if only_missing is None and 0 < len(real) < len(drawn):
-        warn(
-            ExistingValuesWarning,
-            f"materialize replaces the values of {_rules.listed(real)}, in a tree that also has "
-            "abstract leaves: pass only_missing=True to keep them, or only_missing=False if this "
-            "is meant",
-        )
-
+    drawn = _selected(leaves, only_missing)
     for leaf in leaves:
         has_layers = _is_like_an_array(leaf.value) and leaf.role not in (Role.KEY, Role.KEY_COUNT)
         with _rules.naming(leaf.name):
@@ -80,34 +66,102 @@ def to_draw(
             "since a leaf's key comes from its dotted path"
         )
     needs_rule = [each for each in drawn if each.role not in (Role.KEY, Role.KEY_COUNT)]
-    matched = _rules.match(rules, names, [name for each in needs_rule for name in each.layer_names])
+    required = [name for leaf in needs_rule for name in leaf.layer_names]
+    matched = _rules.first_rules(rules, names, required)
+    if only_missing is None:
+        _check_rules_of_kept_leaves(matched, drawn)
+    _check_optimizer_state(matched, drawn)
+    _check_statistics(matched, drawn)
     for leaf in drawn:
         leaf.distributions = [_distribution(leaf, matched.get(name)) for name in leaf.layer_names]
-    _warn_of_random_optimizer_state(drawn)
     return drawn
 
 
-def _distribution(leaf: Leaf, rule: Distribution | None) -> Distribution:
+def _selected(leaves: list[Leaf], only_missing: bool | None) -> list[Leaf]:
+    """The abstract leaves, or with `only_missing=False` all of them."""
+    if only_missing is None or only_missing:
+        abstract = [leaf for leaf in leaves if _is_abstract(leaf.value)]
+        if only_missing is None and leaves and not abstract:
+            raise ValueError(
+                "the tree has no abstract leaf, so there is nothing to write: "
+                f"{_rules.listed([leaf.name for leaf in leaves], 5)} have values. Pass the "
+                "jax.eval_shape of the tree, or only_missing=False to replace the values, or "
+                "only_missing=True to keep them"
+            )
+        return abstract
+    for leaf in leaves:
+        if not _is_like_an_array(leaf.value):
+            raise TypeError(
+                f"only_missing=False replaces every leaf, but {leaf.name!r} is {leaf.value!r}, "
+                "which has no shape and dtype: take it out of the tree, or make the leaves to "
+                "replace jax.ShapeDtypeStructs and leave only_missing out"
+            )
+    return leaves
+
+
+def _distribution(leaf: Leaf, rule: Rule | None) -> Distribution:
     if leaf.role is Role.KEY:
         return Bits()
-    if rule is None or (leaf.role is Role.KEY_COUNT and not isinstance(rule, Constant | Bits)):
+    if rule is None or (leaf.role is Role.KEY_COUNT and not isinstance(rule.dist, Constant | Bits)):
         return Constant(0)
-    return rule
+    return rule.dist
 
 
-def _warn_of_random_optimizer_state(leaves: Sequence[Leaf]) -> None:
-    names = [
-        leaf.name
-        for leaf in leaves
-        if leaf.role is Role.OPTIMIZER_STATE
-        and not all(isinstance(each, Constant) for each in leaf.distributions)
-    ]
-    if names:
-        warn(
-            OptimizerStateWarning,
-            f"a random rule reaches the optimizer's state, {_rules.listed(names, 5)}: materialize "
-            "the parameters alone and pass them to the optimizer's init, or put a rule before it "
-            "that gives this state its proper first values, which for Adam are Constant(0)",
+def _rules_of(role: Role, matched: Mapping[str, Rule], drawn: Sequence[Leaf]) -> dict[str, Rule]:
+    return {name: matched[name] for leaf in drawn if leaf.role is role for name in leaf.layer_names}
+
+
+def _reach(rules: Mapping[str, Rule]) -> str:
+    """For a message: the first of these rules, and the leaves that it decides."""
+    pattern = next(iter(rules.values())).pattern
+    names = [name for name, rule in rules.items() if rule.pattern == pattern]
+    return f"the rule {pattern!r} matches {_rules.listed(names, 5)}"
+
+
+def _check_rules_of_kept_leaves(matched: Mapping[str, Rule], drawn: Sequence[Leaf]) -> None:
+    """A rule that matches only kept leaves asks for values that they will not get."""
+    used = {matched[name].pattern for leaf in drawn for name in leaf.layer_names if name in matched}
+    if idle := {
+        name: rule
+        for name, rule in matched.items()
+        if rule.pattern not in used and not rule.is_catch_all
+    }:
+        raise ValueError(
+            f"{_reach(idle)}, and so only leaves that keep their values: make those "
+            "jax.ShapeDtypeStructs to draw them, or pass only_missing=True to keep them, or "
+            "only_missing=False to replace every leaf"
+        )
+
+
+def _check_optimizer_state(matched: Mapping[str, Rule], drawn: Sequence[Leaf]) -> None:
+    """An optimizer's moments are named after the weights, so the weights' rules match them too.
+
+    A random second moment makes Adam's first step NaN, and `{"*.scale": Constant(1)}` skews it.
+    """
+    for_weights = {rule.pattern for rule in _rules_of(Role.WEIGHT, matched, drawn).values()}
+    if spoiled := {
+        name: rule
+        for name, rule in _rules_of(Role.OPTIMIZER_STATE, matched, drawn).items()
+        if not isinstance(rule.dist, Constant)
+        or (rule.pattern in for_weights and rule.dist != Constant(0))
+    }:
+        raise ValueError(
+            f"{_reach(spoiled)}, and would spoil the optimizer's state: materialize the "
+            "parameters alone and pass them to the optimizer's init, or put a rule before it that "
+            "gives this state its first values, which for Adam are Constant(0)"
+        )
+
+
+def _check_statistics(matched: Mapping[str, Rule], drawn: Sequence[Leaf]) -> None:
+    """A random variance can be negative. Some state is random by design, so a rule may name it."""
+    if spoiled := {
+        name: rule
+        for name, rule in _rules_of(Role.STATISTIC, matched, drawn).items()
+        if not rule.names_tensor and not isinstance(rule.dist, Constant)
+    }:
+        raise ValueError(
+            f"{_reach(spoiled)}, and would make running statistics random: put rules before it "
+            "that end in their names, such as '*.mean': Constant(0) and '*.var': Constant(1)"
         )
 
 
@@ -115,40 +169,44 @@ def _leaves_of(tree: Any) -> list[Leaf]:
     """An NNX Variable that the tree holds in several places is one leaf, under its first name."""
     leaves: dict[int, Leaf] = {}
     ties: dict[int, Leaf] = {}
-    for position, (name, node, is_optimizers) in enumerate(_named_nodes(tree, (), False)):
+    for position, (name, node, role) in enumerate(_named_nodes(tree, (), Role.WEIGHT)):
         if id(node) in ties:
             ties[id(node)].positions.append(position)
             continue
         (value,) = jax.tree.leaves(node)
-        leaves[position] = Leaf(name, value, _role(node, value, is_optimizers), [position])
+        leaves[position] = Leaf(name, value, _role(node, value, role), [position])
         if _trees.is_variable(node):
             ties[id(node)] = leaves[position]
     return list(leaves.values())
 
 
-def _named_nodes(
-    tree: Any, above: tuple[Any, ...], is_optimizers: bool
-) -> Iterator[tuple[str, Any, bool]]:
-    """Each leaf or its box, with its name, and whether it lies in an Optax state."""
+def _named_nodes(tree: Any, above: tuple[Any, ...], role: Role) -> Iterator[tuple[str, Any, Role]]:
+    """Each leaf or its box, with its name, and the role that its place in the tree gives it."""
+
+    def role_within(node: Any) -> Role:
+        """The outermost container that has a role decides."""
+        if role is Role.WEIGHT and _trees.holds_optimizer_state(node):
+            return Role.OPTIMIZER_STATE
+        if role is Role.WEIGHT and _trees.holds_statistics(node):
+            return Role.STATISTIC
+        return role
 
     def stops_at(node: Any) -> bool:
-        return _trees.is_box(node) or (not is_optimizers and _trees.is_optax_state(node))
+        return _trees.is_box(node) or role_within(node) is not role
 
     for path, node in jax.tree.flatten_with_path(tree, is_leaf=stops_at)[0]:
-        if not is_optimizers and _trees.is_optax_state(node):
-            yield from _named_nodes(node, (*above, *path), True)
+        if role_within(node) is not role:
+            yield from _named_nodes(node, (*above, *path), role_within(node))
         else:
             name = jax.tree_util.keystr((*above, *path), simple=True, separator=".")
-            yield name, node, is_optimizers
+            is_statistic = role is Role.WEIGHT and _trees.names_a_statistic(name)
+            yield name, node, Role.STATISTIC if is_statistic else role
 
 
-def _role(node: Any, value: Any, is_optimizers: bool) -> Role:
+def _role(node: Any, value: Any, by_place: Role) -> Role:
     if _is_like_an_array(value) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         return Role.KEY
-    if _trees.is_variable(node, "RngCount"):
-        return Role.KEY_COUNT
-    is_optimizers = is_optimizers or _trees.is_variable(node, "OptState")
-    return Role.OPTIMIZER_STATE if is_optimizers else Role.WEIGHT
+    return Role.KEY_COUNT if _trees.is_variable(node, "RngCount") else by_place
 
 
 def _is_like_an_array(value: Any) -> bool:
@@ -156,7 +214,7 @@ def _is_like_an_array(value: Any) -> bool:
 
 
 def _is_abstract(value: Any) -> bool:
-    has_values = isinstance(value, jax.Array) or hasattr(value, "__array__")
+    has_values = isinstance(value, jax.Array | jax.Ref) or hasattr(value, "__array__")
     return _is_like_an_array(value) and not has_values
 
 

@@ -122,8 +122,9 @@ def plan(
         The tensors that would be drawn. `print` shows them as a table.
 
     Raises:
-        ValueError: A leaf has no rule, two have one name, or `stacked` does not fit the tree.
-        TypeError: A leaf has no shape and dtype, or a rule has the wrong type.
+        ValueError: The rules, `only_missing` or `stacked` do not fit the tree, as for
+            `materialize`, or two leaves have one name.
+        TypeError: A leaf to replace has no shape and dtype, or a rule has the wrong type.
     """
     leaves = _leaves.to_draw(abstract_tree, rules, only_missing, stacked or {})
     return ModelPlan(each for leaf in leaves for each in _describe(leaf))
@@ -263,12 +264,14 @@ def materialize(
             with dots, and its key is `key.fold_in(name)`.
         key: A shardinit or JAX key, or an integer seed.
         rules: Glob patterns and their distributions; the first match wins. A leaf that none matches
-            is an error, and an unused rule warns.
+            is an error. So is an unused rule other than "*", a random rule on an optimizer's state,
+            and a random rule that ends in "*" on running statistics.
         algorithm: "philox" or "threefry".
         progress: Whether to show a progress bar, which needs tqdm.
-        only_missing: True draws only the abstract leaves, with the bits of a full draw, and returns
-            the others themselves. False replaces real arrays too. So does the default, but it
-            warns first if the tree has both kinds.
+        only_missing: By default only the abstract leaves are drawn, with the bits of a full draw,
+            and the others are returned themselves. A tree without an abstract leaf is then an
+            error, and so is a rule that matches only kept leaves. True allows both. False
+            replaces real arrays too.
         stacked: For scanned layers: paths, and the axis that counts the layers under each. With
             `{"layers": 0}`, layer `i` of `layers.kernel` has the name, rule, key, shape and fans of
             `layers.i.kernel`.
@@ -277,11 +280,11 @@ def materialize(
         A tree of the same structure.
 
     Raises:
-        ValueError: A leaf has no rule, two have one name, `stacked` does not fit the tree, or a
-            leaf cannot take its distribution or has a sharding without devices. The message names
-            it, and nothing has been allocated.
-        TypeError: A leaf has no shape and dtype, or an unsupported dtype; or the key or a rule has
-            the wrong type.
+        ValueError: The rules, `only_missing` or `stacked` do not fit the tree, two leaves have one
+            name, or a leaf cannot take its distribution or has a sharding without devices. The
+            message names the leaves, and nothing has been allocated.
+        TypeError: A leaf to replace has no shape and dtype, or an unsupported dtype; or the key or
+            a rule has the wrong type.
         ImportError: `progress` is set and tqdm is missing.
 
     Examples:

@@ -1,10 +1,15 @@
 """Takes the arrays out of a tree that may hold other things too: Flax NNX objects, functions."""
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+
+# Linen and Haiku keep running statistics in plain dicts: linen in a collection with one of these
+# names (the second has float8's scales), and Haiku in a batch norm's two moving averages.
+_STATISTIC = re.compile(r"(^|\.)(batch_stats|_overwrite_with_gradient)\.|/(mean|var)_ema\.")
 
 
 def _nnx() -> Any:
@@ -65,6 +70,19 @@ def is_variable(node: Any, kind: str = "Variable") -> bool:
     return nnx is not None and isinstance(node, getattr(nnx, kind))
 
 
-def is_optax_state(node: Any) -> bool:
+def holds_optimizer_state(node: Any) -> bool:
     kind = type(node)
-    return kind.__module__.partition(".")[0] == "optax" and kind.__name__.endswith("State")
+    is_from_optax = kind.__module__.partition(".")[0] == "optax"
+    return (is_from_optax and kind.__name__.endswith("State")) or is_variable(node, "OptState")
+
+
+def holds_statistics(node: Any) -> bool:
+    """Whether this is NNX's or Equinox's container for running statistics."""
+    equinox = sys.modules.get("equinox.nn")
+    if equinox is not None and isinstance(node, equinox.State | equinox.StateIndex):
+        return True
+    return is_variable(node, "BatchStat")
+
+
+def names_a_statistic(name: str) -> bool:
+    return _STATISTIC.search(name) is not None

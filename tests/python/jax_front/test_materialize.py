@@ -99,13 +99,16 @@ def test_a_plan_is_printable_and_allocates_nothing():
     )
 
 
-def test_rules_must_cover_the_tree_and_should_all_be_used():
+def test_rules_must_cover_the_tree_and_all_be_used():
     tree = {"a": leaf((4,)), "b": leaf((4,))}
     with pytest.raises(ValueError, match="no rule matches 'b'"):
         sj.materialize(tree, 0, {"a": si.Normal()})
-    with pytest.warns(UserWarning, match="unused rules.*'b'") as caught:
+    with pytest.raises(ValueError, match=r"unused rules.*'b'"):
         sj.materialize(tree, 0, {**NORMAL, "b": si.Uniform()})
-    assert caught[0].filename == __file__
+    for only_missing in (None, True, False):
+        with pytest.raises(ValueError, match=r"unused rules.*'\*\.kernal'"):
+            sj.plan(tree, {"*.kernal": si.Uniform(), **NORMAL}, only_missing=only_missing)
+    assert len(sj.plan(tree, {"[ab]": si.Uniform(), **NORMAL})) == 2
     with pytest.raises(ValueError, match="parameter 'a': in_axis"):
         sj.materialize(tree, 0, {"*": si.VarianceScaling(1, "fan_in", "normal")})
     with pytest.raises(ValueError, match=r"several leaves are named 'a\.b'"):
@@ -124,27 +127,69 @@ def test_large_tensors_get_a_batch_each_so_that_ctrl_c_acts_between_them():
     assert list(_materialize._batches(recipes, sizes)) == [[0], [1], [2]]
 
 
-def test_only_missing_draws_the_abstract_leaves_as_a_full_draw_would():
+@pytest.mark.parametrize("only_missing", [None, True])
+@pytest.mark.parametrize("rules", [NORMAL, {"head": si.Normal()}, {"head": si.Normal(), **NORMAL}])
+def test_real_leaves_are_kept_and_abstract_ones_drawn_as_in_a_full_draw(rules, only_missing):
     abstract = {"body": leaf((8, 8)), "head": leaf((8, 4), P("x"))}
-    mixed = {**abstract, "body": jax.numpy.ones((8, 8)), "host": np.ones(3), "act": jax.nn.relu}
-    made = sj.materialize(mixed, 1, {"head": si.Normal()}, only_missing=True)
-    assert all(made[name] is mixed[name] for name in ("body", "host", "act"))
-    assert_same_bits(made["head"], sj.materialize(abstract, 1, NORMAL)["head"])
+    real = {
+        "body": jax.numpy.ones((8, 8)),
+        "host": np.ones(3),
+        "scalar": np.float32(2),
+        "reference": jax.new_ref(jax.numpy.ones(2)),
+        "rng": jax.random.key(5),
+        "step": 7,
+        "act": jax.nn.relu,
+    }
+    mixed = abstract | real
     with warnings.catch_warnings(action="error"):
-        plan = sj.plan(mixed, {"body": si.Uniform(), **NORMAL}, only_missing=True)
+        made = sj.materialize(mixed, 1, rules, only_missing=only_missing)
+        plan = sj.plan(mixed, rules, only_missing=only_missing)
+    assert all(made[name] is value for name, value in real.items())
+    assert_same_bits(made["head"], sj.materialize(abstract, 1, NORMAL)["head"])
     assert [tensor.name for tensor in plan] == ["head"]
 
 
-def test_replacing_real_leaves_beside_abstract_ones_warns_unless_it_is_meant():
+def test_a_tree_with_nothing_abstract_is_refused_unless_the_call_says_what_to_do():
+    real = {"body": jax.numpy.ones(4)}
+    for call in (
+        lambda: sj.plan(real, NORMAL),
+        lambda: sj.materialize(real, 1, NORMAL),
+        lambda: jax.jit(lambda tree: sj.materialize(tree, 1, NORMAL))(real),
+    ):
+        with pytest.raises(ValueError, match=r"nothing to write: 'body'.*only_missing=False"):
+            call()
+    assert sj.materialize(real, 1, NORMAL, only_missing=True)["body"] is real["body"]
+    assert_same_bits(
+        sj.materialize(real, 1, NORMAL, only_missing=False)["body"],
+        si.generate(si.key(1).fold_in("body"), si.Normal(), 4),
+    )
+    assert sj.materialize({}, 1, NORMAL) == {}
+
+
+def test_a_tracer_is_kept_like_the_array_that_it_stands_for():
+    def with_head(body):
+        return sj.materialize({"body": body, "head": leaf((4,))}, 1, NORMAL)
+
+    jax.tree.map(
+        assert_same_bits, jax.jit(with_head)(np.ones(4, "f4")), with_head(np.ones(4, "f4"))
+    )
+
+
+def test_a_rule_for_kept_leaves_alone_is_refused_unless_they_are_meant_to_be_kept():
     mixed = {"body": jax.numpy.ones(4), "head": leaf((4,))}
-    with pytest.warns(UserWarning, match="values of 'body'.*only_missing=True") as caught:
-        warned = sj.materialize(mixed, 1, NORMAL)
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        assert_same_bits(
-            sj.materialize(mixed, 1, NORMAL, only_missing=False)["body"], warned["body"]
-        )
-        assert_same_bits(sj.materialize({"body": mixed["body"]}, 1, NORMAL)["body"], warned["body"])
+    rules = {"bod*": si.Uniform(), **NORMAL}
+    with pytest.raises(ValueError, match=r"'bod\*' matches 'body'.*only_missing=True"):
+        sj.materialize(mixed, 1, rules)
+    assert sj.materialize(mixed, 1, rules, only_missing=True)["body"] is mixed["body"]
+    assert_same_bits(
+        sj.materialize(mixed, 1, rules, only_missing=False)["body"],
+        si.generate(si.key(1).fold_in("body"), si.Uniform(), 4),
+    )
+
+
+def test_a_leaf_that_is_no_array_cannot_be_replaced():
+    with pytest.raises(TypeError, match="'step' is 7"):
+        sj.materialize({"w": leaf((4,)), "step": 7}, 1, NORMAL, only_missing=False)
 
 
 def test_a_memory_kind_and_a_layout_are_kept():

@@ -1,5 +1,6 @@
 """`materialize` and `plan` on the trees that people have: ties, RNG and optimizer state, scans."""
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import numpy as np
@@ -83,17 +84,81 @@ def nnx_optimizer():
         lambda: nnx.state(nnx.eval_shape(nnx_optimizer)),
     ],
 )
-def test_a_random_rule_that_reaches_optimizer_state_warns(abstract):
-    rules = {"*.kernel": si.Normal(), "*": si.Constant(0)}
+@pytest.mark.parametrize(
+    ("rule", "moment"),
+    [({"*.kernel": si.Normal()}, "kernel"), ({"*.mu.bias": si.Normal()}, "bias")],
+)
+def test_a_random_rule_that_reaches_optimizer_state_is_refused(abstract, rule, moment):
+    rules = {**rule, "*": si.Constant(0)}
     for call in (lambda: sj.plan(abstract(), rules), lambda: sj.materialize(abstract(), 0, rules)):
-        with pytest.warns(si.OptimizerStateWarning, match=r"opt_state\.0\.mu\.kernel"):
+        with pytest.raises(ValueError, match=rf"opt_state\.0\.mu\.{moment}.*optimizer's state"):
             call()
+
+
+def test_a_weights_constant_may_not_reach_its_moments_but_their_own_may():
+    abstract = jax.eval_shape(linen_state)
+    with pytest.raises(ValueError, match=r"'\*\.bias' matches 'opt_state\.0\.mu\.bias'"):
+        sj.materialize(abstract, 0, {"*.bias": si.Constant(1), "*": si.Constant(0)})
+    state = sj.materialize(abstract, 0, {"*.nu.*": si.Constant(0.5), "*": si.Constant(0)})
+    assert (state.opt_state[0].nu["bias"] == 0.5).all()
 
 
 def test_a_rule_before_it_cures_that():
     rules = {"opt_state.*": si.Constant(0), "*.kernel": si.Normal(), "*": si.Constant(0)}
     state = sj.materialize(jax.eval_shape(linen_state), 0, rules)
     assert state.params["kernel"].any() and not state.opt_state[0].mu["kernel"].any()
+
+
+def linen_norm():
+    norm = nn.BatchNorm(use_running_average=True)
+    return jax.eval_shape(norm.init, jax.random.key(0), np.ones((2, 4)))
+
+
+def nnx_norm():
+    return nnx.eval_shape(lambda: nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
+
+
+def equinox_norm():
+    return eqx.nn.BatchNorm(4, "batch", mode="ema")
+
+
+def haiku_state():
+    average = {"average": jax.ShapeDtypeStruct((4,), "float32")}
+    return {"batch_norm/~/mean_ema": average, "batch_norm/~/var_ema": average}
+
+
+@pytest.mark.parametrize(
+    ("abstract", "name"),
+    [
+        (linen_norm, "batch_stats.var"),
+        (lambda: {"state": linen_norm()}, "state.batch_stats.var"),
+        (nnx_norm, "var"),
+        (lambda: nnx.state(nnx_norm()), "var"),
+        (lambda: eqx.filter_eval_shape(equinox_norm), "ema_state_index.init.1"),
+        (lambda: eqx.filter_eval_shape(lambda: eqx.nn.State(equinox_norm())), "1.1"),
+        (haiku_state, "batch_norm/~/var_ema.average"),
+    ],
+)
+def test_a_random_rule_reaches_running_statistics_only_by_their_names(abstract, name):
+    for pattern in ("*", f"{name[:-1]}*"):
+        with pytest.raises(ValueError, match=f"'{name}'.*running statistics"):
+            sj.materialize(abstract(), 0, {pattern: si.Normal(), "**": si.Constant(1)})
+    plan = sj.plan(abstract(), {name: si.Uniform(), "*": si.Constant(1)})
+    assert [tensor.name for tensor in plan if tensor.distribution == si.Uniform()] == [name]
+
+
+def test_real_statistics_optimizer_state_and_rng_state_need_no_rule_of_their_own():
+    norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    head = nnx.eval_shape(lambda: nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
+    model = nnx.Sequential(norm, nnx.Dropout(0.5, rngs=nnx.Rngs(3)), head)
+    tree = {"model": model, "optimizer": optax.adam(1e-3).init(np.ones(4))}
+    assert [tensor.name for tensor in sj.plan(tree, NORMAL)] == [
+        "model.layers.2.bias",
+        "model.layers.2.kernel",
+    ]
+    made = sj.materialize(tree, 0, NORMAL)["model"]
+    assert made.layers[1].rngs.key.get_value() is model.layers[1].rngs.key.get_value()
+    assert (made.layers[0].var[...] == 1).all() and np.isfinite(made(np.ones((2, 4)))).all()
 
 
 LAYER = {"kernel": ((16, 24), "float32"), "scale": ((24,), "bfloat16"), "index": ((2,), "int32")}
