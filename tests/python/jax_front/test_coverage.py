@@ -108,8 +108,30 @@ def test_strict_philox_takes_every_kind_of_key(impl):
         key = random.key(2, impl=impl)
         ours = sj.accelerate(layers, algorithm="philox", strict=True)(random.normal, key)
         jax.tree.map(assert_same_bits, ours, layers(sj.normal, key))
-        lenient = sj.accelerate(random.uniform, algorithm="philox")
-        assert_same_bits(lenient(key, SHAPE), random.uniform(key, SHAPE))
+        assert_same_bits(sj.accelerate(random.uniform)(key, SHAPE), random.uniform(key, SHAPE))
+
+
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        (lambda: jax.threefry_partitionable(False), "jax_threefry_partitionable is off"),
+        (lambda: jax.default_prng_impl("rbg"), "its key is key<rbg>"),
+    ],
+)
+def test_philox_refuses_a_draw_that_a_setting_would_leave_with_jax(setting, words, transform):
+    def init():
+        return random.normal(random.key(2), SHAPE)
+
+    def unused():
+        return jnp.ones(init().shape)
+
+    with setting():
+        with pytest.raises(ValueError, match=f"(?s)no philox values.*{words}.*any_key=True"):
+            transform(sj.accelerate(init, algorithm="philox"))()
+        assert transform(sj.accelerate(unused, algorithm="philox"))().all()
+        cured = transform(sj.accelerate(init, algorithm="philox", any_key=True))()
+        assert_same_bits(cured, sj.normal(random.key(2), SHAPE))
 
 
 def test_any_key_replaces_what_strict_does_and_leaves_the_rest_to_jax():

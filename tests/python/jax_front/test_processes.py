@@ -59,10 +59,10 @@ print(min(sizes[-5:]) - min(sizes[5:10]))
 
 def test_without_the_partitioner_hook_out_sharding_still_fills_in_place():
     code = f"""
-import jax, pytest
+import jax, pytest, shardinit
 from jaxlib import xla_client
 del xla_client.register_custom_call_partitioner
-with pytest.warns(RuntimeWarning, match="no usable hook"):
+with pytest.warns(shardinit.JaxVersionWarning, match="no usable hook"):
     import shardinit.jax
 {PRELUDE}
 expected = si.generate(1, si.Normal(), (512, 512))

@@ -1,4 +1,4 @@
-"""When JAX moves a private name, a warning says what is lost, and the values are still right."""
+"""When JAX moves a private name, the values stay right, with a warning, or there is an error."""
 
 import ast
 import importlib.util
@@ -56,7 +56,7 @@ def rename(monkeypatch):
         return [each for each in sys.modules if each.startswith(f"{package}.")]
 
     def forget_probes():
-        _accelerated._fault_of_tracing.cache_clear()
+        _accelerated._probe_tracing.cache_clear()
         _accelerated._fault_of_eager_calls.cache_clear()
 
     class Loader(importlib.machinery.SourceFileLoader):
@@ -96,23 +96,36 @@ def init(key):
 @pytest.mark.parametrize("name", private_names() + OTHER_NAMES)
 def test_without_a_hook_accelerate_warns_and_runs_the_function_or_refuses(name, rename):
     rename(name)
-    with pytest.warns(
-        si.JaxVersionWarning, match="runs as it is: its values are JAX's, not philox"
-    ):
-        assert_same_bits(sj.accelerate(init, algorithm="philox")(KEY), init(KEY))
+    with pytest.warns(si.JaxVersionWarning, match="runs as it is: its values are JAX's"):
+        assert_same_bits(sj.accelerate(init)(KEY), init(KEY))
+    with pytest.raises(ValueError, match="no philox values, because accelerate does not work"):
+        sj.accelerate(init, algorithm="philox")(KEY)
     with pytest.raises(ValueError, match="strict=True, but accelerate does not work with JAX"):
         sj.accelerate(init, strict=True)(KEY)
 
 
-def test_a_changed_sampler_stays_with_jax_and_warns(monkeypatch):
+@pytest.mark.parametrize("change", ["name", "arithmetic", "arithmetic that the probe misses"])
+def test_a_changed_sampler_stays_with_jax_for_threefry_and_is_refused_for_philox(
+    change, monkeypatch, request
+):
     from shardinit.jax._accelerate._passes._recognize import SAMPLERS
 
-    changed = SAMPLERS["_uniform"]._replace(arithmetic="random_bits ziggurat")
-    monkeypatch.setitem(SAMPLERS, "_uniform", changed)
-    _accelerated._fault_of_tracing.cache_clear()
-    with pytest.warns(RuntimeWarning, match="does not recognize uniform"):
-        assert_same_bits(sj.accelerate(init, algorithm="philox")(KEY), init(KEY))
-    _accelerated._fault_of_tracing.cache_clear()
+    def draw(key):  # No other test has this shape, so no compiled program is at hand.
+        return jax.random.uniform(key, (7, len(change)))
+
+    request.addfinalizer(_accelerated._probe_tracing.cache_clear)
+    _accelerated._probe_tracing()
+    if change == "name":
+        monkeypatch.delitem(SAMPLERS, "_uniform")
+    else:
+        changed = SAMPLERS["_uniform"]._replace(arithmetic="random_bits ziggurat")
+        monkeypatch.setitem(SAMPLERS, "_uniform", changed)
+    if change != "arithmetic that the probe misses":
+        _accelerated._probe_tracing.cache_clear()
+        with pytest.warns(si.JaxVersionWarning, match="does not recognize uniform"):
+            assert_same_bits(sj.accelerate(draw)(KEY), draw(KEY))
+    with pytest.raises(ValueError, match="no philox values"):
+        sj.accelerate(draw, algorithm="philox")(KEY)
 
 
 class Without:
@@ -212,9 +225,33 @@ def test_without_jit_the_warning_names_that_setting():
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+def test_without_jit_philox_has_the_same_values(transform):
+    def model(key):
+        return jax.lax.map(init, jax.random.split(key)), init(key)
+
+    accelerated = sj.accelerate(model, algorithm="philox")
+    expected = np.stack([sj.uniform(key, (8,)) for key in jax.random.split(KEY)])
+    with jax.disable_jit():
+        layers, head = transform(accelerated)(KEY)
+        assert not accelerated.report(KEY).kept
+    assert_same_bits(layers, expected)
+    assert_same_bits(head, si.generate(4, si.Uniform(), 8))
+
+
+def test_philox_refuses_a_function_that_turns_jit_off_for_a_draw():
+    def debugged(key):
+        with jax.disable_jit():
+            return init(key)
+
+    with pytest.raises(ValueError, match=r"no philox values.*jax\.disable_jit"):
+        sj.accelerate(debugged, algorithm="philox")(KEY)
+
+
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("setting", ["jax_debug_key_reuse", "jax_disable_jit"])
 def test_an_aid_to_debugging_is_not_taken_for_a_change_in_jax(setting):
-    _accelerated._fault_of_tracing.cache_clear()
+    _accelerated._probe_tracing.cache_clear()
     _accelerated._fault_of_eager_calls.cache_clear()
     jax.config.update(setting, True)
     try:

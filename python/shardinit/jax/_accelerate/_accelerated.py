@@ -20,34 +20,39 @@ Result = TypeVar("Result")
 # A smaller draw costs JAX too little to be worth a warning.
 _LARGE_BYTES = 2**20
 
+# JAX's keys are the kernels' keys, so values are the same whoever does these.
+_KEY_OPERATIONS = frozenset({"fold_in", "split"})
 
-def _moved_hook() -> str | None:
+
+def _moved_hook(algorithm: Algorithm) -> str | None:
     """Why this JAX cannot run an accelerated function here and now, if it cannot.
 
     The modules with private hooks are imported here first, so that nothing else depends on them.
     """
-    if fault := _fault_of_tracing():
+    fault, unrecognized = _probe_tracing()
+    if fault:
         return fault
+    if algorithm == "philox" and (samplers := unrecognized - _KEY_OPERATIONS):
+        return _not_recognized(samplers)
     from shardinit.jax._accelerate import _probe
 
     return _fault_of_eager_calls() if _probe.is_eager() else None
 
 
 @functools.cache
-def _fault_of_tracing() -> str | None:
+def _probe_tracing() -> tuple[str | None, frozenset[str]]:
+    """Why no function can be recorded, if so, and else the operations that are not recognized."""
     try:
         from shardinit.jax._accelerate import _probe
 
-        missed = _outside_any_trace(_probe.check_tracing)
+        return None, frozenset(_outside_any_trace(_probe.check_tracing))
     except Exception as error:
-        return _described(error)
-    if missed:
-        warn(
-            JaxVersionWarning,
-            f"shardinit does not recognize {', '.join(sorted(missed))} as JAX {jax.__version__} "
-            "traces it, so accelerate leaves that with JAX: the values are JAX's, at JAX's cost",
-        )
-    return None
+        return _described(error), frozenset()
+
+
+def _not_recognized(operations: frozenset[str]) -> str:
+    names = ", ".join(sorted(operations))
+    return f"shardinit does not recognize {names} as JAX {jax.__version__} traces it"
 
 
 @functools.cache
@@ -98,16 +103,24 @@ class Accelerated(Generic[Parameters, Result]):
         """Calls the function once, with its draws replaced.
 
         Raises:
-            ValueError: With `strict`, a draw would stay with JAX, or this JAX cannot be followed.
+            ValueError: With `strict`, a draw would stay with JAX. With `strict` or "philox", this
+                JAX cannot be followed. With "philox", the environment would decide a draw's values.
             TypeError: The function keeps an array where it cannot be put in its place.
         """
-        if fault := _moved_hook():
+        if fault := _moved_hook(self._options.algorithm):
             return self._call_plainly(fault, *args, **kwargs)
         from shardinit.jax._accelerate import _hooks, _run
 
+        if unrecognized := _probe_tracing()[1]:
+            warn(
+                JaxVersionWarning,
+                f"{_not_recognized(unrecognized)}, so accelerate leaves that with JAX: the values "
+                "are the same, at JAX's cost",
+            )
         result, left = _run.call(self._fn, args, kwargs, self._options)
-        # Without jit no draw is recognized, which changes every `philox` value.
-        large = [each for each in left if each.nbytes >= _LARGE_BYTES or _hooks.is_jit_disabled()]
+        # Without jit `threefry` replaces nothing, which is worth a warning at any size.
+        is_idle = self._options.algorithm == "threefry" and _hooks.is_jit_disabled()
+        large = [draw for draw in left if draw.nbytes >= _LARGE_BYTES or is_idle]
         if not self._warned.issuperset(large):
             self._warned.update(large)
             warn(
@@ -122,10 +135,11 @@ class Accelerated(Generic[Parameters, Result]):
     ) -> Result:
         if self._options.strict:
             raise ValueError(f"strict=True, but {fault}. {_CURE}.")
-        values = "JAX's, not philox's" if self._options.algorithm == "philox" else "JAX's"
+        if self._options.algorithm == "philox":
+            raise ValueError(f"there are no philox values, because {fault}. {_CURE}.")
         warn(
             JaxVersionWarning,
-            f"{fault}. The function runs as it is: its values are {values}, at JAX's cost in time "
+            f"{fault}. The function runs as it is: its values are JAX's, at JAX's cost in time "
             f"and memory. {_CURE}.",
         )
         return self._fn(*args, **kwargs)
@@ -158,7 +172,7 @@ class Accelerated(Generic[Parameters, Result]):
             TypeError: The function has stored a tracer in an object of the caller's.
             ValueError: This JAX has changed a private interface that `accelerate` needs.
         """
-        if fault := _fault_of_tracing():
+        if fault := _probe_tracing()[0]:
             raise ValueError(f"there is nothing to report: {fault}. {_CURE}.")
         from shardinit.jax._accelerate import _run
 
@@ -183,7 +197,8 @@ def accelerate(
 
     Args:
         fn: An init function, a method, or a model's class.
-        algorithm: "threefry" keeps JAX's values; "philox" gives faster and more accurate ones.
+        algorithm: "threefry" keeps JAX's values; "philox" gives faster and more accurate ones,
+            and raises where a setting or a release of JAX would turn them into JAX's.
         strict: Whether a draw that would stay with JAX is an error; otherwise a large one warns.
             With "philox" it implies `any_key`.
         any_key: Whether to replace the draws whose JAX values the kernels cannot give, too: those
@@ -191,7 +206,8 @@ def accelerate(
             It needs "philox".
 
     Returns:
-        A function like `fn`, with a method `report`. With `strict` it may raise ValueError.
+        A function like `fn`, with a method `report`. With `strict` or "philox" it may raise
+        ValueError.
 
     Raises:
         ValueError: The algorithm is unknown, or `any_key` comes without "philox".

@@ -24,6 +24,8 @@ class Call:
         cure: How to have it replaced.
         algorithm: Whose values a replaced draw has.
         iterations: How often the scans around it run it.
+        depends_on_environment: Whether it stays with JAX because of a setting or the release of
+            JAX, or its type of key. With "philox" that is an error.
     """
 
     operation: str
@@ -34,6 +36,7 @@ class Call:
     cure: str | None = None
     algorithm: str | None = None
     iterations: int = 1
+    depends_on_environment: bool = False
 
     def __str__(self) -> str:
         scanned = "" if self.iterations == 1 else f" in {self.iterations:,} iterations"
@@ -82,9 +85,19 @@ def call_of(
     algorithm: str | None = None,
     reason: str | None = None,
     cure: str | None = None,
+    depends_on_environment: bool = False,
 ) -> Call:
     aval, nbytes = _jaxprs.aval(result), _jaxprs.nbytes(result)
-    return Call(operation, aval.shape, str(aval.dtype), reason, nbytes, cure, algorithm)
+    return Call(
+        operation,
+        aval.shape,
+        str(aval.dtype),
+        reason,
+        nbytes,
+        cure,
+        algorithm,
+        depends_on_environment=depends_on_environment,
+    )
 
 
 def with_cures(calls: Iterable[Call], most: int = 8) -> str:

@@ -26,8 +26,9 @@ def call(
     fn: Callable[..., Result], args: Sequence[object], kwargs: Keywords, options: Options
 ) -> tuple[Result, list[Call]]:
     """The function's result, and the draws that JAX has made for it."""
-    runner = Runner(options, refuses=options.strict)
-    return _record(fn, args, kwargs, runner), runner.left
+    runner = Runner(options, refuses=True)
+    with _samplers_visible(options):
+        return _record(fn, args, kwargs, runner), runner.left
 
 
 def report(
@@ -45,7 +46,8 @@ def report(
         _record(fn, copied_args, copied_kwargs, runner)
 
     before = {id(each): each for each in _references.reachable(fn, args, kwargs)}
-    jax.make_jaxpr(on_copies)(*inputs.arrays)
+    with _samplers_visible(options):
+        jax.make_jaxpr(on_copies)(*inputs.arrays)
     after = _references.reachable(fn, args, kwargs)
     if names := _holder_names(after, lambda x: _references.is_tracer(x) and id(x) not in before):
         raise TypeError(
@@ -57,6 +59,11 @@ def report(
         kept=tuple(each for each in runner.calls if each.reason is not None),
         unfolded=tuple(step for each in runner.programs for step in unfolded_steps(each)),
     )
+
+
+def _samplers_visible(options: Options) -> contextlib.AbstractContextManager[object]:
+    """A sampler is recognized by its jit, so `philox` values need jit on even while debugging."""
+    return jax.disable_jit(False) if options.algorithm == "philox" else contextlib.nullcontext()
 
 
 def _record(

@@ -24,6 +24,10 @@ class KeptError(Exception):
         self.cure = cure
 
 
+class KeptByEnvironmentError(KeptError):
+    """Under other settings or another release of JAX, the same program's draw would be replaced."""
+
+
 _ANY_KEY = 'pass algorithm="philox", any_key=True to accelerate, which gives other values'
 
 
@@ -61,12 +65,14 @@ def check_key(equation: Equation) -> None:
     """Raises KeptError unless the first operand is a key whose numbers the kernels have."""
     dtype = _jaxprs.aval(equation.invars[0]).dtype
     if not _keys.is_threefry(dtype):
-        raise KeptError(
+        raise KeptByEnvironmentError(
             f"its key is {dtype}, not threefry2x32", f"use a threefry2x32 key, or {_ANY_KEY}"
         )
     with equation.ctx.manager:  # the settings under which it was traced
         if not jax.threefry_partitionable.value:
-            raise KeptError("jax_threefry_partitionable is off", f"turn it on, or {_ANY_KEY}")
+            raise KeptByEnvironmentError(
+                "jax_threefry_partitionable is off", f"turn it on, or {_ANY_KEY}"
+            )
 
 
 @functools.lru_cache(maxsize=256)
@@ -97,7 +103,7 @@ def spec_of(
 
     arithmetic, shape = _outline(equation.params["jaxpr"])
     if arithmetic != sampler.arithmetic:
-        raise KeptError("this JAX computes it in a way that the kernels do not")
+        raise KeptByEnvironmentError("this JAX computes it in a way that the kernels do not")
     bounds = list(filter(None, map(constants.get, equation.invars[1:])))
     if len(bounds) < sampler.bounds:
         raise KeptError("its bounds are traced or array-valued", "give them as Python numbers")

@@ -17,7 +17,7 @@ from shardinit.jax._accelerate import _hooks
 from shardinit.jax._accelerate._options import Options
 from shardinit.jax._accelerate._passes import _recognize
 from shardinit.jax._accelerate._passes._constants import Constants, Known
-from shardinit.jax._accelerate._passes._recognize import KeptError
+from shardinit.jax._accelerate._passes._recognize import KeptByEnvironmentError, KeptError
 from shardinit.jax._accelerate._report import Call, call_of, in_a_scan
 from shardinit.jax._jaxprs import Equation, Program
 from shardinit.jax._primitive._child_keys import fold_in_p, split_p
@@ -124,7 +124,15 @@ class Rewriter:
         if not equation.outvars or not _jaxprs.is_random(equation):
             return
         result = equation.outvars[-1]
-        self.calls.append(call_of(name, result, reason=str(kept), cure=kept.cure))
+        self.calls.append(
+            call_of(
+                name,
+                result,
+                reason=str(kept),
+                cure=kept.cure,
+                depends_on_environment=isinstance(kept, KeptByEnvironmentError),
+            )
+        )
         if not _jaxprs.is_key(result):
             self._kept[result] = self.calls[-1]
 

@@ -112,6 +112,8 @@ class Recorder(_hooks.Interceptor):
     def intercept(self, primitive: Primitive, operands: Sequence[Operand], params: Params) -> Any:
         with self._lock:
             self._follow_settings()
+            if primitive.name == "random_bits" and _hooks.is_jit_disabled():
+                self._runner.note_draw_without_jit()
             if primitive.name == "device_put" and self.is_eager:
                 return self._put(primitive, operands, params)
             if primitive.name == "jit":

@@ -19,7 +19,7 @@ class Runner:
 
     def __init__(self, options: Options, *, refuses: bool) -> None:
         self.refuses = refuses
-        """Whether a draw that would stay with JAX is an error."""
+        """Whether to raise for a draw that the options do not allow to stay with JAX."""
         self.left: list[Call] = []
         """The draws that JAX makes, without those whose results nothing uses."""
         self.calls: list[Call] = []
@@ -55,9 +55,23 @@ class Runner:
         values: Sequence[jax.Array] = (run if is_staged else jax.jit(run, inline=True))(*arguments)
         return values
 
+    def note_draw_without_jit(self) -> None:
+        """The function itself has turned jit off, which hides the sampler that draws."""
+        if self.refuses and self._options.algorithm == "philox":
+            raise ValueError(
+                "there are no philox values for a draw under the function's own jax.disable_jit: "
+                'take that out of the function, or pass algorithm="threefry" for JAX\'s values'
+            )
+
     def _note_left(self, left: Sequence[Call]) -> None:
-        if left and self.refuses:
+        if self.refuses and self._options.strict and left:
             raise ValueError(
                 f"strict=True, but these draws would stay with JAX:\n{with_cures(left)}"
+            )
+        unsteady = [draw for draw in left if draw.depends_on_environment]
+        if self.refuses and self._options.algorithm == "philox" and unsteady:
+            raise ValueError(
+                'there are no philox values for these draws (algorithm="threefry" leaves them '
+                f"JAX's):\n{with_cures(unsteady)}"
             )
         self.left += left
