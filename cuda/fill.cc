@@ -86,7 +86,7 @@ std::string why_no_devices() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status == cudaSuccess && count > 0) return "";
-  std::string reason = explain(status == cudaSuccess ? cudaErrorNoDevice : status);
+  std::string reason = explain_no_devices(status == cudaSuccess ? cudaErrorNoDevice : status);
   static_cast<void>(cudaGetLastError());
   return reason;
 }

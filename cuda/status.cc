@@ -47,6 +47,12 @@ std::string explain(cudaError_t status) {
          (advice.empty() ? "" : ". " + advice);
 }
 
+std::string explain_no_devices(cudaError_t status) {
+  const bool has_no_driver = status == cudaErrorInsufficientDriver && driver_version() == 0;
+  if (has_no_driver || status == cudaErrorNoDevice) return "there is no GPU. " + advice_for(status);
+  return explain(status);
+}
+
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   const std::string message = std::string("CUDA failed to ") + action + ": " + explain(status);

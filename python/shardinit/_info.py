@@ -56,7 +56,8 @@ def _find_gpus() -> tuple[int, str]:
     """Counting GPUs initializes CUDA, and then no forked child can use it. So another process
     counts them, unless this is a frozen or embedding program, which cannot start one."""
     if not _core.cuda_is_built():
-        return 0, _core.cuda_build_advice
+        no_gpu = "" if has_gpu_driver() else "there is no GPU, and "
+        return 0, no_gpu + _core.cuda_build_advice
     if os.path.basename(sys.executable or "").startswith("python"):
         command = [sys.executable, "-P", "-S", "-c", _ASK_FOR_GPUS, _core.__file__]
         with contextlib.suppress(OSError, subprocess.CalledProcessError):

@@ -9,7 +9,7 @@ import pytest
 
 import golden
 from processes import copy_package, run_check
-from shardinit import _command
+from shardinit import _command, _core, _info
 from shardinit._check import with_jax, with_numpy, with_torch, worker
 
 UNTIMED = ("--timed-elements", "0")
@@ -38,6 +38,16 @@ def test_it_checks_and_times_every_library_whatever_jaxs_settings():
     for library, own in {"numpy": "numpy.random", "torch": "torch.nn", "jax": "jax.random"}.items():
         for contender in ("zeroing", "shardinit philox", "shardinit threefry", own):
             assert re.search(rf"\| {library} +\| cpu +\| {contender}.*\| \d", output)
+
+
+@pytest.mark.skipif(_info.has_gpu_driver(), reason="this machine has an NVIDIA driver")
+@pytest.mark.parametrize("has_kernels", [True, False], ids=["this build", "a build for CPUs"])
+def test_a_machine_without_a_gpu_is_said_to_have_none(has_kernels, monkeypatch, capsys):
+    if not has_kernels:
+        monkeypatch.setattr(_core, "cuda_is_built", lambda: False)
+    assert _command.main(["check", "--only", "numpy", *UNTIMED]) == 0
+    output = capsys.readouterr().out
+    assert "- GPUs: 0; there is no GPU" in output and "insufficient" not in output
 
 
 def test_wrong_digests_fail_each_check_that_uses_them(tmp_path):
