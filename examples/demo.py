@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+import shardinit as si
 import shardinit.jax as sj
 
 SMALL = (4096, 16384)
@@ -50,6 +51,8 @@ def seconds(compiled: Any) -> float:
 
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 8)
+    machine = si.info()
+    print(f"shardinit {machine['version']} on the {machine['instruction_set']} kernels")
     print(f"Dense {SMALL[0]} x {SMALL[1]} on 8 devices (best of 3 runs; memory for each device)")
     for name in INITIALIZERS:
         compiled = compile_init(name, SMALL, (1, 8))
