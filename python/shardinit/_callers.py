@@ -14,18 +14,24 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def is_inside(function_name: str, within: int | None = None) -> bool:
-    """Whether a function of this name runs, at most `within` calls above the one that asks."""
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def is_inside(package: str, function_name: str, within: int | None = None) -> bool:
+    """Whether that package's function runs, at most `within` calls above the one that asks."""
     stop = None if within is None else within + 2  # This frame and the asker's come first.
-    nearest = itertools.islice(frames(), stop)
-    return any(frame.f_code.co_name == function_name for frame in nearest)
+    return any(
+        frame.f_code.co_name == function_name and package_of(frame) == package
+        for frame in itertools.islice(frames(), stop)
+    )
 
 
 def first_outside(*packages: str) -> tuple[int, FrameType | None]:
     """The nearest frame that is in none of these packages, and its `stacklevel` for the asker."""
     level = 0
     for frame in frames():
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in packages:
+        if package_of(frame) not in packages:
             return level, frame
         level += 1
     return level, None

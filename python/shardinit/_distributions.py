@@ -136,12 +136,19 @@ class TruncatedNormal(Distribution):
     upper: float = 2
 
 
+class DefaultAxis(int):
+    """An axis that the caller has left out, and so may not have thought about."""
+
+
+_JAX_IN_AXIS, _JAX_OUT_AXIS = DefaultAxis(-2), DefaultAxis(-1)
+
+
 @dataclass(frozen=True, eq=False)
 class VarianceScaling(Distribution):
     """Variance `scale / fan`, as `jax.nn.initializers.variance_scaling`.
 
-    Fans come from the global shape. The default axes suit a JAX kernel, `(in, out)`; a PyTorch
-    weight, `(out, in)`, needs `in_axis=1, out_axis=0`.
+    Fans come from the global shape. The default axes suit a JAX kernel, `(in, out)`. A PyTorch
+    weight, `(out, in)`, needs `in_axis=1, out_axis=0`, and refuses defaults that give other fans.
 
     Args:
         scale: The variance times the fan.
@@ -161,8 +168,8 @@ class VarianceScaling(Distribution):
     scale: float
     mode: Mode
     distribution: Base
-    in_axis: Axes = -2
-    out_axis: Axes = -1
+    in_axis: Axes = _JAX_IN_AXIS
+    out_axis: Axes = _JAX_OUT_AXIS
     batch_axis: Axes = ()
 
     def _normalize(self) -> list[Any]:
@@ -183,7 +190,7 @@ class VarianceScaling(Distribution):
         axes: Axes = getattr(self, name)
         if isinstance(axes, Sequence):
             axes = tuple(map(operator.index, axes))
-        elif isinstance(axes, numbers.Integral):
+        elif isinstance(axes, numbers.Integral) and not isinstance(axes, DefaultAxis):
             axes = int(axes)
         object.__setattr__(self, name, axes)
         return axes

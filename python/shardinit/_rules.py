@@ -2,12 +2,11 @@
 
 import fnmatch
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from shardinit._distributions import Distribution
-from shardinit._warnings import UnusedRuleWarning, warn
 
 Rules = Mapping[str, Distribution] | Iterable[tuple[str, Distribution]]
 
@@ -20,13 +19,29 @@ class Rule(NamedTuple):
     def is_catch_all(self) -> bool:
         return set(self.pattern) == {"*"}
 
+    @property
+    def names_tensor(self) -> bool:
+        """Whether the pattern says what kind of tensor it is for, as "*.bias" does."""
+        return not self.pattern.endswith("*")
 
-def first_rules(rules: Rules, names: Iterable[str], required: Collection[str]) -> dict[str, Rule]:
+
+def ordered_rules(rules: Rules) -> list[Rule]:
+    return [Rule(*rule) for rule in (rules.items() if isinstance(rules, Mapping) else rules)]
+
+
+def first_rules(
+    rules: Rules,
+    names: Iterable[str],
+    required: Collection[str] = (),
+    is_for_another_stage: Callable[[str], bool] = lambda pattern: False,
+) -> dict[str, Rule]:
     """The first matching rule, for each name that has one.
 
-    Raises if a `required` name has none, and warns of rules that decided no name.
+    Raises:
+        ValueError: A `required` name has no rule, or a rule decides no name. That is allowed only
+            for a catch-all, and for a pattern that `is_for_another_stage` of a pipeline.
     """
-    ordered = [Rule(*rule) for rule in (rules.items() if isinstance(rules, Mapping) else rules)]
+    ordered = ordered_rules(rules)
     # A model may have a rule for each tensor, so plain names are looked up and not tried in turn.
     exact: dict[str, int] = {}
     globs: list[tuple[int, re.Pattern[str]]] = []
@@ -41,7 +56,7 @@ def first_rules(rules: Rules, names: Iterable[str], required: Collection[str]) -
             exact.setdefault(pattern, position)
 
     matched: dict[str, Rule] = {}
-    unused = dict.fromkeys(rule.pattern for rule in ordered)
+    unused = dict.fromkeys(rule.pattern for rule in ordered if not rule.is_catch_all)
     for name in names:
         limit = exact.get(name, len(ordered))
         first = next((at for at, glob in globs if at < limit and glob.match(name)), limit)
@@ -50,12 +65,11 @@ def first_rules(rules: Rules, names: Iterable[str], required: Collection[str]) -
             unused.pop(ordered[first].pattern, None)
     if unmatched := [name for name in required if name not in matched]:
         raise ValueError(f"no rule matches {listed(unmatched)}: add a pattern, or a last rule '*'")
-    if unused:
-        warn(
-            UnusedRuleWarning,
-            f"unused rules: {listed(unused)}. Each matches no tensor, or only tensors that an "
-            "earlier rule took or that keep their values: use the names that plan prints, where a "
-            "tied tensor has only its first name",
+    if misspelt := [pattern for pattern in unused if not is_for_another_stage(pattern)]:
+        raise ValueError(
+            f"unused rules: {listed(misspelt)}. Each matches no tensor, or only tensors that an "
+            "earlier rule took, or that have values and are kept unless only_missing=False. Use "
+            "the names that plan prints, where a tied tensor has only its first name"
         )
     return matched
 

@@ -11,8 +11,8 @@ import shardinit.torch as st
 from bitwise import assert_same_bits
 from replay_steps import by_pytorch, recorded
 from shardinit.torch._fill import _kernels
-from shardinit.torch._record._storages import recorded_view
-from shardinit.torch._tape import _heap, _steps
+from shardinit.torch._record._published import recorded_view
+from shardinit.torch._tape import _arena, _steps
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Values
 
@@ -65,7 +65,7 @@ def work(monkeypatch):
 
     count(_steps, "history")
     count(_kernels, "fill")
-    count(_heap, "run")
+    count(_arena, "run")
 
     def measure(build, size):
         model = st.deferred(build, size)

@@ -11,17 +11,17 @@ import torch
 from torch.nn import Module
 
 from shardinit import _rules
-from shardinit.torch import _compat
 from shardinit.torch._checkpoint import _libraries, _quantization, _recipes
 from shardinit.torch._checkpoint._encodings import Encoding, UnquantizableError, Unquantized
 from shardinit.torch._checkpoint._libraries import Library, State
 from shardinit.torch._checkpoint._quantization import Scheme
 from shardinit.torch._checkpoint._recipes import Unreadable, Weight
 from shardinit.torch._checkpoint._safetensors import Stored
+from shardinit.torch._compat import _modes, _modules
 from shardinit.torch._model import _slots
 from shardinit.torch._model._job import Request
 from shardinit.torch._model._slots import Kind
-from shardinit.torch._record import _initial_values, _session, _storages
+from shardinit.torch._record import _initial_values, _session, _too_early
 from shardinit.torch._record._places import CPU, META
 from shardinit.torch._record._session import Session
 from shardinit.torch._sharding import _layouts
@@ -51,14 +51,21 @@ class Contents(NamedTuple):
 def contents_of(model: Module, request: Request, quantizes: bool) -> Contents:
     def describe(weights: list[Weight]) -> Contents:
         snapshot = _slots.Snapshot(_slots.modules(model))
-        return _session.then_always(lambda: _describe(model, weights, quantizes), snapshot.restore)
+        session = Session(_too_early.refuse_to_look)
+
+        def restore() -> None:
+            snapshot.restore()
+            session.close()
+
+        return _session.then_always(lambda: _describe(session, model, weights, quantizes), restore)
 
     return _recipes.with_weights(model, request, describe)
 
 
-def _describe(wrapped: Module, weights: Sequence[Weight], quantizes: bool) -> Contents:
-    session, start = Session(_storages.refuse_to_look), _steps.now()
-    with torch.inference_mode(False), _compat.without_modes():
+def _describe(
+    session: Session, wrapped: Module, weights: Sequence[Weight], quantizes: bool
+) -> Contents:
+    with torch.inference_mode(False), _modes.without_modes():
         names = _put_stand_ins(session, weights)
     library = _libraries.library_of(_slots.modules(wrapped, only_wrappers=True)[-1][1])
     if not quantizes:
@@ -71,12 +78,14 @@ def _describe(wrapped: Module, weights: Sequence[Weight], quantizes: bool) -> Co
 
     keyed = {step for _, recipe in weights if isinstance(recipe, Recipe) for step in recipe.steps}
     tensors = []
-    with _compat.without_modes():
+    with _modes.without_modes():
         for name, tensor in saved.items():
             recipe = Recipe(session.storages.view(tensor), _steps.now())
             if recipe.fault is not None:
                 raise ValueError(f"the saved tensor {name!r} {recipe.fault.value}")
-            earlier = (step for step in recipe.steps if step.time < start and step not in keyed)
+            earlier = (
+                step for step in recipe.steps if step.time < session.start and step not in keyed
+            )
             if any(step.writes[0].memory not in names for step in earlier):
                 raise ValueError(
                     f"the saved tensor {name!r} comes from one that a module keeps in a list or "
@@ -122,7 +131,7 @@ def _saved_state(library: Library) -> State:
                 f"the state dict's {path!r} is a {type(value).__name__}, and safetensors holds "
                 "only tensors"
             )
-        state[".".join(p for p in path.split(".") if p not in _compat.WRAPPER_ATTRIBUTES)] = value
+        state[".".join(p for p in path.split(".") if p not in _modules.WRAPPER_ATTRIBUTES)] = value
     try:
         return library.as_saved(state)
     except Exception as error:

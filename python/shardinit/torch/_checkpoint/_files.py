@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import NamedTuple
 
-from shardinit.torch import _compat
 from shardinit.torch._checkpoint._contents import Contents, SavedTensor
 from shardinit.torch._checkpoint._encodings import Pieces
 from shardinit.torch._checkpoint._recipes import Reader
 from shardinit.torch._checkpoint._safetensors import Stream, WeightsFile
+from shardinit.torch._compat import _modes
 from shardinit.torch._tape import _detach
 
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
@@ -64,7 +64,7 @@ def lay_out(contents: Contents, most_bytes: int, copied: Mapping[str, bytes]) ->
         shards[-1].append(stream)
         size += stream.nbytes
 
-    with _compat.without_modes():
+    with _modes.without_modes():
         decisive = (
             _detach.digest(recipes),
             [(each.name, each.encoding) for each in contents.tensors],

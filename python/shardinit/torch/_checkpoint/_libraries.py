@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from shardinit.torch import _compat
 from shardinit.torch._checkpoint import _quantization
 from shardinit.torch._checkpoint._encodings import UnquantizableError
 from shardinit.torch._checkpoint._quantization import Scheme
+from shardinit.torch._compat import _modes
 
 State = dict[str, torch.Tensor]
 
@@ -88,7 +88,7 @@ class Transformers(Library):
 
         ignored = self.model._keys_to_ignore_on_save or ()
         state = {name: tensor for name, tensor in state.items() if name not in ignored}
-        with _compat.without_modes():  # It finds the ties only if it sees that they are on meta.
+        with _modes.without_modes():  # It finds the ties only if it sees that they are on meta.
             state = remove_tied_weights_from_state_dict(state, self.model)
         saved: State = revert_weight_conversion(self.model, state)
         return saved

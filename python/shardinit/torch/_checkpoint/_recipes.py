@@ -7,9 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch.nn import Module
 
-from shardinit import _rules
-from shardinit._warnings import ExistingValuesWarning, warn
-from shardinit.torch import _compat
+from shardinit.torch._compat import _modes, _modules
 from shardinit.torch._model import _recordings, _writing
 from shardinit.torch._model._entry import TensorEntry, is_dense
 from shardinit.torch._model._job import Job, Request
@@ -31,6 +29,12 @@ class Unreadable(NamedTuple):
     reason: str
 
 
+_MAY_BE_TRAINED = Unreadable(
+    "was loaded or not recorded, and may have been trained since: call initial_weights before "
+    "materialize, or pass only_missing=True to read the model as it is now"
+)
+
+
 class Weight(NamedTuple):
     slots: list[Slot]
     """Their paths are those of the model's state dict."""
@@ -43,35 +47,24 @@ def with_weights(model: Module, request: Request, use: Callable[[list[Weight]], 
 
     def work() -> Result:
         job.prepare()
-        with torch.inference_mode(False), _compat.without_modes():
-            if request.only_missing is None:
-                _warn_of_present_values(job.entries)
-            weights = _weights_of(job)
+        with torch.inference_mode(False), _modes.without_modes():
+            weights = _weights_of(job, request.redraws and request.only_missing is None)
         return use(weights)
 
     return _session.then_always(work, job.close)
 
 
 def is_in_state_dict(slot: Slot) -> bool:
-    is_unsaved = slot.attribute in _compat.unsaved_buffers(slot.module)
+    is_unsaved = slot.attribute in _modules.unsaved_buffers(slot.module)
     return slot.kind is Kind.PARAMETER or (slot.kind is Kind.BUFFER and not is_unsaved)
 
 
-def _warn_of_present_values(entries: Sequence[TensorEntry]) -> None:
-    kept = [each.name for each in entries if each.is_kept and each.kind is Kind.PARAMETER]
-    if kept and any(map(_recordings.was_materialized, entries)):
-        warn(
-            ExistingValuesWarning,
-            f"{_rules.listed(kept, 5)} were loaded or not recorded, so they are read as they are "
-            "now, which after training is not as they began: pass only_missing=False to draw "
-            "them, or call initial_weights before materialize",
-        )
-
-
-def _weights_of(job: Job) -> list[Weight]:
+def _weights_of(job: Job, only_initial: bool) -> list[Weight]:
     drawn = {each: each.recipe for each in job.entries if each.recipe is not None}
     detached = dict(zip(drawn, _detach.detached(list(drawn.values()), job.keys), strict=True))
     recipes = {each: _recipe_of(each, detached.get(each)) for each in job.entries}
+    if only_initial and any(map(_recordings.was_materialized, job.entries)):
+        recipes |= {entry: _MAY_BE_TRAINED for entry in job.entries if entry.is_kept}
 
     on_storage: dict[torch.UntypedStorage, dict[TensorEntry, Recipe]] = defaultdict(dict)
     for entry, recipe in recipes.items():
@@ -144,7 +137,7 @@ class Reader:
     def read(self, name: str, recipe: Recipe, index: Layout) -> torch.Tensor:
         """The values at these row-major indices."""
         dtype = recipe.view.dtype
-        with _compat.without_modes():
+        with _modes.without_modes():
             out = torch.empty(index.shape, dtype=dtype)
             pieces = [(out, index)] if index.count else []
             _writing.replay(name, recipe, dtype, pieces, OWN_KEYS, self._shared, recipe)

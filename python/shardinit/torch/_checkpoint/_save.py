@@ -13,12 +13,12 @@ import shardinit
 from shardinit import Algorithm, _rules
 from shardinit._key import KeyLike
 from shardinit._model_plan import progress_bar
-from shardinit.torch import _compat
 from shardinit.torch._checkpoint import _contents, _files, _writers
 from shardinit.torch._checkpoint._files import Checkpoint
 from shardinit.torch._checkpoint._folder import Folder
 from shardinit.torch._checkpoint._writers import Writers
-from shardinit.torch._model._job import Request
+from shardinit.torch._compat import _modes
+from shardinit.torch._model._job import Patterns, Request
 from shardinit.torch._model._reinit import InitFn
 
 
@@ -32,6 +32,8 @@ def save_checkpoint(
     prefix: str = "",
     aliases: Mapping[str, str] | None = None,
     only_missing: bool | None = None,
+    reset_parameters: bool = False,
+    unkeyed: Patterns = (),
     algorithm: Algorithm = "philox",
     max_shard_size: int | str = "5GB",
     quantization: bool = True,
@@ -45,10 +47,11 @@ def save_checkpoint(
     other its state dict. The model is left as it is. If the call is cut short, no loader sees a
     checkpoint, and the same call finishes it.
 
-    It takes the arguments of `initial_weights`, and these.
+    It takes the arguments of `materialize`, without `device`, and these. As there, a tensor that
+    has values keeps them, so a model that may have been trained needs `only_missing`.
 
     Args:
-        model: The model, as for `initial_weights`.
+        model: The model, sharded or not.
         folder: Where to write. It is made if need be.
         max_shard_size: The most bytes of tensors in a file, as a number or a text such as "5GB". A
             larger tensor has a file of its own.
@@ -82,9 +85,8 @@ def save_checkpoint(
         most_bytes, root = _files.parse_size(max_shard_size), shardinit.key(key)
         if progress and importlib.util.find_spec("tqdm") is None:
             raise ImportError("progress=True needs tqdm: pip install tqdm")
-        request = Request(
-            rules, init_fn, prefix, aliases, only_missing, root, algorithm, redraws=True
-        )
+        options = rules, init_fn, prefix, aliases, only_missing, reset_parameters, unkeyed
+        request = Request(root, *options, algorithm)
         return _files.lay_out(_contents.contents_of(model, request, quantization), most_bytes, {})
 
     path = Path(folder)
@@ -123,7 +125,7 @@ def write(
         def write_own() -> None:
             shows = progress and writers.rank == 0 and bool(own)
             total = sum(each.nbytes for each in own)
-            with progress_bar(total, shows) as advance, _compat.without_modes():
+            with progress_bar(total, shows) as advance, _modes.without_modes():
                 for file in own:
                     folder.write(file, advance)
 

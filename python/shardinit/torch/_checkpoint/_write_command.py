@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> None:
         source = _source.read_source(options.model, options.trust_remote_code)
         settings = [Setting(*each) for each in options.settings]
         model = _architectures.record(source, settings, options.dtype, options.trust_remote_code)
-        request = Request(None, None, "", None, True, key)
+        request = Request(key, only_missing=True)
         contents = _contents.contents_of(model, request, not options.no_quantization)
         return type(model).__name__, _files.lay_out(contents, most_bytes, source.copied)
 

@@ -9,9 +9,9 @@ import torch
 
 import shardinit
 from shardinit import Algorithm, Distribution, Key, VarianceScaling, _distributions
-from shardinit.torch import _compat
+from shardinit.torch._compat import _modes
 from shardinit.torch._fill import _kernels
-from shardinit.torch._sharding import _shards
+from shardinit.torch._sharding import _lost_splits, _shards
 from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._sharding._shards import Part, Shard
 
@@ -69,6 +69,8 @@ def _fill(
     axis_count = 3 if kind == "VarianceScaling" else 0
     axes, shard_lists = lists[:axis_count], lists[axis_count:]
     dist = getattr(shardinit, kind)(*numbers, *choices, *axes)
+    if not shard_lists:  # The compiler sees a mark on the object, but none on its storage.
+        _lost_splits.refuse_if_lost(out, dist)
     shard = _shard_from(shard_lists, tuple(out.shape))
     chosen: Any = algorithm
     _kernels.check(dist, shard.global_shape, out.dtype, chosen)
@@ -79,18 +81,18 @@ def _fill(
 # Keys and distributions call the extension, which the compiler cannot trace.
 
 
-@_compat.traced_in_place_of(_distributions.validate)
+@_modes.traced_in_place_of(_distributions.validate)
 def _skip_validation(fields: tuple[Any, ...]) -> None:
     """The operator makes the distribution again, and so validates it."""
 
 
-@_compat.traced_in_place_of(Key.fold_in)
+@_modes.traced_in_place_of(Key.fold_in)
 def _traced_fold_in(key: Key, data: Any) -> Key:
     # `operator.index` has the compiler specialize on a number that it had made symbolic.
     words = operator.index(key.words[0]), operator.index(key.words[1])
     return Key(_child_words(words, data if isinstance(data, str) else operator.index(data)))
 
 
-@_compat.constant_while_compiling
+@_modes.constant_while_compiling
 def _child_words(words: tuple[int, int], data: int | str) -> tuple[int, int]:
     return Key(words).fold_in(data).words

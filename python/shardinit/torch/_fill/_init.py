@@ -21,15 +21,17 @@ FanMode = Literal["fan_in", "fan_out"]
 def checked_shard(
     tensor: torch.Tensor, dist: Distribution, algorithm: Algorithm, is_whole: bool = False
 ) -> _shards.Shard:
-    """The part that a fill writes, after all its errors and warnings. `is_whole` says that a tensor
-    with no known split has none."""
+    """The part that a fill writes, after all its errors. `is_whole` says that a tensor with no
+    known split has none."""
     if (shard := _shards.shard_of(tensor)) is not None:
-        _lost_splits.warn_if_gathered(tensor)
+        _lost_splits.refuse_if_gathered(tensor)
     else:
         if not is_whole:
-            _lost_splits.warn_if_lost(tensor, dist)
+            _lost_splits.refuse_if_lost(tensor, dist)
         shard = _shards.Shard.whole(tuple(tensor.shape))
     _kernels.check(dist, shard.global_shape, tensor.dtype, algorithm)
+    if isinstance(tensor, torch.nn.Parameter):
+        _kernels.check_fans(dist, shard.global_shape)
     return shard
 
 

@@ -1,13 +1,14 @@
 """The way from a tensor and its global indices to the kernels."""
 
+import dataclasses
 import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 
-from shardinit import Algorithm, Constant, Distribution, Key, _arrays, _core
-from shardinit._distributions import fields_of, integer_constant
+from shardinit import Algorithm, Constant, Distribution, Key, VarianceScaling, _arrays, _core
+from shardinit._distributions import DefaultAxis, fields_of, integer_constant
 from shardinit._fill import fill_block
 from shardinit._finish import Finish
 from shardinit.torch._fill import _devices
@@ -41,6 +42,21 @@ def check(
         integer_constant(dist, dtype_name(dtype))
 
 
+def check_fans(dist: Distribution, shape: tuple[int, ...]) -> None:
+    """Raises if axes that were left out, and so are JAX's, give a weight other than its fans."""
+    if not isinstance(dist, VarianceScaling) or len(shape) < 2:
+        return
+    ours: dict[str, Any] = {"in_axis": 1, "out_axis": 0}
+    left_out = {name: at for name, at in ours.items() if type(getattr(dist, name)) is DefaultAxis}
+    choices = (dist, dataclasses.replace(dist, **left_out))
+    first, second = (_resolve(fields_of(one), shape, torch.float32, "philox") for one in choices)
+    if first != second:
+        raise ValueError(
+            f"VarianceScaling's default axes suit a JAX kernel, and take the wrong fans of a "
+            f"PyTorch weight of shape {shape}: pass in_axis=1, out_axis=0, or the axes that it has"
+        )
+
+
 def fill(
     out: torch.Tensor,
     index: Layout,
@@ -54,14 +70,14 @@ def fill(
     if isinstance(dist, Constant) and _is_integer_constant(dist, out.dtype) and not out.is_meta:
         out.fill_(dist.value if out.is_complex() else integer_constant(dist, dtype_name(out.dtype)))
         return
-    request = Request(shape, key, dist, algorithm, finish)
+    call = KernelCall(shape, key, dist, algorithm, finish)
     if out.is_cpu or out.is_meta:
-        request.launch(out, index)
+        call.launch(out, index)
     elif out.numel():
-        _devices.fill(out, index, request.launch, lambda: request.kernel_for(out.dtype))
+        _devices.fill(out, index, call.launch, lambda: call.kernel_for(out.dtype))
 
 
-class Request(NamedTuple):
+class KernelCall(NamedTuple):
     shape: tuple[int, ...]
     key: Key
     dist: Distribution

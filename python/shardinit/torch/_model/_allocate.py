@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from shardinit.torch import _compat
+from shardinit.torch._compat import _modules, _tensors
 from shardinit.torch._model._entry import TensorEntry
-from shardinit.torch._record import _recorded, _storages
+from shardinit.torch._record import _subclass
+from shardinit.torch._record._published import published
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._sharding._shards import at, layout_of
 
@@ -57,6 +58,8 @@ class Allocator:
             dtype = entry.local.dtype
             typed = memory if dtype == memory.dtype else memory.view(dtype)
             view = typed.as_strided(shape, strides, offset - start // dtype.itemsize)
+            view = view.conj() if entry.local.is_conj() else view
+            view = _tensors.negated_view(view) if entry.local.is_neg() else view
             self._shared[entry] = view.data  # not a view for autograd
 
 
@@ -95,57 +98,57 @@ class Installation:
         ]
         for entry, local in made.items():
             tensor = entry.tensor
-            if _wrappers.is_wrapper(_compat.unwrap_dtensor(tensor)):
+            if _wrappers.is_wrapper(_tensors.unwrap_dtensor(tensor)):
                 self._wrappers.append(tensor)
                 tensor = _wrappers.unwrap(tensor)
             self._data[id(tensor)] = tensor, local
         self._storages = {key: local.untyped_storage() for key, (_, local) in self._data.items()}
         # Another part of the model may still need a storage. FSDP's own views of a shard do not.
         users = Counter(entry.local.untyped_storage() for entry in made)
-        shards = {each.local.untyped_storage() for each in made if _compat.is_dtensor(each.tensor)}
+        shards = {each.local.untyped_storage() for each in made if _tensors.is_dtensor(each.tensor)}
         self._replaced = [
-            each for each in users if each in shards or _compat.holder_count(each) <= users[each]
+            each for each in users if each in shards or _tensors.holder_count(each) <= users[each]
         ]
         self._gradients = []
         self._views = []
         for tensor, _ in self._data.values():
             if tensor.is_leaf and (grad := tensor.grad) is not None and id(grad) in self._data:
                 self._gradients.append((tensor, grad))
-            base = _recorded.differentiable_base(tensor)
-            if base is not None and id(base) in self._data and not _compat.is_dtensor(tensor):
+            base = _subclass.differentiable_base(tensor)
+            if base is not None and id(base) in self._data and not _tensors.is_dtensor(tensor):
                 self._views.append((tensor, base))
 
     def finish(self) -> None:
         for tensor, local in self._data.values():
-            storage = _compat.unwrap_dtensor(tensor).untyped_storage()
+            storage = _tensors.unwrap_dtensor(tensor).untyped_storage()
             if tensor.is_meta or storage is not self._storages[id(tensor)]:
-                is_sharded = _compat.is_dtensor(tensor)
-                _compat.become(tensor, _compat.with_local(tensor, local) if is_sharded else local)
-            _compat.attach_hooks(tensor)
-            _recorded.restore_class(tensor)
-            if not _compat.is_dtensor(tensor):
-                _recorded.take_device_class(tensor, local)
+                is_sharded = _tensors.is_dtensor(tensor)
+                _tensors.become(tensor, _tensors.with_local(tensor, local) if is_sharded else local)
+            _tensors.attach_hooks(tensor)
+            _subclass.restore_class(tensor)
+            if not _tensors.is_dtensor(tensor):
+                _subclass.take_device_class(tensor, local)
         for wrapper in self._wrappers:
             _wrappers.move_to_inner_device(wrapper)
         for storage in self._replaced:
-            _storages.published.pop(storage, None)
+            published.pop(storage, None)
         for tensor, grad in self._gradients:
             tensor.grad = grad
         for tensor, base in self._views:
             if tensor.is_leaf and tensor.untyped_storage() is base.untyped_storage():
                 with torch.enable_grad():
-                    _compat.become(tensor, at(base, layout_of(tensor)))
+                    _tensors.become(tensor, at(base, layout_of(tensor)))
 
     def refresh_fsdp_references(
         self, named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]
     ) -> None:
         """FSDP2 and the RNNs keep their own references to the memory, which a conversion renews."""
         kinds = {type(module) for _, module in named}
-        if self._data and any(map(_compat.watches_conversions, kinds)):
+        if self._data and any(map(_modules.watches_conversions, kinds)):
             # PyTorch swaps a DTensor's attributes and hooks away when it converts one.
             tensors = [*(each.tensor for each in entries), *self._wrappers]
             attributes = [(each, dict(vars(each))) for each in tensors]
-            _compat.announce_conversion(named[0][1])
+            _modules.announce_conversion(named[0][1])
             for tensor, kept in attributes:
                 vars(tensor).update(kept | vars(tensor))
-                _compat.attach_hooks(tensor)
+                _tensors.attach_hooks(tensor)

@@ -1,88 +1,130 @@
 """All that is wrong with a request, found before anything is written."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
-import torch
 from torch.nn import Module
 
 from shardinit import Algorithm, _rules
-from shardinit.torch import _compat
+from shardinit._warnings import WholeTensorWarning, warn
+from shardinit.torch._compat import _modules, _tensors
 from shardinit.torch._fill import _kernels
-from shardinit.torch._model import _hugging_face
+from shardinit.torch._model import _hugging_face, _slots
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._slots import Kind, Wrapping
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._sharding._shards import Shard
-from shardinit.torch._tape import _needs, _unshard
+from shardinit.torch._tape import _needs, _steps, _unshard, _whole
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._steps import Draw
+from shardinit.torch._tape._steps import Draw, Memory
+from shardinit.torch._tape._unshard import Sharding
+
+_MOST_WHOLE_BYTES = 2**30
 
 
-def is_blank(entry: TensorEntry) -> bool:
-    if entry.recipe is not None:
-        return not entry.recipe.is_written
-    if entry.is_kept or math.prod(entry.shape) == 0:
-        return False
-    return entry.kind is Kind.PARAMETER or not entry.is_real
+class UninitializedError(ValueError):
+    def __init__(self, names: Sequence[str], cure: str) -> None:
+        super().__init__(names, cure)
+        self.names, self._cure = names, cure
+
+    def __str__(self) -> str:
+        return f"nothing initializes all of {_rules.listed(self.names)}: {self._cure}"
 
 
-def _may_be_blank(entry: TensorEntry) -> bool:
-    """A constructor may leave a cache empty, and a model may never use an attribute."""
-    return entry.kind is Kind.ATTRIBUTE or (entry.kind is Kind.BUFFER and bool(entry.recorded))
+def refuse(entries: Sequence[TensorEntry], algorithm: Algorithm) -> None:
+    """Raises alike on every rank."""
+    objections: dict[str, list[str]] = defaultdict(list)
+    for entry in entries:
+        if (text := _objection_to(entry)) is not None:
+            objections[text].append(entry.name)
+    for text, (first, *others) in objections.items():
+        also = f" (the same holds for {_rules.listed(others)})" if others else ""
+        raise ValueError(f"{first!r} {text}{also}")
 
-
-def caveat(named: Sequence[tuple[str, Module]], is_recorded: bool, has_init_fn: bool) -> str:
-    """What it takes for a rule or an init_fn to be a cure."""
-    if is_recorded or has_init_fn:
-        return ""
-    words = (
-        ". Unless the model comes from deferred, rules need init_fn or must match every parameter"
-    )
-    if any(_hugging_face.scheme_of(module) for _, module in named):
-        words += ", and init_fn must call the model's own _init_weights, whose place it takes"
-    return words
-
-
-def refuse(entries: Sequence[TensorEntry], algorithm: Algorithm, caveat: str) -> None:
-    """Raises alike on every rank. `caveat` follows advice to give a rule."""
-    faults = [
-        (each.name, fault) for each in entries if each.recipe and (fault := each.recipe.fault)
-    ]
-    if faults:
-        others = [name for name, _ in faults[1:]]
-        also = f" (and see {_rules.listed(others)})" if others else ""
-        raise ValueError(f"{faults[0][0]!r} {faults[0][1].value}{also}{caveat}")
-
-    if blank := [each for each in entries if is_blank(each) and not _may_be_blank(each)]:
-        cure = "initialize it in the function that deferred calls"
-        if not all(each.recorded for each in blank):
-            cure = (
-                "build the model with shardinit.torch.deferred(build) if its constructor does, "
-                "give the module a reset_parameters method"
-            )
-        raise ValueError(
-            f"nothing initializes all of {_rules.listed([each.name for each in blank])}: {cure}, "
-            f"or cover it with init_fn or a rule{caveat}"
+    if blank := list(filter(_is_blank, entries)):
+        cure = (
+            "initialize it in the function that deferred calls, or with init_fn or a rule, which "
+            "for an empty cache may be Constant(0)"
         )
+        if not all(entry.recorded for entry in blank):
+            cure = (
+                "it was not recorded, so make it inside shardinit.torch.deferred(build); or pass "
+                "reset_parameters=True, if that method, with a Hugging Face model's _init_weights, "
+                "is all of its initialization; or cover it with init_fn or a rule. Tensors that "
+                "have values are kept, unless only_missing=False"
+            )
+        raise UninitializedError([entry.name for entry in blank], cure)
 
     for entry in entries:
         for slot in entry.slots:
             if slot.wrapping is not None:
                 _check_wrapped(entry, slot.wrapping)
         if entry.recipe is not None:
-            _check_recipe(entry, entry.recipe, algorithm, caveat)
+            _check_recipe(entry, entry.recipe, algorithm)
         if entry.rule is not None and entry.kind is Kind.ATTRIBUTE:
             _check_not_derived(entry)
+    _check_fans(entries)
 
 
-def _check_recipe(entry: TensorEntry, recipe: Recipe, algorithm: Algorithm, caveat: str) -> None:
+def _objection_to(entry: TensorEntry) -> str | None:
+    """Words to follow its name."""
+    if entry.recipe is None:
+        return None
+    if (fault := entry.recipe.fault) is not None:
+        return fault.value
+    for step in entry.recipe.steps:
+        if step.doubt is not None and not step.doubt.is_unkeyed:
+            return step.doubt.text
+        if step.doubt is not None and not entry.may_be_unkeyed:
+            return f"{step.doubt.text}, give it a rule, or accept it by naming it in unkeyed="
+    if not entry.is_real and _tensors.has_multi_grad_hook(entry.tensor):
+        return "has a hook from register_multi_grad_hook, which would never run: add it afterwards"
+    return None
+
+
+def _is_blank(entry: TensorEntry) -> bool:
+    if entry.recipe is not None:  # An attribute that was left empty may be scratch memory.
+        return not entry.recipe.is_written and entry.kind is not Kind.ATTRIBUTE
+    if entry.is_kept or math.prod(entry.shape) == 0:
+        return False
+    return entry.kind is Kind.PARAMETER or not entry.is_real
+
+
+def refuse_lost_checkpoint(entries: Sequence[TensorEntry]) -> None:
+    """`torch.distributed.checkpoint.load` makes new tensors for those on meta, and fills them."""
+    names = [
+        entry.name
+        for entry in entries
+        if entry.is_on_tape
+        and entry.identity is not None
+        and (emptied := entry.identity.emptied) is not None
+        and not _steps.was_written(emptied.view, emptied.time)
+    ]
+    if names:
+        raise ValueError(
+            f"a checkpoint seems to have been loaded into new tensors in the place of "
+            f"{_rules.listed(names, 5)}, which are still deferred: load after materialize, or pass "
+            "that state dict to load_state_dict. If there was none, pass only_missing=False"
+        )
+
+
+def refuse_part_built_alone(root: Module) -> None:
+    """For a call with a prefix, which asks for the weights that a part has in the whole model."""
+    record = _slots.record_of(root)
+    if record is not None and not record.path and _hugging_face.is_part_of_a_model(root):
+        raise ValueError(
+            f"{type(root).__name__} was built alone, without the initialization that its model "
+            "gives it: build the whole model with deferred, and keep this part of it"
+        )
+
+
+def _check_recipe(entry: TensorEntry, recipe: Recipe, algorithm: Algorithm) -> None:
     if recipe.blanks:
         source = recipe.blanks[0].name
         raise ValueError(
             f"the model's code reads {repr(source) if source else 'an empty tensor'} before "
-            f"anything initializes it, to compute {entry.name!r}: mend that, or give it a "
-            f"rule{caveat}"
+            f"anything initializes it, to compute {entry.name!r}: mend that, or give it a rule"
         )
     is_shard_alone = entry.was_recorded_as_shard
     if len(recipe.steps) > 1:
@@ -107,7 +149,7 @@ def _check_recipe(entry: TensorEntry, recipe: Recipe, algorithm: Algorithm, cave
                 f"{entry.name!r} is a shard of {entry.shape}, and its draw of shape {shape} would "
                 "be the same on every rank: draw the whole tensor or the whole shard, without "
                 "looking at the values; combine it with other sharded tensors before sharding; or "
-                f"give it a rule{caveat}"
+                "give it a rule"
             )
 
 
@@ -124,7 +166,7 @@ def _check_wrapped(entry: TensorEntry, wrapping: Wrapping) -> None:
     if entry.recipe is None or wrapper.shape == wrapping.tensor.shape:
         return
     memories = {view.memory for step in entry.recipe.steps for view in step.writes}
-    cuts = [each for memory in memories for each in (memory.cuts or {}).items()]
+    cuts = [each for memory in memories for each in Sharding.of(memory).cuts.items()]
     last_cut = max((time for whole, time in cuts if whole.count > entry.local.numel()), default=-1)
     for step in entry.recipe.random:
         is_whole = step.writes[0].memory.layout.count >= wrapping.tensor.numel()
@@ -137,7 +179,7 @@ def _check_wrapped(entry: TensorEntry, wrapping: Wrapping) -> None:
 
 def _check_not_derived(entry: TensorEntry) -> None:
     slot = entry.slots[0]
-    if _compat.recomputes_before_forward(slot.module, slot.attribute):
+    if _modules.recomputes_before_forward(slot.module, slot.attribute):
         sources = [name for name, _ in slot.module.named_parameters(recurse=False)]
         raise ValueError(
             f"a rule for {entry.name!r} would have no effect, because a hook computes it again "
@@ -146,7 +188,44 @@ def _check_not_derived(entry: TensorEntry) -> None:
         )
 
 
-def is_cast_to_float8(recipe: Recipe, dtype: torch.dtype) -> bool:
-    """Whether NaN or infinity in its values is an overflow. That alone is known only afterwards."""
-    is_float8 = dtype.is_floating_point and dtype.itemsize == 1
-    return is_float8 and any(step.writes[0].dtype != dtype for step in recipe.steps)
+def _fan(shape: tuple[int, ...], mode: str) -> int:
+    return shape[1 if mode == "fan_in" else 0] * math.prod(shape[2:])
+
+
+def _check_fans(entries: Sequence[TensorEntry]) -> None:
+    shards: dict[Memory, TensorEntry] = {
+        entry.recipe.view.memory: entry
+        for entry in entries
+        if entry.recipe is not None and entry.was_recorded_as_shard
+    }
+
+    def is_off(step: object) -> bool:
+        if not isinstance(step, Draw) or not step.fans or step.fans.memory not in shards:
+            return False
+        shard = shards[step.fans.memory]
+        local = tuple(shard.local.shape)
+        return any(_fan(local, mode) != _fan(shard.shape, mode) for mode in step.fans.modes)
+
+    drawn = (entry for entry in entries if shards)
+    if names := [one.name for one in drawn if one.recipe and any(map(is_off, one.recipe.steps))]:
+        raise ValueError(
+            f"the constructor scaled {_rules.listed(names)} by the fans of a shard, which are not "
+            "those of the unsplit weight: initialize it in init_fn, which sees the global shape, "
+            "or give it a rule"
+        )
+
+
+def warn_of_whole_tensors(entries: Sequence[TensorEntry]) -> None:
+    peaks: dict[str | None, dict[str, int]] = {}
+    for entry in entries:
+        if entry.recipe is not None and _whole.may_exceed(entry.recipe, _MOST_WHOLE_BYTES):
+            peak = _whole.peak_bytes(entry.recipe)
+            if peak > _MOST_WHOLE_BYTES:
+                peaks.setdefault(_whole.forcing_operator(entry.recipe), {})[entry.name] = peak
+    for operator, by_name in peaks.items():
+        warn(
+            WholeTensorWarning,
+            f"the step {operator!r} cannot be done on a shard, so each rank computes all of "
+            f"{_rules.listed(by_name)} on the CPU, in up to {max(by_name.values()) / 2**30:,.1f} "
+            "GiB. To spare that, leave the step out or give the tensor a rule",
+        )

@@ -1,10 +1,9 @@
-"""Notices a rule or an `init_fn` that parts a copy from its original, such as an averaged model."""
+"""Refuses a rule or an `init_fn` that parts a copy from its original, such as an averaged model."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from shardinit import Constant, _rules
-from shardinit._warnings import Note, PartedCopyWarning
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._slots import Kind
 from shardinit.torch._tape import _recipe
@@ -25,7 +24,7 @@ def _outcome(entry: TensorEntry) -> object:
     return entry.recipe is entry.recorded, frozenset(entry.recipe.random)
 
 
-def notes(entries: Sequence[TensorEntry]) -> Iterator[Note]:
+def refuse_parted(entries: Sequence[TensorEntry]) -> None:
     if all(each.recipe is each.recorded for each in entries):
         return
     groups: dict[object, list[TensorEntry]] = defaultdict(list)
@@ -43,9 +42,9 @@ def notes(entries: Sequence[TensorEntry]) -> Iterator[Note]:
             if origin_of(each.recipe) != origin_of(first.recipe):
                 parted.append((each.name, first.name))
     if parted:
-        yield Note(
-            PartedCopyWarning,
-            f"{parted[0][0]!r} was a copy of {parted[0][1]!r}, and the rules or init_fn make them "
-            f"differ (in all: {_rules.listed([name for name, _ in parted], 5)}). If they must be "
-            "equal, as for an averaged model, initialize the original before it is copied",
+        raise ValueError(
+            f"{parted[0][0]!r} is a copy of {parted[0][1]!r}, and the rules or init_fn would make "
+            f"them differ (in all: {_rules.listed([name for name, _ in parted], 5)}). Initialize "
+            "inside the function that deferred calls: before the copy if they must be equal, as "
+            "for an averaged model, or else after it"
         )

@@ -6,8 +6,9 @@ import torch
 
 from shardinit import Distribution
 from shardinit.torch._model._slots import Kind, Slot
+from shardinit.torch._record._identities import Identity
 from shardinit.torch._record._places import UNNAMED, Place
-from shardinit.torch._record._recorded import Identity, has_own_memory
+from shardinit.torch._record._subclass import has_own_memory
 from shardinit.torch._sharding._shards import Shard
 from shardinit.torch._tape._recipe import Recipe
 
@@ -26,13 +27,11 @@ class TensorEntry:
     recorded: Recipe | None = None
     """Its values before this call's rules and `init_fn`."""
     is_on_tape: bool = False  # `recorded` is the history of this very tensor.
-    may_be_stale: bool = False  # `recorded` is that of a tensor that was once in its place.
     is_kept: bool = False
+    may_be_unkeyed: bool = False  # The call has said that its values need not follow the key.
     rule: Distribution | None = None
-    last_resort: Distribution | None = None  # a catch-all rule, unless its own code writes it
     recipe: Recipe | None = None
     """The values that it is to get."""
-    is_guessed: bool = False
     place: Place = UNNAMED
     """Where it is, or is to be allocated."""
 

@@ -11,10 +11,10 @@ from torch.nn import Module
 from shardinit import _callers
 from shardinit.torch._model._slots import Slot, join
 from shardinit.torch._record import _session
-from shardinit.torch._record._recorded import Recorded
+from shardinit.torch._record._subclass import DeferredTensor
 
-Scheme = Callable[[Module], object]
-Deferred = Callable[[Callable[[], Module]], object]
+InitWeights = Callable[[Module], object]
+Record = Callable[[Callable[[], Module]], object]
 
 _RESIZE = "resize_token_embeddings"
 _INITIALIZED = "_is_hf_initialized"
@@ -22,7 +22,7 @@ _INITIALIZED = "_is_hf_initialized"
 _resized_inside_deferred: set[type] = set()
 
 
-def scheme_of(module: Module) -> Scheme | None:
+def init_weights_of(module: Module) -> InitWeights | None:
     """The function that a model applies to each of its modules."""
     return getattr(module, "_init_weights", None) if _is_a_model(type(module)) else None
 
@@ -33,20 +33,20 @@ def _is_a_model(kind: type) -> bool:
 
 def is_part_of_a_model(module: Module) -> bool:
     """Whether it is a layer that gets its initialization from the model round it."""
-    return type(module).__module__.startswith("transformers.") and scheme_of(module) is None
+    return type(module).__module__.startswith("transformers.") and init_weights_of(module) is None
 
 
 def is_loading() -> bool:
     """Whether we are inside `from_pretrained`, which builds on meta so as to initialize later."""
-    return _callers.is_inside("from_pretrained")
+    return _callers.is_inside("transformers", "from_pretrained")
 
 
 def is_resizing_by_the_mean() -> bool:
     """Whether new tokens are getting rows from the mean and the covariance of the old ones."""
-    return _callers.is_inside("_init_added_embeddings_weights_with_mean")
+    return _callers.is_inside("transformers", "_init_added_embeddings_weights_with_mean")
 
 
-def record_resizing(modules: Iterable[Module], deferred: Deferred) -> None:
+def record_resizing(modules: Iterable[Module], deferred: Record) -> None:
     """From now on, these models' classes run `resize_token_embeddings` inside `deferred` if the
     table is deferred. It makes a new layer on meta, whose draws plain code cannot see."""
     for kind in set(map(type, modules)):
@@ -57,7 +57,7 @@ def record_resizing(modules: Iterable[Module], deferred: Deferred) -> None:
                 _resized_inside_deferred.add(owner)
 
 
-def _inside(deferred: Deferred, resize: Callable[..., Any]) -> Callable[..., Any]:
+def _inside(deferred: Record, resize: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(resize)
     def run(model: Module, *args: Any, **kwargs: Any) -> Any:
         if _session.is_recording() or not _has_a_deferred_table(model):
@@ -75,9 +75,9 @@ def _inside(deferred: Deferred, resize: Callable[..., Any]) -> Callable[..., Any
 
 
 def _has_a_deferred_table(model: Any) -> bool:
-    if not any(isinstance(each, Recorded) for each in model.parameters()):
+    if not any(isinstance(each, DeferredTensor) for each in model.parameters()):
         return False
-    return isinstance(getattr(model.get_input_embeddings(), "weight", None), Recorded)
+    return isinstance(getattr(model.get_input_embeddings(), "weight", None), DeferredTensor)
 
 
 def tied_afterwards(named: Sequence[tuple[str, Module]]) -> set[str]:
@@ -95,28 +95,13 @@ def late_slots(slots: Sequence[Slot], paths: set[str]) -> list[Slot]:
     return [slot for slot in slots if early and (id(slot.module), slot.attribute) not in early]
 
 
-class Visit:
-    """Stands where a constructor marks a module as initialized, and notes if a scheme asks.
-
-    It answers no, so that nothing is skipped. The constructor is told yes, and may do less.
-    """
-
-    def __init__(self, module: Module) -> None:
-        self.was_asked_about = False
-        vars(module)[_INITIALIZED] = self
-
-    def __bool__(self) -> bool:
-        self.was_asked_about = True
-        return False
-
-
 @contextlib.contextmanager
 def as_in_the_constructor(
     modules: Sequence[Module], tensors: Sequence[torch.Tensor]
 ) -> Iterator[None]:
     """With nothing marked as initialized; afterwards the marks are as they were.
 
-    A scheme skips what has the mark. Those of `from_pretrained` would leave PyTorch's defaults.
+    `_init_weights` skips what has the mark. `from_pretrained`'s would leave PyTorch's defaults.
     """
     earlier = [each for each in (*modules, *tensors) if vars(each).pop(_INITIALIZED, False)]
     try:

@@ -5,27 +5,17 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
-from torch.nn import Module
 
-from shardinit import Constant, _rules
-from shardinit._warnings import warn
-from shardinit.torch import _compat
-from shardinit.torch._model import _copies, _recordings, _slots
+from shardinit import _rules
+from shardinit.torch._compat import _tensors
+from shardinit.torch._model import _copies, _recordings
 from shardinit.torch._model._entry import TensorEntry, is_dense
 from shardinit.torch._model._names import Names
 from shardinit.torch._model._slots import Held, Kind
-from shardinit.torch._record._recorded import Recorded
 from shardinit.torch._sharding import _megatron_splits, _shards
 from shardinit.torch._sharding._megatron_splits import Splits
 from shardinit.torch._sharding._shards import Shard
 from shardinit.torch._tape import _steps
-
-
-def is_recorded(named: Sequence[tuple[str, Module]], held: Sequence[Held]) -> bool:
-    """Whether any part of the model comes from `deferred`."""
-    return any(_slots.RECORD in vars(module) for module in _slots.stateful(named)) or any(
-        isinstance(_compat.unwrap_dtensor(each.tensor), Recorded) for each in held
-    )
 
 
 def entries_of(
@@ -50,14 +40,14 @@ def entries_of(
         with _rules.naming(entry.name):
             entry.shard = _shard_of(entry, splits)
         if not entry.is_kept:
-            _recordings.find(entry, time)
+            _recordings.attach_recipe(entry, time)
             if splits.is_described(tensor):
                 _find_whole(entry, time)
             entry.recipe = entry.recorded
         entries.append(entry)
     _name(entries, names, splits)
-    for note in splits.notes() if not all(each.is_kept for each in entries) else ():
-        warn(*note)
+    if not all(entry.is_kept for entry in entries):
+        splits.refuse_failures()
     return entries
 
 
@@ -70,7 +60,7 @@ def _find_whole(entry: TensorEntry, time: int) -> None:
         return
     as_cut = dataclasses.replace(entry, shard=cut)
     if cut.global_shape == entry.shape:
-        _recordings.find(as_cut, time)
+        _recordings.attach_recipe(as_cut, time)
     if as_cut.recorded is not None and as_cut.recorded.view.layout.shape == entry.shape:
         entry.recorded = as_cut.recorded
 
@@ -90,7 +80,7 @@ def _check_writable(entry: TensorEntry) -> None:
             f"{entry.name!r} is sparse, quantized or a {type(entry.local).__name__}, with no "
             "dense memory of its own to fill: convert it after materialize"
         )
-    if _compat.is_flattened_by_fsdp1(entry.tensor):
+    if _tensors.is_flattened_by_fsdp1(entry.tensor):
         raise ValueError(
             f"FSDP1 has flattened {entry.name!r}: materialize a deferred model while it is "
             "wrapped, with param_init_fn=lambda unit: materialize(unit, key, only_missing=True)"
@@ -143,7 +133,7 @@ def _name(entries: list[TensorEntry], names: Names, splits: Splits) -> None:
             # A number tells it from the tensor that was recorded under this path and has moved.
             if any(each not in renamed for each in namesakes.get(name, ())):
                 name += ".1"
-        is_placed = _shards.has_mark(entry.tensor) or _compat.is_dtensor(entry.tensor)
+        is_placed = _shards.has_mark(entry.tensor) or _tensors.is_dtensor(entry.tensor)
         if not (entry.is_kept or is_placed or splits.is_fused_experts(entry.tensor)):
             names.check_known(name)
         entry.name = names.alias(name)
@@ -165,38 +155,3 @@ def _not_owners(group: list[TensorEntry]) -> list[TensorEntry]:
 
     owner = next(filter(is_in_its_place, group), group[0])
     return [each for each in group if source(each) != source(owner)]
-
-
-def apply_rules(
-    entries: list[TensorEntry], rules: _rules.Rules, *, must_cover: bool, counts_kept: bool
-) -> None:
-    """With `counts_kept`, a rule that matches only kept tensors does not count as unused."""
-    rules = list(rules.items() if hasattr(rules, "items") else rules)
-    exact = {rule[0] for rule in rules if isinstance(rule[0], str)}
-    eligible = [
-        each
-        for each in entries
-        if (counts_kept or not each.is_kept)
-        and (each.kind is not Kind.ATTRIBUTE or each.name in exact)
-    ]
-
-    def name_of(entry: TensorEntry) -> str:
-        """A rule for an opaque wrapper must reach its inner tensors, to be refused there."""
-        wrapping = entry.slots[0].wrapping
-        return entry.name if wrapping is None else wrapping.path
-
-    required = [
-        name_of(each)
-        for each in eligible
-        if must_cover and each.kind is Kind.PARAMETER and not each.is_kept
-    ]
-    matched = _rules.first_rules(rules, list(map(name_of, eligible)), required)
-    for entry in eligible:
-        if entry.is_kept or (rule := matched.get(name_of(entry))) is None:
-            continue
-        is_noise = rule.is_catch_all and not isinstance(rule.dist, Constant)
-        was_left_empty = entry.recipe is not None and not entry.recipe.steps
-        if entry.kind is Kind.PARAMETER or not is_noise or was_left_empty:
-            entry.rule = rule.dist
-        elif entry.recorded is None and not entry.is_real:
-            entry.last_resort = rule.dist

@@ -1,45 +1,52 @@
 """One call of `plan` or `materialize`: from the request to each tensor's recipe."""
 
-import gc
-from collections.abc import Mapping
+import fnmatch
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
 from torch.nn import Module
 
 from shardinit import Algorithm, Key, _rules
-from shardinit._warnings import warn
-from shardinit.torch import _compat
+from shardinit.torch._compat import _frames, _modes
+from shardinit.torch._compat._process import paused_collector
 from shardinit.torch._model import (
     _checks,
     _copies,
-    _guesses,
+    _equal_keys,
+    _existing,
     _inventory,
     _megatron,
     _names,
-    _notes,
     _placement,
     _recordings,
-    _reinit,
     _slots,
 )
 from shardinit.torch._model._allocate import Installation
+from shardinit.torch._model._apply_rules import apply_rules
+from shardinit.torch._model._defaults import awaits_defaults
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._reinit import InitFn, Reinit
-from shardinit.torch._record import _initial_values, _session, _storages
+from shardinit.torch._record import _edit_keys, _hooks, _initial_values, _published, _session
 from shardinit.torch._tape import _real_values, _steps
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._replay import Keys
 from shardinit.torch._tape._steps import Label
 
+Patterns = str | Collection[str]
+
 
 class Request(NamedTuple):
-    rules: _rules.Rules | None
-    init_fn: InitFn | None
-    prefix: str
-    aliases: Mapping[str, str] | None
-    only_missing: bool | None
+    """The arguments of `materialize`, or of one of its like."""
+
     key: Key
+    rules: _rules.Rules | None = None
+    init_fn: InitFn | None = None
+    prefix: str = ""
+    aliases: Mapping[str, str] | None = None
+    only_missing: bool | None = None
+    reset_parameters: bool = False
+    unkeyed: Patterns = ()
     algorithm: Algorithm = "philox"
     device: torch.device | str | int | None = None
     is_dry: bool = False
@@ -60,75 +67,92 @@ class Job:
                 "before or after"
             )
         self._model, self._request = model, request
-        self._had_collector = gc.isenabled()
+        self.entries: list[TensorEntry] = []
         self._snapshot: _slots.Snapshot | None = None
         self._reinit: Reinit | None = None
         self.installation: Installation | None = None
 
     def prepare(self) -> None:
-        """Gives each entry its recipe, after every error and warning."""
-        # We make a few lasting objects for each tensor, and Python would answer by searching its
-        # whole heap for garbage, again and again.
-        gc.disable()
-        rules, init_fn, prefix, aliases, only_missing, root, algorithm, asked, is_dry, _ = (
-            self._request
-        )
-        self.named = named = _slots.modules(self._model, _names.root_path(self._model, prefix))
-        names = _names.Names(named, aliases or {}, follow_paths=bool(prefix))
+        """Gives each entry its recipe, after every error."""
+        request = self._request
+        paused_collector.hold(self)
+        _frames.check_frames()
+        self.named = _slots.modules(self._model, _names.root_path(self._model, request.prefix))
+        self._names = _names.Names(self.named, request.aliases or {}, request.prefix)
+        self.keys = Keys(self._key_of, request.algorithm)
+        with _modes.NotFollowing(), _modes.without_function_hooks():
+            self._take_inventory()
+            device = _placement.default_device(self.entries, request.device)
+            self._place(device)
+        self._check_parts()
 
-        def key_of(label: Label) -> Key:
-            key = root.fold_in(names.of_label(label))
-            if label.edit:
-                return key.fold_in("edit").fold_in(label.edit)
-            return key.fold_in(label.repeat) if label.repeat else key
+        resets = request.reset_parameters and any(map(awaits_defaults, self.entries))
+        if resets or request.init_fn is not None:
+            self._snapshot = _slots.Snapshot(self.named)
+            self._reinit = Reinit(self.entries, self._names, self.keys, device, request.is_dry)
+            self.entries = self._reinit.run(
+                request.init_fn, resets, self._snapshot, asked_to_keep=bool(request.only_missing)
+            )
+            with _modes.without_modes():
+                self._place(device)
+                self._accept_unkeyed()
+                _edit_keys.settle([entry.recipe for entry in self.entries if entry.recipe])
+        with _modes.without_modes():
+            _checks.refuse(self.entries, request.algorithm)
+            _equal_keys.refuse(self.entries, self._names, request.key)
+            _copies.refuse_parted(self.entries)
+            _checks.warn_of_whole_tensors(self.entries)
 
-        self.keys = Keys(key_of, algorithm)
-        with _compat.NotFollowing(), _compat.without_function_hooks():
-            held = list(_slots.tensors(named).values())
-            is_recorded = _inventory.is_recorded(named, held)
-            entries = _inventory.entries_of(held, names, lambda e: self._keeps(e, is_recorded))
-            if rules is not None:
-                must_cover = init_fn is None and not is_recorded
-                _inventory.apply_rules(
-                    entries, rules, must_cover=must_cover, counts_kept=bool(only_missing)
-                )
-            for entry in entries:
-                if entry.rule is not None:
-                    view = _initial_values.new_view(entry.shape, entry.local.dtype)
-                    _initial_values.from_rule(view, key_of(Label(None, entry.name, 0)), entry.rule)
-                    entry.recipe = Recipe(view, _steps.now())
-            device = _placement.default_device(entries, asked)
-            _placement.place_all(named, entries, device, overrides=asked is not None)
+    def _key_of(self, label: Label) -> Key:
+        key = self._request.key.fold_in(self._names.of_label(label))
+        if label.edit:
+            return key.fold_in("edit").fold_in(label.edit)
+        return key.fold_in(label.repeat) if label.repeat else key
 
-        notes = list(_notes.on_names(named, prefix, bool(init_fn or rules)))
-        if not aliases and not prefix:
-            notes += _megatron.notes_on_other_experts(named)
-        if init_fn is not None:
-            notes += _megatron.notes_on_init_fn(entries)
-        if _reinit.is_needed(entries, init_fn):
-            self._snapshot = _slots.Snapshot(named)
-            self._reinit = Reinit(named, entries, names, self.keys, device, is_dry)
-            entries = self._reinit.run(init_fn, self._snapshot, asked_to_keep=bool(only_missing))
-            notes += self._reinit.notes
-            with _compat.without_modes():
-                _placement.place_all(named, entries, device, overrides=asked is not None)
-        self.entries = entries
-        with _compat.without_modes():
-            caveat = _checks.caveat(named, is_recorded, init_fn is not None)
-            notes += _recordings.keep_what_was_released(entries)
-            _checks.refuse(entries, algorithm, caveat)
-            _recordings.refuse_equal_keys(entries, names)
-            notes += _recordings.check_repeated_draws(entries)
-            notes += _guesses.notes(named, entries)
-            notes += _copies.notes(entries)
-            notes += _notes.on_tensors(entries, only_missing, caveat)
-        for note in notes:
-            warn(*note)
-
-    def _keeps(self, entry: TensorEntry, is_recorded: bool) -> bool:
+    def _keeps(self, entry: TensorEntry) -> bool:
         if self._request.only_missing is not None:
             return self._request.only_missing
-        return is_recorded and not (self._request.redraws and _recordings.was_materialized(entry))
+        return not (self._request.redraws and _recordings.was_materialized(entry))
+
+    def _take_inventory(self) -> None:
+        """Finds each tensor's recording and its rule."""
+        request, held = self._request, list(_slots.tensors(self.named).values())
+        entries = self.entries = _inventory.entries_of(held, self._names, self._keeps)
+        self._accept_unkeyed()
+        if request.only_missing is None:
+            is_recorded = _slots.is_recorded(self.named) or any(e.is_on_tape for e in entries)
+            _existing.refuse_doubtful(entries, is_recorded)
+        if request.only_missing is not False:
+            _checks.refuse_lost_checkpoint(entries)
+        _edit_keys.settle([entry.recorded for entry in entries if entry.recorded])
+        if request.rules is not None:
+            apply_rules(entries, request.rules, self._names, bool(request.only_missing))
+        for entry in entries:
+            if entry.rule is not None:
+                view = _initial_values.new_view(entry.shape, entry.local.dtype)
+                key = self._key_of(Label(None, entry.name, 0))
+                _initial_values.from_rule(view, key, entry.rule)
+                entry.recipe = Recipe(view, _steps.now())
+
+    def _accept_unkeyed(self) -> None:
+        unkeyed = self._request.unkeyed
+        for pattern in [unkeyed] if isinstance(unkeyed, str) else unkeyed:
+            for entry in self.entries:
+                names = [entry.name, *(slot.path for slot in entry.slots)]
+                entry.may_be_unkeyed |= bool(fnmatch.filter(names, pattern))
+
+    def _place(self, default: torch.device) -> None:
+        _placement.place_all(self.named, self.entries, default, self._request.device is not None)
+
+    def _check_parts(self) -> None:
+        """Refuses a part of a model that would not get the weights that it has in the whole."""
+        request = self._request
+        if request.prefix and not (request.init_fn or request.rules):
+            _checks.refuse_part_built_alone(self._model)
+        if not request.aliases and not request.prefix:
+            _megatron.refuse_other_experts(self.named)
+        if request.init_fn is not None:
+            _megatron.refuse_init_fn_on_copies(self.entries)
 
     def close(self) -> None:
         try:
@@ -138,13 +162,13 @@ class Job:
                 self._install(self.installation)
             elif self._snapshot is not None:
                 self._snapshot.restore()
+            _hooks.while_deferred.release(self)  # This may have been the last deferred model.
         finally:
-            if self._had_collector:
-                gc.enable()
+            paused_collector.release(self)
 
     def _install(self, installation: Installation) -> None:
-        with torch.inference_mode(False), _compat.without_modes():
-            _recordings.remember(self.named, self.entries)
+        with torch.inference_mode(False), _modes.without_modes():
+            _recordings.remember(self.named, self.entries, self._request.key)
             installation.finish()
         installation.refresh_fsdp_references(self.named, self.entries)
-        _real_values.release_all_but(list(_storages.published.values()))
+        _real_values.release_all_but(_published.all_memories)

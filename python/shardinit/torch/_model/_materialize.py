@@ -11,12 +11,12 @@ import shardinit
 from shardinit import Algorithm, Constant, Distribution, ModelPlan, TensorPlan, _rules
 from shardinit._key import KeyLike
 from shardinit._model_plan import progress_bar
-from shardinit.torch import _compat
+from shardinit.torch._compat import _modes
 from shardinit.torch._fill import _devices, _kernels
 from shardinit.torch._model import _writing
 from shardinit.torch._model._allocate import Allocator, Installation
 from shardinit.torch._model._entry import TensorEntry
-from shardinit.torch._model._job import Job, Request
+from shardinit.torch._model._job import Job, Patterns, Request
 from shardinit.torch._model._reinit import InitFn
 from shardinit.torch._model._slots import Kind
 from shardinit.torch._record import _session
@@ -63,6 +63,8 @@ def plan(
     prefix: str = "",
     aliases: Mapping[str, str] | None = None,
     only_missing: bool | None = None,
+    reset_parameters: bool = False,
+    unkeyed: Patterns = (),
 ) -> ModelPlan:
     """What `materialize` would write on this rank, with the same errors and warnings.
 
@@ -70,15 +72,12 @@ def plan(
     request as for `philox`. The model is neither allocated nor changed: `init_fn` is called and
     recorded, but what it writes is not computed. Print the result to see it as a table.
     """
-    key = shardinit.key(0)
-    request = Request(
-        rules, init_fn, prefix, aliases, only_missing, key, device=device, is_dry=True
-    )
-    job = Job(model, request)
+    options = rules, init_fn, prefix, aliases, only_missing, reset_parameters, unkeyed
+    job = Job(model, Request(shardinit.key(0), *options, device=device, is_dry=True))
 
     def describe_all() -> ModelPlan:
         job.prepare()
-        with _compat.without_modes():
+        with _modes.without_modes():
             return ModelPlan(
                 _describe(each)
                 for each in job.entries
@@ -98,21 +97,21 @@ def materialize(
     prefix: str = "",
     aliases: Mapping[str, str] | None = None,
     only_missing: bool | None = None,
+    reset_parameters: bool = False,
+    unkeyed: Patterns = (),
     algorithm: Algorithm = "philox",
     progress: bool = False,
 ) -> Model:
     """Allocates this rank's shards of a meta-device model, initializes them, and returns the model.
 
-    A tensor's values come from a rule, or else from `init_fn` over what `deferred` recorded. For a
-    model that was not recorded, each module's `reset_parameters` and then a Hugging Face model's
-    `_init_weights` stand in for the recording. A draw's key is `key.fold_in(name)`, so no value
-    depends on the mesh.
+    A tensor's values come from a rule, or else from `init_fn` over what `deferred` recorded. A
+    draw's key is `key.fold_in(name)`, so no value depends on the mesh. Every weight follows the
+    key, is a constant, or was there before the call: anything else is an error.
 
     Args:
         model: The model, sharded or not.
         key: A key, or an integer seed.
-        rules: Glob patterns and their distributions; the first match wins. Without a recording or
-            `init_fn` they must match every parameter.
+        rules: Glob patterns and their distributions; the first match wins.
         device: Where to allocate, whatever the model's code asks for. By default each tensor goes
             where that code would have put it; if it names no device, to the mesh's, or else to
             PyTorch's default device.
@@ -120,9 +119,14 @@ def materialize(
         prefix: This module's path in the whole model, for a pipeline stage built alone.
         aliases: Other names for some tensors, such as the one that a weight is tied to in a stage
             that is not here.
-        only_missing: True keeps every tensor that has values. False initializes real parameters
-            again, from their recording if they have one. By default a recorded model keeps them,
-            and any other does not.
+        only_missing: False also initializes the tensors that have values, from their recording if
+            they have one. True keeps them. So does the default, but it refuses where that may not
+            be meant, as when nothing is left to write.
+        reset_parameters: Whether a tensor that was not recorded gets the values of its modules'
+            `reset_parameters`, and then of `init_fn` or else a Hugging Face model's
+            `_init_weights`. Whatever else its constructor did is left out.
+        unkeyed: Glob patterns of the tensors that may have values which do not follow the key,
+            such as NumPy's. You must see to it that those are the same on every rank.
         algorithm: "philox" or "threefry".
         progress: Whether to show a progress bar, which needs tqdm.
 
@@ -130,8 +134,8 @@ def materialize(
         The model, with the same tensor objects.
 
     Raises:
-        ValueError: Nothing initializes a tensor, an edit of it cannot be followed, or it cannot
-            take its distribution. The message names it, and the model is as it was.
+        ValueError: A tensor would not get the right values, or a rule or an alias is unused. The
+            message names it and a cure, and the model is as it was.
         TypeError: `model` is not a module, a rule is malformed, or a tensor to be written is
             sparse, quantized or of an unsupported dtype.
         RuntimeError: The call is inside `deferred` or an initializer.
@@ -142,17 +146,15 @@ def materialize(
         >>> materialize(layer, 42).weight.abs().max() <= 0.5
         tensor(True)
     """
-    root = shardinit.key(key)
-    job = Job(
-        model, Request(rules, init_fn, prefix, aliases, only_missing, root, algorithm, device)
-    )
+    options = rules, init_fn, prefix, aliases, only_missing, reset_parameters, unkeyed
+    job = Job(model, Request(shardinit.key(key), *options, algorithm, device))
     _session.then_always(lambda: _write_all(job, progress), job.close)
     return model
 
 
 def _write_all(job: Job, progress: bool) -> None:
     job.prepare()
-    with torch.inference_mode(False), _compat.without_modes():
+    with torch.inference_mode(False), _modes.without_modes():
         wanted = [
             each
             for each in job.entries

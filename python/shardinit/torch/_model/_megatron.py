@@ -11,6 +11,7 @@ import importlib.util
 import itertools
 import re
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,11 +20,10 @@ import torch
 from torch.nn import Module
 
 from shardinit import _rules
-from shardinit._warnings import Note, ShardingWarning
+from shardinit.torch._compat._process import ProcessWide
 from shardinit.torch._model import _slots
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._slots import join
-from shardinit.torch._record import _session
 
 _EMBEDDING = "embedding.word_embeddings.weight"
 _SHARE = "setup_embeddings_and_output_layer"
@@ -47,28 +47,9 @@ class Renaming:
     def whole_name(self, name: str) -> str:
         if not self.numbers and not self.copies:
             return name
-        return ".".join(new for _, new in self._parts(self.copies.get(name, name)) if new)
-
-    def is_implied(self, name: str, alias: str) -> bool:
-        """Whether an alias does no more than some of the renumbering. It must not stop the rest."""
-        parts, given = self._parts(name), alias.split(".")
-        if len(given) != len(parts) or not all(new for _, new in parts):
-            return False
-        return all(each in choices for each, choices in zip(given, parts, strict=True))
-
-    def lacks_whole_number(self, name: str, alias: str) -> bool:
-        """Whether an alias may be the one that other ranks give to their tensor of this name."""
-        changed = (new for old, new in self._parts(name) if old != new)
-        numbers = {number for part in changed for number in re.findall(r"\d+", part)}
-        return not numbers <= set(re.findall(r"\d+", alias))
-
-    def _parts(self, name: str) -> list[tuple[str, str]]:
-        """Each part of a name, as it is here and in one process."""
-        parts = name.split(".")
-        paths = itertools.accumulate(parts, join)
-        return [
-            (part, self.numbers.get(path, part)) for part, path in zip(parts, paths, strict=True)
-        ]
+        parts = self.copies.get(name, name).split(".")
+        renamed = map(self.numbers.get, itertools.accumulate(parts, join), parts)
+        return ".".join(filter(None, renamed))
 
 
 def renaming_of(named: Sequence[tuple[str, Module]]) -> Renaming:
@@ -99,13 +80,19 @@ def _first_expert(layer: Module) -> int:
     return int(indices[0]) if has_experts and indices else 0
 
 
-def notes_on_other_experts(named: Sequence[tuple[str, Module]]) -> Iterator[Note]:
+def is_a_part(named: Sequence[tuple[str, Module]]) -> bool:
+    """Whether other ranks have layers or experts that this one has never built."""
+    configs = (vars(module).get("config") for _, module in named if _is_megatrons(module))
+    sizes = ("pipeline_model_parallel_size", "expert_model_parallel_size")
+    return any(getattr(config, size, 1) > 1 for config in configs for size in sizes)
+
+
+def refuse_other_experts(named: Sequence[tuple[str, Module]]) -> None:
     """Other libraries have copied the attribute, but we do not know how they name their experts."""
     if paths := [path for path, each in named if _first_expert(each) and not _is_megatrons(each)]:
-        yield Note(
-            ShardingWarning,
+        raise ValueError(
             f"{_rules.listed(paths, 3)} hold only some of the experts, and if other ranks give "
-            "theirs the same names, the weights will be equal: pass aliases with the global names",
+            "theirs the same names, the weights will be equal: pass aliases with the global names"
         )
 
 
@@ -168,7 +155,7 @@ def _is_embedding_copy(tensor: torch.Tensor | None) -> bool:
     return getattr(tensor, "shared", False) and getattr(tensor, "shared_embedding", False)
 
 
-def notes_on_init_fn(entries: Sequence[TensorEntry]) -> Iterator[Note]:
+def refuse_init_fn_on_copies(entries: Sequence[TensorEntry]) -> None:
     copies = [
         each.slots[0].path
         for each in entries
@@ -177,10 +164,9 @@ def notes_on_init_fn(entries: Sequence[TensorEntry]) -> Iterator[Note]:
         and not each.slots[0].path.endswith(_EMBEDDING)
     ]
     if copies:
-        yield Note(
-            ShardingWarning,
+        raise ValueError(
             f"{_rules.listed(copies)} is this stage's copy of {_EMBEDDING!r}, and the two differ "
-            "unless init_fn treats them alike: give that name a rule, which holds for both",
+            "unless init_fn treats them alike: give that name a rule, which holds for both"
         )
 
 
@@ -199,19 +185,35 @@ def drawing_shared_embeddings() -> Iterator[None]:
     if not _is_installed():
         yield
         return
-    models: list[Module] = []
+    models = _noticed[threading.get_ident()] = []
+    try:
+        _noticing.hold(threading.get_ident())
+        yield
+    finally:
+        _noticing.release(threading.get_ident())
+        del _noticed[threading.get_ident()]
+        for model in models:
+            vars(model).pop(_SHARE, None)
 
-    def notice(model: Module, name: str, child: Module | None) -> None:
-        if hasattr(type(model), _SHARE) and _SHARE not in vars(model) and _session.is_recording():
+
+class _Notice:
+    """PyTorch's hook on the registration of modules, which all threads share."""
+
+    def apply(self) -> None:
+        self._handle = torch.nn.modules.module.register_module_module_registration_hook(self)
+
+    def undo(self) -> None:
+        self._handle.remove()
+
+    def __call__(self, model: Module, name: str, child: Module | None) -> None:
+        models = _noticed.get(threading.get_ident())
+        if models is not None and hasattr(type(model), _SHARE) and _SHARE not in vars(model):
             models.append(model)
             vars(model)[_SHARE] = functools.partial(_share_by_drawing, model)
 
-    with torch.nn.modules.module.register_module_module_registration_hook(notice):
-        try:
-            yield
-        finally:
-            for model in models:
-                vars(model).pop(_SHARE, None)
+
+_noticed: dict[int, list[Module]] = {}  # by the thread that records them
+_noticing = ProcessWide(_Notice())
 
 
 def _share_by_drawing(model: Any) -> None:

@@ -1,16 +1,16 @@
 """The names that key a model's tensors: recorded ones, under a prefix, and through aliases."""
 
+import fnmatch
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from torch.nn import Module
 
 from shardinit import _rules
-from shardinit._warnings import ShardingWarning, UnusedRuleWarning, warn
 from shardinit.torch._model import _megatron, _slots
 from shardinit.torch._model._megatron import Renaming
 from shardinit.torch._model._slots import join
-from shardinit.torch._record._recorded import Recording
+from shardinit.torch._record._identities import Recording
 from shardinit.torch._tape._steps import Label
 
 _renamings: "weakref.WeakKeyDictionary[Recording, Renaming]" = weakref.WeakKeyDictionary()
@@ -36,16 +36,17 @@ class Names:
     """A recorded name stands, unless a prefix or a clash makes it follow its module's path."""
 
     def __init__(
-        self, named: Sequence[tuple[str, Module]], aliases: Mapping[str, str], follow_paths: bool
+        self, named: Sequence[tuple[str, Module]], aliases: Mapping[str, str], prefix: str
     ) -> None:
-        self.named, self._aliases = named, aliases
+        self.named, self._aliases, self._prefix = named, aliases, prefix
+        records = filter(None, (_slots.record_of(module) for _, module in named))
+        self._recordings = list(dict.fromkeys(record.recording for record in records))
         self._paths: dict[tuple[Recording, str], str] = {}
-        if follow_paths:
+        if prefix:
             self.follow_paths()
             return
         self._renaming = _megatron.renaming_of(named)
-        records = filter(None, (_slots.record_of(module) for _, module in named))
-        for recording in dict.fromkeys(each.recording for each in records) if _renamings else ():
+        for recording in self._recordings if _renamings else ():
             self._renaming |= _renamings.get(recording, Renaming())
 
     def follow_paths(self) -> None:
@@ -67,21 +68,17 @@ class Names:
 
     def alias(self, name: str) -> str:
         """The name that keys a tensor: the caller's, or else the one that it has in one process."""
-        whole, alias = self._renaming.whole_name(name), self._aliases.get(name)
-        if alias is not None:
-            return whole if self._renaming.is_implied(name, alias) else alias
-        # An alias may be given for the whole model's name, unless that is another tensor's here.
-        is_taken = whole in self._aliases and self._renaming.whole_name(whole) != whole
-        return whole if is_taken else self._aliases.get(whole, whole)
+        whole = self._renaming.whole_name(name)
+        return self._aliases.get(whole, whole)
 
     def check_known(self, name: str) -> None:
         """Raises if other ranks have other values under this name, and it has no alias."""
         holder = self._renaming.unknown.get(name)
         if holder is not None and self.alias(name) == self._renaming.whole_name(name):
             raise ValueError(
-                f"{name!r} belongs to {holder}, and other ranks give that name to other weights, "
-                "which would be equal: give it an alias with its name in the model of one "
-                "process, or say which part it is with shardinit.torch.mark_shard"
+                f"{self.alias(name)!r} belongs to {holder}, and other ranks give that name to "
+                "other weights, which would be equal: give it an alias with its name in the model "
+                "of one process, or say which part it is with shardinit.torch.mark_shard"
             )
 
     def of_label(self, label: Label) -> str:
@@ -89,27 +86,27 @@ class Names:
             return label.name
         return self.alias(self.unaliased(label.recording, label.name))
 
+    def is_for_another_stage(self, pattern: str, here: Collection[str]) -> bool:
+        """Whether a pattern that has found nothing here may be meant for another part of the model.
+
+        A part of a recorded model knows the names of the whole. One that was built alone does not,
+        and can tell only that a pattern is meant for itself.
+        """
+        if self._prefix:
+            is_ours = fnmatch.filter(here, join(self._prefix, pattern))
+            return not is_ours and not pattern.startswith(f"{self._prefix}.")
+        recorded = ((owner, name) for owner in self._recordings for name in owner.names)
+        whole = {self._renaming.whole_name(self.unaliased(*pair)) for pair in recorded}
+        return bool(fnmatch.filter({*whole, *map(self.alias, whole)}.difference(here), pattern))
+
     def check_aliases(self, known: Mapping[str, str]) -> None:
         """`known` has each name that a tensor goes by, and the one that keys it."""
-        renaming = self._renaming
-        if self._aliases:
-            known = {renaming.whole_name(name): each for name, each in known.items()} | dict(known)
-        if idle := [name for name in self._aliases if known.get(name) != self.alias(name)]:
-            warn(
-                UnusedRuleWarning,
-                f"unused aliases: {_rules.listed(idle)}. They name no tensor on this rank: use the "
-                "names that plan prints, which for a tied tensor is its first one",
-            )
-        local = [
-            name
-            for name, alias in self._aliases.items()
-            if renaming.lacks_whole_number(name, alias) and not renaming.is_implied(name, alias)
-        ]
-        if local:
-            warn(
-                ShardingWarning,
-                f"{_rules.listed(local, 3)} have the numbers that Megatron gives layers or experts "
-                "on this rank alone, and their aliases lack those of the whole model, so other "
-                "ranks may get the same weights: leave those aliases out, or put the whole "
-                "model's numbers in them",
+        if not self._aliases:
+            return
+        known = {self._renaming.whole_name(name): keyed for name, keyed in known.items()}
+        unused = [name for name, alias in self._aliases.items() if known.get(name) != alias]
+        if misspelt := [n for n in unused if n in known or not self.is_for_another_stage(n, known)]:
+            raise ValueError(
+                f"unused aliases: {_rules.listed(misspelt)}. They name no tensor: use the names "
+                "that plan prints without them, where a tied tensor has only its first name"
             )

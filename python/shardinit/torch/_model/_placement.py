@@ -1,11 +1,12 @@
 """Which device each of a model's meta tensors is allocated on."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.nn import Module
 
-from shardinit.torch import _compat
+from shardinit.torch._compat import _modes, _modules, _tensors
 from shardinit.torch._model import _recordings
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._slots import Held, Kind
@@ -18,8 +19,9 @@ def default_device(
 ) -> torch.device:
     """For the tensors whose device no code has named."""
     if asked is None:
-        meshes = (each.device_mesh for each in map(_outermost, entries) if _compat.is_dtensor(each))  # type: ignore[attr-defined]
-        asked = next((mesh.device_type for mesh in meshes), _compat.default_device() or CPU)
+        tensors: Any = filter(_tensors.is_dtensor, map(_outermost, entries))
+        meshes = (tensor.device_mesh for tensor in tensors)
+        asked = next((mesh.device_type for mesh in meshes), _modes.default_device() or CPU)
         asked = CPU if torch.device(asked) == META else asked
     if (device := torch.device(asked)).type == "meta":
         raise ValueError("device must be one with memory, such as cpu or cuda, not meta")
@@ -41,7 +43,7 @@ def place_all(
     offloaded = {
         id(shard): is_pinned
         for _, module in named
-        for shard, is_pinned in _compat.offloaded_shards(module)
+        for shard, is_pinned in _modules.offloaded_shards(module)
     }
     unplaced = []
     for entry in entries:
@@ -51,7 +53,7 @@ def place_all(
         elif id(_outermost(entry)) in offloaded:
             place = Place(CPU, is_pinned=offloaded[id(_outermost(entry))])
         elif overrides or place.device is None:
-            if place.device is None and not _compat.is_dtensor(_outermost(entry)):
+            if place.device is None and not _tensors.is_dtensor(_outermost(entry)):
                 unplaced.append(entry)
             place = place._replace(device=default) if default == CPU else Place(default)
         entry.place = place

@@ -11,28 +11,30 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from shardinit.torch import _compat
-from shardinit.torch._record._recorded import Identity, Recorded, Recording, attached_to
+from shardinit import Key
+from shardinit.torch._compat import FSDP, _modules, _tensors
+from shardinit.torch._record._identities import Identity, Recording
+from shardinit.torch._record._subclass import DeferredTensor, attached_to
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._tape._steps import View
 
 RECORD = "_shardinit"
-"""A module's attribute: its `ModuleRecord`, or what pickling has left of that."""
-_PICKLED = "pickled before it was materialized"
+"""A module's attribute: its `ModuleRecord`, or None after pickling."""
 
 _DEEPEST = 5
-_NOT_ATTRIBUTES = _compat.MODULE_FIELDS | {RECORD}
+_NOT_ATTRIBUTES = _modules.MODULE_FIELDS | {RECORD}
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
 
 
-class Remembered(NamedTuple):
+class SlotRecord(NamedTuple):
     """What a module keeps of a tensor's recording, for when the tensor itself is real."""
 
     identity: Identity
     view: View
     time: int | None = None  # when it was materialized
     is_marked: bool = False  # as a shard, which a tensor that replaces it must be too
+    drawn_as: tuple[Key, str] | None = None  # the key and the name of its random values
 
     @property
     def is_materialized(self) -> bool:
@@ -43,11 +45,11 @@ class Remembered(NamedTuple):
 class ModuleRecord:
     recording: Recording
     path: str
-    tensors: dict[str, Remembered] = field(default_factory=dict)
+    tensors: dict[str, SlotRecord] = field(default_factory=dict)
     aliases: dict[str, "weakref.ref[torch.Tensor]"] = field(default_factory=dict)
     """Views of its tensors that the constructor keeps where no search finds them."""
-    was_seen: bool = True  # as it was constructed
-    was_added: bool = False  # to a model that had been recorded before
+    given: frozenset[str] = frozenset()
+    """The attributes that had real values before the model was first recorded."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleRecord":
         tensors = {
@@ -58,9 +60,7 @@ class ModuleRecord:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only built-in types, so that loading a model does not need this package."""
-        if all(each.is_materialized for each in self.tensors.values()):
-            return type(None), ()
-        return str, (_PICKLED,)
+        return type(None), ()
 
 
 def record_of(module: Module) -> ModuleRecord | None:
@@ -68,17 +68,14 @@ def record_of(module: Module) -> ModuleRecord | None:
     return record if isinstance(record, ModuleRecord) else None
 
 
-def stateful(named: Sequence[tuple[str, Module]]) -> Iterator[Module]:
-    """The modules whose records say something of this model. One that holds nothing, such as an
-    activation, may be a library's single instance, which every model shares."""
-    for _, module in named:
-        record = record_of(module)
-        if (record and record.tensors) or any(vars(module)[s] for s in _compat.MODULE_STORES):
-            yield module
-
-
-def was_pickled(module: Module) -> bool:
-    return bool(vars(module).get(RECORD) == _PICKLED)
+def is_recorded(named: Sequence[tuple[str, Module]]) -> bool:
+    """Whether any part of the model comes from `deferred`. A module that holds nothing, such as an
+    activation, does not count: it may be a library's single instance, which every model shares."""
+    return any(
+        record.tensors or any(vars(module)[store] for store in _modules.MODULE_STORES)
+        for _, module in named
+        if (record := record_of(module)) is not None
+    )
 
 
 class Kind(enum.Enum):
@@ -106,7 +103,7 @@ class Slot(NamedTuple):
     def store(self) -> dict[str, Any]:
         if self.kind is Kind.ATTRIBUTE:
             return vars(self.module)
-        getter = _compat.parameters if self.kind is Kind.PARAMETER else _compat.buffers
+        getter = _modules.parameters if self.kind is Kind.PARAMETER else _modules.buffers
         return getter(self.module)
 
 
@@ -116,7 +113,7 @@ def join(path: str, name: str) -> str:
 
 def child_path(path: str, name: str) -> str:
     """A wrapper is no part of a name, since it must not change the weights."""
-    return path if name in _compat.WRAPPER_ATTRIBUTES else join(path, name)
+    return path if name in _modules.WRAPPER_ATTRIBUTES else join(path, name)
 
 
 def modules(
@@ -130,9 +127,9 @@ def modules(
     while pending:
         path, module = pending.pop()
         found.append((path, module))
-        _compat.check_wrapper(module)
-        for name, child in reversed(_compat.children(module).items()):
-            if child is not None and (not only_wrappers or name in _compat.WRAPPER_ATTRIBUTES):
+        _modules.check_wrapper(module)
+        for name, child in reversed(_modules.children(module).items()):
+            if child is not None and (not only_wrappers or name in _modules.WRAPPER_ATTRIBUTES):
                 pending.append((child_path(path, name), child))
     return found
 
@@ -140,7 +137,7 @@ def modules(
 def with_ancestors(named: Sequence[tuple[str, Module]], chosen: set[Module]) -> set[Module]:
     found = set(chosen)
     for _, module in reversed(named if chosen else ()):
-        if not found.isdisjoint(_compat.children(module).values()):
+        if not found.isdisjoint(_modules.children(module).values()):
             found.add(module)
     return found
 
@@ -168,7 +165,7 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
         for each, its_slot in _opened(tensor, slot):
             found.setdefault(id(each), Held(each, [])).slots.append(its_slot)
 
-    for kind, store in ((Kind.PARAMETER, _compat.parameters), (Kind.BUFFER, _compat.buffers)):
+    for kind, store in ((Kind.PARAMETER, _modules.parameters), (Kind.BUFFER, _modules.buffers)):
         for path, module in named:
             for name, tensor in store(module).items():
                 if tensor is not None:
@@ -191,10 +188,10 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
                     is_wanted = search_all or at in recorded or is_waiting
                     if is_wanted and id(each) not in found:
                         add(each, path, module, at, Kind.ATTRIBUTE)
-        for name, parameter in _compat.parameters(module).items():
+        for name, parameter in _modules.parameters(module).items():
             if search_all and parameter is not None and parameter.is_leaf:
                 inner.append((f"{name}.grad", parameter.grad))
-            if isinstance(parameter, Recorded):
+            if isinstance(parameter, DeferredTensor):
                 inner += [(f"{name}.{at}", each) for at, each in attached_to(parameter)]
         if record is not None:
             inner += [(name, alias()) for name, alias in record.aliases.items()]
@@ -206,7 +203,7 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
 
 def _is_recorded(tensor: torch.Tensor) -> bool:
     inner = _wrappers.leaves(tensor) if _wrappers.is_wrapper(tensor) else [tensor]
-    return any(isinstance(each, Recorded) for each in inner)
+    return any(isinstance(each, DeferredTensor) for each in inner)
 
 
 def _opened(tensor: torch.Tensor, slot: Slot) -> list[tuple[torch.Tensor, Slot]]:
@@ -241,7 +238,7 @@ def _nested(
         items: Any = value.items()
     elif isinstance(value, list | tuple):
         items = enumerate(value)
-    elif type(value).__module__.startswith(_compat.FSDP):
+    elif type(value).__module__.startswith(FSDP):
         items = ()  # FSDP renews its own references to the shards.
     elif entered is not None and isinstance(value, entered):
         items = getattr(value, "__dict__", {}).items()
@@ -259,10 +256,13 @@ class Snapshot:
         self._stores: list[tuple[dict[str, Any], dict[str, Any]]] = []
         for _, module in named:
             attributes = vars(module)
-            for store in (attributes, *[attributes[name] for name in _compat.MODULE_STORES]):
+            for store in (attributes, *[attributes[name] for name in _modules.MODULE_STORES]):
                 self._stores.append((store, dict(store)))
-            for tensor in (*_compat.parameters(module).values(), *_compat.buffers(module).values()):
-                wrapper = _compat.unwrap_dtensor(tensor)
+            for tensor in (
+                *_modules.parameters(module).values(),
+                *_modules.buffers(module).values(),
+            ):
+                wrapper = _tensors.unwrap_dtensor(tensor)
                 if _wrappers.is_wrapper(wrapper):  # A write may give it other inner tensors.
                     self._stores.append((vars(wrapper), dict(vars(wrapper))))
 

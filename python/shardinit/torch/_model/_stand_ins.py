@@ -2,13 +2,14 @@
 
 import torch
 
-from shardinit.torch import _compat
+from shardinit.torch._compat import _tensors
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._record import _initial_values
 from shardinit.torch._record._function_mode import FunctionMode
 from shardinit.torch._record._places import META
 from shardinit.torch._tape import _steps
-from shardinit.torch._tape._steps import Copy, Fault, Unknown
+from shardinit.torch._tape._faults import Fault
+from shardinit.torch._tape._steps import Copy, Unknown
 
 
 class StandIn:
@@ -28,7 +29,7 @@ class StandIn:
         self._tensor = whole
         self._copied_at: int | None = None  # how many writes the whole had then
         self.is_local = False
-        if _compat.is_dtensor(entry.tensor):
+        if _tensors.is_dtensor(entry.tensor):
             functions.dtensors[self.local.memory, self.local.layout, entry.shape] = entry.tensor
             storages.before_use[self.local.memory] = self._before_local_use
         else:
@@ -60,6 +61,6 @@ class StandIn:
 
     def check(self, start: int) -> None:
         """Raises if code has written the shard's memory since, and the stand-in knows nothing."""
-        if not _compat.is_dtensor(self._entry.tensor) and _steps.was_written(self.local, start):
+        if not _tensors.is_dtensor(self._entry.tensor) and _steps.was_written(self.local, start):
             fault = Fault.SHARD_THROUGH_ALIAS.value
             raise ValueError(f"the code that initializes {self._entry.name!r} {fault}")

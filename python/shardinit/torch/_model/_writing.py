@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from shardinit._warnings import CastOverflowWarning, warn
 from shardinit.torch._fill import _kernels
-from shardinit.torch._model import _checks
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._sharding import _shards
 from shardinit.torch._sharding._layouts import Layout, row_major
@@ -87,11 +85,11 @@ def replay(
         cure = " by the model's own code, which a rule would replace" if runs_models_code else ""
         error.add_note(f"while computing {name!r}{cure}")
         raise
-    if has_overflowed and _checks.is_cast_to_float8(recipe, dtype):
-        warn(
-            CastOverflowWarning,
-            f"PyTorch's cast of {name!r} to {_kernels.dtype_name(dtype)} has given NaN or "
-            "infinity: keep it in a wider dtype, or give it a rule, whose values saturate",
+    # That a cast to float8 has overflowed is known only now.
+    if has_overflowed and any(step.writes[0].dtype != dtype for step in recipe.steps):
+        raise ValueError(
+            f"PyTorch's cast of {name!r} to {_kernels.dtype_name(dtype)} gives NaN or infinity: "
+            "keep it in a wider dtype, or give it a rule, whose values saturate"
         )
 
 

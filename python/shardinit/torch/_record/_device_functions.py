@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from shardinit import _callers
-from shardinit.torch import _compat
-from shardinit.torch._record import _places, _recorded
+from shardinit.torch._compat import _aten, _frames, _modes, _tensors
+from shardinit.torch._record import _identities, _places, _twins
 from shardinit.torch._record._function_mode import FunctionMode, T, handles
 from shardinit.torch._record._places import CPU, DEFAULT_CPU, META, Place
-from shardinit.torch._record._recorded import Recorded
+from shardinit.torch._record._subclass import DeferredTensor
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._tape import _operators
 
@@ -20,7 +20,7 @@ _PLACING_ARGUMENTS = ("device", "pin_memory", "requires_grad")
 
 def handle_all_devices() -> None:
     """A package that adds a device gives tensors its methods, perhaps after our import."""
-    for name in (*_DEVICE_TYPES, _compat.plugged_in_backend()):
+    for name in (*_DEVICE_TYPES, _tensors.plugged_in_backend()):
         if hasattr(T, f"is_{name}"):
             handles(getattr(T, f"is_{name}").__get__)(functools.partial(_is_on, name))
         if hasattr(T, name):
@@ -28,7 +28,7 @@ def handle_all_devices() -> None:
 
 
 def _is_on(device_type: str, self: FunctionMode, func: Any, args: Any, kwargs: Any) -> bool:
-    if device_type == "cuda" and _compat.is_flattening_an_rnn():
+    if device_type == "cuda" and _frames.is_flattening_an_rnn():
         return False  # `materialize` has the layer do that once its weights are real.
     return self.device_of(args[0]).type == device_type
 
@@ -44,16 +44,16 @@ def _device_index(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> int:
     return -1 if index is None else index
 
 
-@handles(torch.device, _compat.PARSE_TO)
+@handles(torch.device, _aten.PARSE_TO)
 def _pass_the_default_on(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """They would answer with another object, and that would name the CPU."""
     result, given = func(*args, **kwargs), [*args, *kwargs.values()]
     devices = [self.device_of(each) for each in _operators.tensors_in(given)]
-    if func is _compat.PARSE_TO and devices:
+    if func is _aten.PARSE_TO and devices:
         return devices[0], *result[1:]
-    is_the_default = _callers.is_inside("get_default_device", within=6) and result == CPU
+    is_the_default = _callers.is_inside("torch", "get_default_device", within=6) and result == CPU
     if is_the_default or any(each is DEFAULT_CPU for each in given):
-        return (DEFAULT_CPU, *result[1:]) if func is _compat.PARSE_TO else DEFAULT_CPU
+        return (DEFAULT_CPU, *result[1:]) if func is _aten.PARSE_TO else DEFAULT_CPU
     return result
 
 
@@ -75,7 +75,7 @@ def _pin(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     if _is_pinned(self, T.is_pinned, (tensor,), {}):
         return tensor
     pinned = tensor.to(CPU, copy=True)
-    with _compat.without_function_hooks():
+    with _modes.without_function_hooks():
         for leaf in _wrappers.leaves(pinned):
             _places.set_place(leaf, Place(CPU, is_pinned=True))
     return pinned
@@ -127,15 +127,17 @@ def _convert(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     )
     if kwargs.get("copy") or (func is T.to and args[-1] is True and isinstance(args[-2], bool)):
         result = result.clone() if _has_twins(self, result) else result
-    elif is_same and (_is_on_meta(result) == _is_on_meta(tensor) or _compat.thread.session):
+    elif is_same and (_is_on_meta(result) == _is_on_meta(tensor) or _modes.thread.session):
         # A tensor's own `.cpu()` is mostly a step to looking at it, but a module's places it.
-        if names_the_cpu and _compat.is_converting_a_module():
+        if names_the_cpu and _frames.is_converting_a_module():
             self.place_new(tensor, Place(CPU), ())
         return tensor
-    elif isinstance(tensor, Recorded) and _has_twins(self, result) and not result.requires_grad:
+    elif (
+        isinstance(tensor, DeferredTensor) and _has_twins(self, result) and not result.requires_grad
+    ):
         result = self.as_recorded(result)
-        if (identity := _recorded.identity_of(tensor)) is not None:
-            _recorded.set_identity(result, identity)
+        if (identity := _identities.identity_of(tensor)) is not None:
+            _identities.set_identity(result, identity)
     if names_the_cpu:
         self.place_new(result, Place(CPU), args)
     return result
@@ -143,22 +145,24 @@ def _convert(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
 
 def followed_place(meta: object) -> Place | None:
     """If plain code moves something to a recorded tensor's device: where that tensor is."""
-    for each in (meta, *_compat.module_destinations()):
-        place = _places.place_of(each) if isinstance(each, Recorded) else _places.stood_for(each)
+    for each in (meta, *_frames.module_destinations()):
+        place = (
+            _places.place_of(each) if isinstance(each, DeferredTensor) else _places.stood_for(each)
+        )
         if place is not None:
             return place
     return None
 
 
 def _is_on_meta(tensor: torch.Tensor) -> bool:
-    with _compat.without_function_hooks():
+    with _modes.without_function_hooks():
         return _wrappers.leaves(tensor)[0].is_meta
 
 
 def _has_twins(self: FunctionMode, tensor: torch.Tensor) -> bool:
-    with _compat.without_function_hooks():
+    with _modes.without_function_hooks():
         memory = self.storages.find(_wrappers.leaves(tensor)[0])
-    return memory is not None and memory.twins is not None
+    return memory is not None and _twins.has_twins(memory)
 
 
 @handles(torch.tensor, torch.as_tensor, torch.asarray)
@@ -166,7 +170,7 @@ def _from_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """PyTorch reads the tensors in a list where no mode sees it."""
     if not args or not isinstance(args[0], torch.Tensor):
         args = _operators.replace(args, torch.Tensor, self.values)
-        return _by_way_of_the_cpu(self, func, args, kwargs, _compat.default_device())
+        return _by_way_of_the_cpu(self, func, args, kwargs, _modes.default_device())
     return func(*args, **kwargs) if func is torch.tensor else _convert(self, func, args, kwargs)
 
 
@@ -175,7 +179,7 @@ def _from_data_like(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> An
     """A meta tensor would make another, and drop the data."""
     if args[1:] and isinstance(args[1], torch.Tensor | torch.Size):
         return func(*args, **kwargs)
-    with _compat.without_modes():
+    with _modes.without_modes():
         like = torch.empty(0, dtype=args[0].dtype)
     rest = _operators.replace(args[1:], torch.Tensor, self.values)
     return _by_way_of_the_cpu(self, func, (like, *rest), kwargs, self.place_of(args[0]).device)

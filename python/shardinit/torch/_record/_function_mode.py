@@ -15,12 +15,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardinit import _arrays, _callers
-from shardinit.torch import _compat
+from shardinit.torch._compat import _aten, _frames, _modes, _tensors
 from shardinit.torch._fill import _init
-from shardinit.torch._record import _places, _recorded, _too_early
+from shardinit.torch._record import _edit_keys, _places, _published, _subclass, _too_early
+from shardinit.torch._record._identities import Identity, identity_of, set_identity
 from shardinit.torch._record._operator_mode import OperatorMode
 from shardinit.torch._record._places import CPU, DEFAULT_CPU, META, Place
-from shardinit.torch._record._recorded import Identity, Recorded
+from shardinit.torch._record._storages import Writes
+from shardinit.torch._record._subclass import DeferredTensor
 from shardinit.torch._sharding import _layouts, _shards, _wrappers
 from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._sharding._shards import layout_of
@@ -31,7 +33,7 @@ T: Any = torch.Tensor
 GET_DATA, SET_DATA = T.data.__get__, T.data.__set__
 Handler = Callable[["FunctionMode", Any, tuple[Any, ...], dict[str, Any]], Any]
 
-_FACTORIES = _compat.factories()
+_FACTORIES = _modes.factories()
 _handlers: dict[Any, Handler] = {}
 
 needed_in_plain_code: set[Any] = set()
@@ -46,9 +48,6 @@ _OF_THE_OBJECT = frozenset(
 _CHANGE_GEOMETRY = frozenset(
     [T.resize_, T.resize_as_, T.t_, T.transpose_, T.squeeze_, T.unsqueeze_, T.as_strided_]
 )
-
-# The base of the fake `data_ptr` values. No process has memory so high.
-_FAKE_ADDRESS_BASE = 1 << 62
 
 
 def handles(*functions: Any, in_plain_code: bool = False) -> Callable[[Handler], Handler]:
@@ -83,16 +82,16 @@ class FunctionMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if args and _wrappers.is_wrapper(args[0]):
             self._move_to_meta(args[0])
-        if not any(issubclass(each, Recorded) for each in types):
+        if not any(issubclass(each, DeferredTensor) for each in types):
             return self._call(func, args, kwargs)
-        with _compat.without_function_hooks():
+        with _modes.without_function_hooks():
             for tensor in (
                 _operators.tensors_in([*args, *kwargs.values()]) if self.carries_over else ()
             ):
-                identity = _recorded.identity_of(tensor)
+                identity = identity_of(tensor)
                 if identity is not None and identity.shape == tensor.shape:
                     self.storages.carry_over(tensor)
-        with _compat.without_subclass_functions():
+        with _modes.without_subclass_functions():
             result = self._call(func, args, kwargs)
         # `nn.Parameter` insists that this keeps a tensor's class.
         return self.as_recorded(result) if func is T.detach and result.is_meta else result
@@ -100,7 +99,7 @@ class FunctionMode(TorchFunctionMode):
     def _move_to_meta(self, wrapper: torch.Tensor) -> None:
         """A wrapper is made on the device that its inner tensors claim, but its own code makes its
         views on meta, where they are. PyTorch 2.10 and 2.11 refuse a view on another device."""
-        with _compat.without_modes():
+        with _modes.without_modes():
             try:
                 leaves = _wrappers.leaves(wrapper)
             except Exception:  # Its `__init__` is calling a method before it has set them.
@@ -118,7 +117,7 @@ class FunctionMode(TorchFunctionMode):
             return self.run(func, args, kwargs)
 
         tensors = _operators.tensors_in([*args, *kwargs.values()])
-        dtensors = [each for each in tensors if _compat.is_dtensor(each)]
+        dtensors = [each for each in tensors if _tensors.is_dtensor(each)]
         if not all(map(self._has_stand_in, dtensors)):
             return self.run(func, args, kwargs)  # DTensor does the work, on the local shards.
         if dtensors and (func in (GET_DATA, T.detach) or _is_shallow_copy(func)):
@@ -131,6 +130,7 @@ class FunctionMode(TorchFunctionMode):
             return self._make(func, args, kwargs)
         handler = _handlers.get(func)
         self.operators.has_lost_a_device = False
+        self.operators.is_autocasting = _modes.is_autocasting()
         result = func(*args, **kwargs) if handler is None else handler(self, func, args, kwargs)
         if kwargs.get("device") is not None:
             self.note_if_on_the_cpu(result, kwargs["device"], args)
@@ -157,7 +157,7 @@ class FunctionMode(TorchFunctionMode):
         """Places the results that have no device yet, unless they are views of the arguments."""
         if place.device is None:
             return
-        with _compat.without_function_hooks():
+        with _modes.without_function_hooks():
             given, made = (
                 [leaf for t in _operators.tensors_in(each) for leaf in _wrappers.leaves(t)]
                 for each in (args, result)
@@ -172,9 +172,9 @@ class FunctionMode(TorchFunctionMode):
         """An alias of a DTensor, however it was made, shares that one's stand-in."""
         if id(dtensor) in self.stand_ins:
             return True
-        with _compat.without_function_hooks():
+        with _modes.without_function_hooks():
             local = _wrappers.unwrap(dtensor)
-            memory = self.storages.find(local) if _recorded.has_own_memory(type(local)) else None
+            memory = self.storages.find(local) if _subclass.has_own_memory(type(local)) else None
             known = self.dtensors.get((memory, layout_of(local), tuple(dtensor.shape)))
         if known is None or id(known) not in self.stand_ins:
             return False
@@ -182,7 +182,7 @@ class FunctionMode(TorchFunctionMode):
         return True
 
     def in_place_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.dtensors and _compat.is_dtensor(tensor):
+        if self.dtensors and _tensors.is_dtensor(tensor):
             self._has_stand_in(tensor)
         return self.stand_ins.get(id(tensor), (tensor, tensor))[1]
 
@@ -190,71 +190,71 @@ class FunctionMode(TorchFunctionMode):
         return META if tensor is self._probe else self.place_of(tensor).reported
 
     def place_of(self, tensor: torch.Tensor) -> Place:
-        with _compat.without_function_hooks():
+        with _modes.without_function_hooks():
             return self.storages.place_of(_wrappers.leaves(tensor)[0])
 
     def values(self, tensor: torch.Tensor) -> torch.Tensor:
         if _has_inner_tensors(tensor):
             return tensor
-        with _compat.without_modes():
+        with _modes.without_modes():
             real = self.storages.real_behind(tensor)
             return self.storages.values(self.storages.view(tensor)) if real is None else real
 
     def as_recorded(self, tensor: torch.Tensor) -> torch.Tensor:
         """An alias of a tensor on the tape, which goes on being recorded after the session."""
-        if isinstance(tensor, Recorded):
+        if isinstance(tensor, DeferredTensor):
             return tensor
-        with _compat.without_modes():
+        with _modes.without_modes():
             self.storages.publish(tensor)
-            return _recorded.recorded_alias(tensor)
+            return _subclass.recorded_alias(tensor)
 
     def set_data(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         """PyTorch refuses to give a meta tensor real data, or the other way round."""
-        with _compat.without_function_hooks():
+        with _modes.without_function_hooks():
             was_a_part = tensor.is_meta and tensor.nbytes < tensor.untyped_storage().nbytes()
-            if id(tensor) in self.protected and _compat.is_dtensor(value):
-                _wrappers.unwrap(tensor).detach().copy_(_compat.unwrap_dtensor(value))
+            if id(tensor) in self.protected and _tensors.is_dtensor(value):
+                _wrappers.unwrap(tensor).detach().copy_(_tensors.unwrap_dtensor(value))
             elif id(tensor) in self.protected:
                 is_recorded = value.is_meta or self.storages.find(value) is not None
                 stand_in = value.detach() if is_recorded else value.clone()
                 self.stand_ins[id(tensor)] = tensor, stand_in
-            elif not all(_recorded.has_own_memory(type(each)) for each in (tensor, value)):
+            elif not all(_subclass.has_own_memory(type(each)) for each in (tensor, value)):
                 tensor.data = value
             else:
                 is_lifted = tensor.is_meta and not value.is_meta
                 self._swap_in(tensor, self._on_tape(value) if is_lifted else value)
             if (memory := self.storages.find(tensor)) is not None:
-                memory.expected_version += _compat.version(tensor)  # The tensor brings its count.
+                Writes.of(memory).expected_version += _tensors.version(tensor)  # It brings a count.
                 if was_a_part:  # The other parts of its old memory go on adding to that.
-                    memory.expected_version = sys.maxsize
+                    Writes.of(memory).expected_version = sys.maxsize
 
     def _on_tape(self, real: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(real, device=META).copy_(real.detach())
 
     def _swap_in(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
-        with _compat.without_modes():
+        with _modes.without_modes():
             if not tensor.is_meta and not value.is_meta:
                 tensor.data = value
                 return
-            alias = _recorded.plain_alias(value)
-            if isinstance(tensor, Recorded):
+            alias = _subclass.plain_alias(value)
+            if isinstance(tensor, DeferredTensor):
                 tensor.data = self.as_recorded(alias)
-                identity = _recorded.identity_of(tensor)
+                identity = identity_of(tensor)
                 if identity is not None and identity.shape != tensor.shape:
                     reshaped = Identity(identity.recording, identity.name, tuple(tensor.shape))
-                    _recorded.set_identity(tensor, reshaped)
+                    set_identity(tensor, reshaped)
             elif tensor.is_meta:
                 tensor.data = alias
             else:
-                _compat.become(tensor, alias)
+                _tensors.become(tensor, alias)
 
     def _make(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = kwargs.get("device")
-        asked = _compat.default_device() if device is None else device
+        asked = _modes.default_device() if device is None else device
         if (out := kwargs.get("out")) is not None:
             # PyTorch checks the device that is asked for against the one that `out` is really on.
             if asked is None or torch.device(asked).type == self.device_of(out).type:
-                with _compat.without_function_hooks():
+                with _modes.without_function_hooks():
                     kwargs = kwargs | {"device": out.device}
             return func(*args, **kwargs)
         asks_for_meta = asked is not None and torch.device(asked) == META
@@ -272,11 +272,11 @@ class FunctionMode(TorchFunctionMode):
 
 
 def _has_inner_tensors(tensor: torch.Tensor) -> bool:
-    return _compat.is_dtensor(tensor) or _wrappers.is_wrapper(tensor)
+    return _tensors.is_dtensor(tensor) or _wrappers.is_wrapper(tensor)
 
 
 def _is_shallow_copy(func: Any) -> bool:
-    return func is T.__reduce_ex__ and _callers.is_inside("copy", within=6)
+    return func is T.__reduce_ex__ and _callers.is_inside("copy", "copy", within=6)
 
 
 def _is_probe(args: tuple[Any, ...]) -> bool:
@@ -285,20 +285,29 @@ def _is_probe(args: tuple[Any, ...]) -> bool:
 
 @handles(SET_DATA, in_plain_code=True)
 def _assign_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> None:
+    old = self.storages.find(args[0])
     self.set_data(*args)
+    if old is not None and _edit_keys.Provenance.of(old).is_in_model:
+        _edit_keys.note_new_weight(args[0])
 
 
-@handles(_compat.CAN_TAKE_DATA)
+@handles(GET_DATA)
+def _data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    """`detach` shares autograd's count of writes, which shows those of other threads."""
+    return args[0].detach() if args[0].is_meta else func(*args)
+
+
+@handles(_aten.CAN_TAKE_DATA)
 def _can_take_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> bool:
     """If not, a cast would replace a parameter and undo its ties."""
-    if all(_recorded.has_own_memory(type(each)) for each in args):
-        args = map(_recorded.plain_alias, args)
+    if all(_subclass.has_own_memory(type(each)) for each in args):
+        args = map(_subclass.plain_alias, args)
     return bool(func(*args))
 
 
-@handles(*_compat.SOBOL_FUNCTIONS)
+@handles(*_aten.SOBOL_FUNCTIONS)
 def _on_exported(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    with _compat.without_modes():
+    with _modes.without_modes():
         real_args = _operators.replace(args, torch.Tensor, self.storages.export)
         result = func(*real_args, **kwargs)
         if result is real_args[0]:
@@ -322,20 +331,43 @@ def _split_at(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
 def _on_values(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """A sparse tensor is real, since its parts are tensors whose storages we never meet."""
     place = _places.of_result((each, self.place_of(each)) for each in _operators.tensors_in(args))
-    device = kwargs.get("device") or place.device or _compat.default_device() or CPU
+    device = kwargs.get("device") or place.device or _modes.default_device() or CPU
     args, kwargs = _operators.replace((args, kwargs), torch.Tensor, self.values)
-    with _compat.without_modes():
+    with _modes.without_modes():
         return func(*args, **kwargs).to(CPU if device == META else device)
 
 
-@handles(T.data_ptr)
+@handles(
+    T.matmul, T.__matmul__, T.mm, T.bmm, T.addmm, torch.matmul, torch.mm, torch.bmm, torch.addmm,
+    torch.nn.functional.linear, in_plain_code=True,
+)  # fmt: skip
+def _product(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    """Autocast passes meta tensors by, so its casts are made here. Other steps are refused."""
+    device = self.device_of(_operators.tensors_in([*args, *kwargs.values()])[0]).type
+    if (
+        self.operators.is_autocasting
+        and torch.is_autocast_enabled(device)
+        and kwargs.get("out") is None
+    ):
+
+        def cast(tensor: torch.Tensor) -> torch.Tensor:
+            is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64
+            return tensor.to(torch.get_autocast_dtype(device)) if is_cast else tensor
+
+        args, kwargs = _operators.replace((args, kwargs), torch.Tensor, cast)
+    self.operators.is_autocasting = False
+    return func(*args, **kwargs)
+
+
+@handles(T.data_ptr, in_plain_code=True)
 def _address(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> int:
-    """Code compares addresses to find ties, and on meta they are all 0."""
     address: int = func(*args)
     memory = self.storages.find(args[0]) if args[0].is_meta else None
-    if memory is not None and _compat.is_writing_a_checkpoint():
+    if memory is not None and _frames.is_writing_a_checkpoint():
         raise _too_early.UsedTooEarlyError("a checkpoint is being saved")
-    return address if memory is None else _FAKE_ADDRESS_BASE + (id(memory) << 12) + address
+    return (
+        address if memory is None else address + _published.fake_address(args[0].untyped_storage())
+    )
 
 
 @handles(
@@ -346,20 +378,20 @@ def _look(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     values = self.values(args[0])
     if _has_inner_tensors(values):
         return func(*args, **kwargs)
-    with _compat.without_modes():
+    with _modes.without_modes():
         return func(values, *args[1:], **kwargs)
 
 
 @handles(T.numpy, T.__array__, T.__dlpack__, T.__dlpack_device__, _arrays.export_own_memory)
 def _export(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    with _compat.without_modes():
+    with _modes.without_modes():
         return func(self.storages.export(args[0]), *args[1:], **kwargs)
 
 
 @handles(T.untyped_storage)
 def _storage(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """Most callers only compare storages, but one that is being saved needs its bytes."""
-    return _export(self, func, args, kwargs) if _compat.is_saving_a_tensor() else func(*args)
+    return _export(self, func, args, kwargs) if _frames.is_saving_a_tensor() else func(*args)
 
 
 @handles(T.apply_, T.map_, T.map2_)
@@ -402,20 +434,22 @@ def _deepcopy(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
         with self:  # PyTorch copies them while this mode is off, unless they are in the memo.
             for leaf in _wrappers.leaves(source):
                 copy.deepcopy(leaf, memo)
-    is_ours = type(source) is torch.Tensor or isinstance(source, Recorded)
+    is_ours = type(source) is torch.Tensor or isinstance(source, DeferredTensor)
     if not is_ours or source.layout != torch.strided or not tensor.is_leaf:
         return func(source, memo)
     if isinstance(tensor, torch.nn.Parameter):
         made = source.detach().clone()  # Eagerly too, a parameter's copy has memory of its own.
     else:
         made = _on_copied_storage(source.detach(), memo)
-    if source.shape != _shards.local_of(tensor).shape or _compat.is_dtensor(tensor):
+    if source.shape != _shards.local_of(tensor).shape or _tensors.is_dtensor(tensor):
         # The copy is of the whole that stands in for a shard, so it gets none of its marks.
         made = torch.nn.Parameter(made, False) if isinstance(tensor, torch.nn.Parameter) else made
         return made.requires_grad_(tensor.requires_grad)
-    if isinstance(tensor, Recorded):
+    if isinstance(tensor, DeferredTensor):
         made = self.as_recorded(made)
         made.__class__ = type(tensor)
+        if _modes.thread.session is None and isinstance(tensor, torch.nn.Parameter):
+            _edit_keys.note_copied_parameter(made, memo)
     vars(made).update(copy.deepcopy(vars(tensor), memo))
     return made.requires_grad_(tensor.requires_grad)
 

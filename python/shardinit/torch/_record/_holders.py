@@ -1,16 +1,28 @@
 """Finds the tensor objects on some storages, wherever code has put them."""
 
+import contextlib
 import gc
-from collections.abc import Collection
+import itertools
+import threading
+from collections.abc import Collection, Iterator
 
 import torch
 
-from shardinit.torch import _compat
-from shardinit.torch._record import _recorded
+from shardinit.torch._compat import _tensors
+from shardinit.torch._record import _subclass
+
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def searching() -> Iterator[None]:
+    """A search keeps every thread's tensors alive for a moment, so only one runs at a time."""
+    with _lock:
+        yield
 
 
 def _tensor_classes(kind: type[torch.Tensor]) -> set[type]:
-    found: set[type] = {kind} if _recorded.has_own_memory(kind) else set()
+    found: set[type] = {kind} if _subclass.has_own_memory(kind) else set()
     return found.union(*map(_tensor_classes, type.__subclasses__(kind)))
 
 
@@ -20,14 +32,22 @@ def tensors_on(
     """Searches Python's heap, the youngest objects first. Call it with PyTorch's hooks off."""
     found: dict[torch.UntypedStorage, list[torch.Tensor]] = {each: [] for each in storages}
     kinds, seen = _tensor_classes(torch.Tensor), set()
-    for generation in range(3):
-        if all(len(tensors) >= _compat.holder_count(each) for each, tensors in found.items()):
-            break
-        for each in gc.get_objects(generation):
-            if type(each) in kinds and id(each) not in seen and _has_meta_storage(each):
-                seen.add(id(each))
-                found.get(each.untyped_storage(), []).append(each)
+    with _lock:
+        for generation in range(3):
+            if all(len(found[storage]) >= _tensors.holder_count(storage) for storage in found):
+                break
+            for tensor in _instances(kinds, generation):
+                if id(tensor) not in seen and _has_meta_storage(tensor):
+                    seen.add(id(tensor))
+                    found.get(tensor.untyped_storage(), []).append(tensor)
     return found
+
+
+def _instances(kinds: set[type], generation: int) -> list[torch.Tensor]:
+    """It runs no Python code while it holds the other objects. Another thread would otherwise
+    resume, and fail on a tuple that it is still building."""
+    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [generation])))
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, again))))
 
 
 def _has_meta_storage(tensor: torch.Tensor) -> bool:

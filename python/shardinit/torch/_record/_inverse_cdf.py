@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import torch
-
 from shardinit import Uniform
 from shardinit.torch._fill import _init
 from shardinit.torch._tape import _operators
@@ -46,15 +44,7 @@ def fuse(last: Call) -> bool:
     if math.dist(ends, (draw.dist.low, draw.dist.high)) > 1e-12 or ends[1] - ends[0] < 1e-9:
         return False
 
-    uniform = draw.as_pytorch
-    assert uniform is not None
-
-    def as_pytorch(tensor: torch.Tensor) -> None:
-        uniform(tensor)
-        for call in calls:
-            _operators.invoke(call.invocation, lambda _: tensor)
-
-    draw.dist, draw.as_pytorch = _init.truncated_at(mean, std, a, b), as_pytorch
+    draw.dist = _init.truncated_at(mean, std, a, b)
     memory.keep_first(len(memory.writes) - 3)
     return True
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection
 
 import torch
 
-from shardinit.torch import _compat
-from shardinit.torch._record import _holders, _places, _recorded
-from shardinit.torch._record._recorded import Recorded
+from shardinit.torch._compat import _tensors
+from shardinit.torch._record import _holders, _places, _subclass
 from shardinit.torch._record._storages import Storages
+from shardinit.torch._record._subclass import DeferredTensor
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._sharding._shards import at, layout_of
@@ -25,6 +25,7 @@ def is_small_constant(recipe: Recipe) -> bool:
     return view.layout.count * view.dtype.itemsize <= SMALL_BYTES and not recipe.random
 
 
+@_holders.searching()
 def make_real(
     storages: Storages, owned: Collection[Memory], is_wanted: Callable[[Recipe], bool]
 ) -> list[torch.Tensor]:
@@ -38,18 +39,18 @@ def make_real(
     recipes, left = _recipes(storages, owned), []
     for storage, tensors in _holders.tensors_on(recipes).items():
         recipe = recipes[storage]
-        if not tensors or any(isinstance(each, Recorded) for each in tensors):
+        if not tensors or any(isinstance(each, DeferredTensor) for each in tensors):
             continue  # It belongs to another deferred model.
         if any(map(torch.nn.parameter.is_lazy, tensors)):
             continue  # It has no values to get, and its first forward pass is to stay on meta.
         if not is_wanted(recipe) or recipe.fault:
-            left += [each for each in tensors if not _compat.is_held_by_pytorch(each)]
+            left += [each for each in tensors if not _tensors.is_held_by_pytorch(each)]
             continue
         values = storages.compute(recipe).to(_places.of_storage(storage).reported)
         for tensor in tensors:
             real = at(values.view(tensor.dtype), layout_of(tensor)).data
-            _compat.become(tensor, real)
-            _recorded.take_device_class(tensor, real)
+            _tensors.become(tensor, real)
+            _subclass.take_device_class(tensor, real)
     for reference in storages.wrappers_on_meta:
         if (wrapper := reference()) is not None:
             _wrappers.move_to_inner_device(wrapper)

@@ -2,21 +2,21 @@
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from shardinit import Algorithm, Distribution, Key, Normal, Uniform, _rules
-from shardinit.torch import _compat
-from shardinit.torch._compat import aten
+from shardinit.torch._compat import _aten, _frames, _modes, _tensors
+from shardinit.torch._compat._aten import aten
 from shardinit.torch._fill import _init, _kernels
-from shardinit.torch._record import _inverse_cdf, _places, _recorded, _twins
+from shardinit.torch._record import _inverse_cdf, _places, _randomness, _subclass, _twins
 from shardinit.torch._record._places import CPU, META, UNNAMED, Place
-from shardinit.torch._record._storages import Storages, on_meta
+from shardinit.torch._record._storages import Storages, Writes, on_meta
 from shardinit.torch._sharding import _shards, _wrappers
 from shardinit.torch._tape import _operators, _steps
+from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._operators import Operator, tensors_in
 from shardinit.torch._tape._steps import (
     Call,
@@ -30,9 +30,10 @@ from shardinit.torch._tape._steps import (
     Numbering,
     Random,
     Seeded,
-    Step,
+    Unknown,
     View,
 )
+from shardinit.torch._tape._unshard import Sharding
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -73,52 +74,48 @@ def _distribution(family: type[Uniform | Normal], first: float, second: float) -
     return family(first + 0.0, second + 0.0)
 
 
-class OperatorMode(_compat.DispatchMode):
+class OperatorMode(_modes.DispatchMode):
     def __init__(self, storages: Storages) -> None:
         super().__init__()
         self.storages = storages
         self.fuses_inverse_cdf = True
         self.ignores_generators = False
-        self.random: list[Random] = []
-        """Every step that would have advanced PyTorch's generator, needed or not."""
+        self.watch_draw: Callable[[Random], None] = lambda step: None
+        """Called with each step that would use PyTorch's generator, unless that is ignored."""
         self.generators: dict[torch.Generator, torch.Tensor] = {}
         """The code's own, with the states that they first had."""
-        self.with_gpu_generator: set[Step] = set()
-        self.after_reseeding: set[Step] = set()
-        """The draws that follow a `torch.manual_seed`, which has no effect on them."""
+        self.is_autocasting = False
+        """The function mode sets this, because PyTorch hides autocast from a dispatch mode."""
         self.has_lost_a_device = False
         """PyTorch has made a tensor on the device of one of ours, and told us only "meta"."""
-        self._seed = torch.default_generator.initial_seed()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _compat.is_faking():
+        if _modes.is_faking():
             return func(*args, **kwargs)
-        if not all(map(_recorded.has_own_memory, types)):
+        if not all(map(_subclass.has_own_memory, types)):
             return NotImplemented  # The subclass turns it into operations on plain tensors.
-        with _compat.without_function_hooks():
+        with _modes.without_function_hooks():
             return self._dispatch(func, _operators.describe(func), args, kwargs)
 
     def _dispatch(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
         name = described.name
         if described.is_composite:
             with self:
-                return _compat.decompose(func, args, kwargs)
-        if name in _compat.FOREACH_WRITES and self._takes_apart(args[0]):
-            return self._for_each(_compat.FOREACH_WRITES[name], args, kwargs)
+                return _aten.decompose(func, args, kwargs)
+        if name in _aten.FOREACH_WRITES and self._takes_apart(args[0]):
+            return self._for_each(_aten.FOREACH_WRITES[name], args, kwargs)
         if name == "lift_fresh":
             return self._lift(args[0])
         if name == "set_":
             return self._set(func, args, kwargs)
-        if func is _compat.CHECK_LINALG_STATUS and (memory := self.storages.find(args[0])):
+        if func is _aten.CHECK_LINALG_STATUS and (memory := self.storages.find(args[0])):
             return _check_status_in_replay(memory)
         if name in _CUTS and (memory := self.storages.find(args[0])):
-            if memory.cuts is None:
-                memory.cuts = {}
-            memory.cuts[_shards.layout_of(args[0])] = _steps.now()
+            Sharding.of(memory).cuts[_shards.layout_of(args[0])] = _steps.now()
         if described.is_view:
             if described.signature.written and (memory := self.storages.find(args[0])):
-                memory.expected_version += 1
+                Writes.of(memory).expected_version += 1
             return func(*args, **kwargs)
 
         # Nearly all of a model's operations are these, and they need none of the tests below.
@@ -148,7 +145,7 @@ class OperatorMode(_compat.DispatchMode):
             return args[0]
         if (twin := self._moved(func, args, kwargs)) is not None:
             return twin
-        if name == "clone" or func.overloadpacket is _compat.TO_COPY:
+        if name == "clone" or func.overloadpacket is _aten.TO_COPY:
             source = self.storages.view(args[0])
             result, view = self._make(func, described, args, kwargs)
             self._copy(view, source, described)
@@ -162,9 +159,9 @@ class OperatorMode(_compat.DispatchMode):
         return self._call(func, described, args, kwargs)
 
     def _takes_apart(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """As one step, each of several tensors depends on all, and frozen keys follow from that."""
+        """Splitting any other `_foreach_` call would change released keys."""
         memories = filter(None, map(self.storages.find, tensors))
-        return len(tensors) == 1 or any(each.cut_from for each in memories)
+        return len(tensors) == 1 or any(Sharding.of(memory).cut_from for memory in memories)
 
     def _for_each(self, method: str, args: Args, kwargs: Kwargs) -> None:
         with self:
@@ -192,9 +189,9 @@ class OperatorMode(_compat.DispatchMode):
                 args = (tensor, source.clone(), *args[2:])
         elif tensor.is_meta and isinstance(source, torch.UntypedStorage) and source.device != META:
             args = (tensor, self.storages.proxy(source, tensor.dtype), *args[2:])
-        version = _compat.version(func(*args, **kwargs))
+        version = _tensors.version(func(*args, **kwargs))
         if (memory := self.storages.find(tensor)) is not None:
-            memory.expected_version += version + 1
+            Writes.of(memory).expected_version += version + 1
         return tensor
 
     def _on_meta(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -217,7 +214,7 @@ class OperatorMode(_compat.DispatchMode):
 
     def _moved(self, func: Any, args: Args, kwargs: Kwargs) -> torch.Tensor | None:
         """The result of a call that changes a tensor's device and nothing else."""
-        if func.overloadpacket is not _compat.TO_COPY or kwargs.get("device") in (None, META):
+        if func.overloadpacket is not _aten.TO_COPY or kwargs.get("device") in (None, META):
             return None
         tensor, place = args[0], self._place(args, kwargs)
         keeps_format = kwargs.get("memory_format") in (None, torch.preserve_format)
@@ -225,7 +222,7 @@ class OperatorMode(_compat.DispatchMode):
             return None
         twin = self.storages.twin_of(tensor, place)
         is_there = self.storages.place_of(tensor).reported == place.reported
-        if twin is not None and is_there and not _compat.is_converting_a_module():
+        if twin is not None and is_there and not _frames.is_converting_a_module():
             _twins.mark_as_possible_alias(twin)
         return twin
 
@@ -240,7 +237,7 @@ class OperatorMode(_compat.DispatchMode):
             return out, self.storages.view(out, is_write=True)
         view = self.storages.add(result, self._place(args, kwargs))
         if described.name in _MAKE_SHARDS and self.storages.find(args[0]):
-            view.memory.made_from = Moment(self.storages.add(args[0]), _steps.now())
+            Sharding.of(view.memory).made_from = Moment(self.storages.add(args[0]), _steps.now())
         return result, view
 
     def _pad(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
@@ -280,7 +277,7 @@ class OperatorMode(_compat.DispatchMode):
         """Code that brings a generator may rely on its very numbers, as for a fixed projection."""
         if generator is None or self.ignores_generators:
             return False
-        return generator.device == CPU and not _compat.is_default_generator(generator)
+        return generator.device == CPU and not _aten.is_default_generator(generator)
 
     def _is_ours(self, given: Kwargs, tensors: Sequence[torch.Tensor]) -> bool:
         out = given.get("out")
@@ -298,48 +295,36 @@ class OperatorMode(_compat.DispatchMode):
         given = described.arguments(args, kwargs)
         result, view = self._make(func, described, args, kwargs)
         mean, std = given.get("mean", 0.0), given.get("std", 1.0)
+        has_tensors = bool(tensors_in([mean, std]))
+        numbers: Any = Normal, 0.0 if has_tensors else mean, 1.0 if tensors_in(std) else std
         if described.name in _UNIFORMS:
-            self._draw_like_pytorch(view, Uniform, given.get("from", 0.0), given.get("to", 1.0))
-        elif not tensors_in([mean, std]):
-            self._draw_like_pytorch(view, Normal, mean, std)
-        else:
-            self._draw_like_pytorch(view, Normal, 0.0, 1.0 if tensors_in(std) else std)
+            numbers = Uniform, given.get("from", 0.0), given.get("to", 1.0)
+        self.draw(view, lambda: _distribution(*numbers), given.get("generator"))
+        if has_tensors:
             with self:
                 (result.mul_(std) if tensors_in(std) else result).add_(mean)
-        generator = given.get("generator")
-        if generator is not None and generator.device != CPU and not self.ignores_generators:
-            self.with_gpu_generator.add(self.random[-1])
         return result
 
-    def _draw_like_pytorch(self, view: View, family: Any, first: float, second: float) -> None:
-        method = "uniform_" if family is Uniform else "normal_"
-        self.draw(
-            view,
-            lambda: _distribution(family, first, second),
-            operator.methodcaller(method, first, second),
-        )
-
     def draw(
-        self,
-        view: View,
-        dist: Callable[[], Distribution],
-        as_pytorch: Callable[[torch.Tensor], object],
+        self, view: View, dist: Callable[[], Distribution], generator: torch.Generator | None
     ) -> None:
         name = view.memory.name
         with _rules.naming(name) if name else _UNNAMED:
             if view.layout != view.layout.without_repeats():
                 raise ValueError("a random fill of an expanded tensor: clone it first")
-            step = Draw(view, dist(), as_pytorch)
-        if (fans := _compat.thread.fans) is not None:
+            step = Draw(view, dist())
+        if (fans := _modes.thread.fans) is not None:
             # What is drawn by another tensor's fans is a bias, and those follow fan_in.
             step.fans = fans if fans.memory is view.memory else fans._replace(modes=("fan_in",))
-            _compat.thread.fans = None
-        self._commit_random(step)
+            _modes.thread.fans = None
+        self._commit_random(step, generator)
 
-    def _commit_random(self, step: Random) -> None:
-        self.random.append(step)
-        if torch.default_generator.initial_seed() != self._seed:
-            self.after_reseeding.add(step)
+    def _commit_random(self, step: Random, generator: torch.Generator | None) -> None:
+        if not self.ignores_generators:
+            self.watch_draw(step)
+            # In `init_fn`, a draw into a named tensor is meant to follow the key.
+            if generator is not None and generator.device != CPU and not step.writes[0].memory.name:
+                step.doubt = _randomness.GPU_GENERATOR
         self.storages.commit(step)
 
     def fill(
@@ -349,7 +334,7 @@ class OperatorMode(_compat.DispatchMode):
         memory = self.storages.find(_wrappers.unwrap(tensor))
         is_whole = memory is not None and memory.name is not None  # as `init_fn` sees a model's
         shard = _init.checked_shard(tensor, dist, algorithm, is_whole)
-        with _compat.without_modes():
+        with _modes.without_modes():
             for piece, index in _shards.outputs(tensor, shard):
                 view = self.storages.view(piece, is_write=True)
                 step = Draw(view, dist)
@@ -415,6 +400,8 @@ class OperatorMode(_compat.DispatchMode):
             fused = self.fuses_inverse_cdf and _inverse_cdf.fuse(step)
             if not fused:
                 self.storages.commit(step)
+            for view in results if self.is_autocasting and _may_be_autocast(step) else ():
+                self.storages.commit(Unknown(view, Fault.AUTOCAST))
         return returned
 
     def _random_call(
@@ -425,7 +412,7 @@ class OperatorMode(_compat.DispatchMode):
         generator: torch.Generator | None,
     ) -> None:
         if generator is None or not self._is_own_generator(generator):
-            self._commit_random(Foreign(invocation, writes, reads))
+            self._commit_random(Foreign(invocation, writes, reads), generator)
             return
 
         def real(view: View) -> torch.Tensor:
@@ -471,7 +458,7 @@ class OperatorMode(_compat.DispatchMode):
             real_kwargs["device"] = CPU
         returned = func(*real_args, **real_kwargs)
         if is_collective:
-            _compat.wait_for(returned)
+            _aten.wait_for(returned)
         # The schemas of the in-place collectives do not say what they write.
         writes_all = is_collective and described.name.endswith("_")
         for tensor, values in reals.values():
@@ -502,6 +489,13 @@ def _check_status_in_replay(status: Memory) -> None:
             continue
         if "check_errors" in _operators.describe(step.invocation.operator).signature.names:
             step.invocation.kwargs["check_errors"] = True
+
+
+def _may_be_autocast(step: Call) -> bool:
+    """Autocast narrows products and the like, and widens some functions of 16-bit operands."""
+    sizes = {view.dtype.itemsize for view in step.reads if view.dtype.is_floating_point}
+    is_pointwise = _operators.describe(step.invocation.operator).is_pointwise
+    return not step.is_exact and (2 in sizes or (4 in sizes and not is_pointwise))
 
 
 def _is_drawn_plainly(tensor: torch.Tensor) -> bool:

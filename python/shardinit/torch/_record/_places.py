@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardinit.torch import _compat
+from shardinit.torch._compat import _modes
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -67,7 +67,7 @@ def with_index(device: torch.device) -> torch.device:
         return device
     if (current := getattr(getattr(torch, device.type, None), "current_device", None)) is not None:
         return torch.device(device.type, current())
-    with _compat.without_modes():
+    with _modes.without_modes():
         return torch.empty(0, device=device).device
 
 

@@ -8,31 +8,35 @@ by itself are left alone.
 import copy
 import functools
 import sys
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from shardinit.torch import _compat
+from shardinit.torch._compat import DTENSOR, FSDP, _aten, _frames, _modes
 from shardinit.torch._record import (
     _device_functions,
+    _edit_keys,
     _function_mode,
-    _handover,
     _holders,
     _places,
-    _recorded,
+    _subclass,
     _too_early,
 )
+from shardinit.torch._record._edit_keys import Provenance, Source
 from shardinit.torch._record._function_mode import GET_DATA, SET_DATA, FunctionMode
+from shardinit.torch._record._identities import Identity, identity_of, set_identity
 from shardinit.torch._record._operator_mode import Args, Kwargs, OperatorMode
 from shardinit.torch._record._places import CPU, META, Place
-from shardinit.torch._record._recorded import Identity, Recorded
-from shardinit.torch._record._storages import Storages, note_emptied, refuse_to_look
+from shardinit.torch._record._published import note_emptied
+from shardinit.torch._record._storages import Storages, Writes
+from shardinit.torch._record._subclass import DeferredTensor
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._tape import _operators, _steps
+from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._operators import Operator, tensors_in
-from shardinit.torch._tape._steps import Carry, Copy, Draw, Fault, Random, Unknown, View
+from shardinit.torch._tape._steps import Carry, Copy, Random, Unknown, View
+from shardinit.torch._tape._unshard import Sharding
 
 T: Any = torch.Tensor
 
@@ -40,9 +44,10 @@ T: Any = torch.Tensor
 _DESCRIPTIONS = frozenset([
     T.size, T.stride, T.dim, T.numel, T.storage_offset, T.is_contiguous, T.is_floating_point,
     T.is_complex, T.element_size, T.requires_grad_, T.__hash__, T.__len__, T.__repr__,
+    T.untyped_storage,
 ])  # fmt: skip
 
-_CONVERSIONS = frozenset({_compat.TO_COPY.__name__, "clone"})
+_CONVERSIONS = frozenset({_aten.TO_COPY.__name__, "clone"})
 
 
 class PlainOperators(OperatorMode):
@@ -55,7 +60,8 @@ class PlainOperators(OperatorMode):
     """
 
     def __init__(self, sharder: str | None = None, is_wrapped: bool = False) -> None:
-        super().__init__(Storages(refuse_to_look))
+        super().__init__(Storages(_too_early.refuse_to_look))
+        self.is_autocasting = _modes.is_autocasting()
         self._sharder, self._is_sharding = sharder, sharder is not None
         self._is_wrapped = is_wrapped
         self._named_after: Identity | None = None
@@ -63,25 +69,25 @@ class PlainOperators(OperatorMode):
         """The storages of unrecorded meta tensors that recorded values were written to."""
 
     def _dispatch(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
-        if func is _compat.CAN_TAKE_DATA_OPERATOR:
+        if func is _aten.CAN_TAKE_DATA_OPERATOR:
             return _before_taking_data(*args)
         tensors = tensors_in([*args, *kwargs.values()])
         if not self._is_sharding:
             _too_early.refuse_training(described.name)
         device = kwargs.get("device")
-        is_move = func.overloadpacket is _compat.TO_COPY and args[0].is_meta
+        is_move = func.overloadpacket is _aten.TO_COPY and args[0].is_meta
         if device is not None and device != META and not (is_move or described.is_composite):
             result = func(*args, **kwargs)
-            if described.name == "empty_like" and isinstance(args[0], Recorded):
+            if described.name == "empty_like" and isinstance(args[0], DeferredTensor):
                 note_emptied(result, args[0])
             return result
         reals = [each for each in tensors if not each.is_meta]
         if device is None and len(reals) == len(tensors):
             return func(*args, **kwargs)
-        if reals and _compat.is_in_a_forward_pass():
-            _too_early.try_real_inputs(func, args, kwargs)
+        if reals:
+            _too_early.refuse_real_inputs(args, kwargs)
 
-        if described.is_view and not isinstance(tensors[0], Recorded):
+        if described.is_view and not isinstance(tensors[0], DeferredTensor):
             memory = self.storages.find(tensors[0])
             if memory is None or memory in self.storages.given:
                 return func(*args, **kwargs)  # as of an unrecorded layer in a forward pass
@@ -89,17 +95,17 @@ class PlainOperators(OperatorMode):
             result = super()._dispatch(func, described, args, kwargs)
             # FSDP cuts a piece for every rank, and only copies one, which its storage identifies.
             # A wrapper may copy it to a tensor of its own making, and then no hook would run.
-            if described.name == "split" and self._sharder == _compat.FSDP and not self._is_wrapped:
+            if described.name == "split" and self._sharder == FSDP and not self._is_wrapped:
                 return result
         else:
             result = self._compute(func, described, tensors, args, kwargs)
 
         identity = None
         if tensors and (described.is_view or described.name in _CONVERSIONS or self._is_sharding):
-            identity = _recorded.identity_of(tensors[0])
+            identity = identity_of(tensors[0])
         if identity is not None and described.name == "clone" and not self._is_sharding:
             identity = copy.deepcopy(identity)
-        is_published = described.is_view and isinstance(tensors[0], Recorded)
+        is_published = described.is_view and isinstance(tensors[0], DeferredTensor)
 
         def recorded(tensor: torch.Tensor) -> torch.Tensor:
             if type(tensor) is not T or not tensor.is_meta or tensor.layout != torch.strided:
@@ -108,9 +114,9 @@ class PlainOperators(OperatorMode):
                 if any(tensor is each for each in tensors):
                     return tensor
                 self._publish(tensor)
-            alias = _recorded.recorded_alias(tensor)
+            alias = _subclass.recorded_alias(tensor)
             if identity is not None:
-                _recorded.set_identity(alias, identity)
+                set_identity(alias, identity)
             return alias
 
         return _operators.replace(result, T, recorded)
@@ -126,37 +132,50 @@ class PlainOperators(OperatorMode):
         if (twin := self._moved(func, args, kwargs)) is not None:
             return twin
         written = described.written(described.arguments(args, kwargs))
-        for tensor in reversed(tensors):
-            memory = self.storages.find(tensor)
-            if memory is not None and memory.named_after is not None:
-                self._named_after = memory.named_after
-                _too_early.warn_if_still_on_meta(memory.named_after, tensors)
-                is_read = not described.ignores_first and all(tensor is not w for w in written)
-                # This decides a later draw's key, so what only a sharded run reads must not count.
-                if is_read and not self._is_sharding and not _compat.is_redistributing():
-                    memory.named_after.was_read = True
-
+        sources = self._sources(described, tensors, written)
         if _operators.is_collective(func):
             result = self._collective(func, described, args, kwargs)
         else:
             result = super()._dispatch(func, described, args, kwargs)
+        for memory in set(map(self.storages.find, [*written, *tensors_in(result)])):
+            if memory is not None:
+                _edit_keys.note_sources(memory, sources)
 
         for tensor in written:
-            memory = self.storages.find(tensor) if tensor.is_meta else None
-            if memory is None or _compat.is_in_a_forward_pass():
+            if (memory := self.storages.find(tensor) if tensor.is_meta else None) is None:
+                continue
+            Writes.of(memory).last_in_plain_code = _steps.now()
+            if _frames.is_in_a_forward_pass():
                 continue
             # DTensor takes a slice of a gathered copy, so the write misses the DTensor.
-            missed = memory.gathers
+            missed = Sharding.of(memory).gathers
             while missed is not None:
                 _steps.append(Unknown(missed, Fault.COLLECTIVE))
-                unpadded = missed.memory.made_from
-                missed = missed.memory.cut_from or (unpadded and unpadded.view)
-            if not isinstance(tensor, Recorded):
+                origin = Sharding.of(missed.memory)
+                missed = origin.cut_from or (origin.made_from and origin.made_from.view)
+            if not isinstance(tensor, DeferredTensor):
                 self._publish(tensor)
                 if _places.place_of(tensor).device is None:  # It was made with `device=old.device`.
                     _places.set_place(tensor, self._place(args, {}))
                 self._adopted.append(tensor.untyped_storage())
         return result
+
+    def _sources(
+        self, described: Operator, operands: list[torch.Tensor], written: list[torch.Tensor]
+    ) -> list[Source]:
+        """Also finds the name for the results: that of the first operand which has one."""
+        # A read decides a later draw's key, so what only a sharded run reads must not count.
+        reads = not (described.ignores_first or self._is_sharding or _frames.is_redistributing())
+        sources = []
+        for tensor in reversed(operands):
+            if (memory := self.storages.find(tensor)) is None:
+                continue
+            if (identity := Provenance.of(memory).identity) is not None:
+                self._named_after = identity
+                _refuse_if_left_on_meta(identity, operands)
+            is_read = reads and all(tensor is not target for target in written)
+            sources.append(Source(memory, identity if is_read else None, _steps.now()))
+        return sources
 
     def _place(self, args: Args, kwargs: Kwargs) -> Place:
         """Our tensors say meta here, so a CPU is never just their own device passed on."""
@@ -164,23 +183,16 @@ class PlainOperators(OperatorMode):
         return place._replace(device=CPU) if kwargs.get("device") == CPU else place
 
     def _publish(self, tensor: torch.Tensor) -> None:
-        memory = self.storages.publish(tensor)
-        memory.named_after = memory.named_after or self._named_after
+        provenance = Provenance.of(self.storages.publish(tensor))
+        provenance.identity = provenance.identity or self._named_after
 
-    def _commit_random(self, step: Random) -> None:
-        """Plain code has no end at which we could see what else has a draw's words. So each draw
-        gets a key of its own at once."""
-        memory = step.writes[0].memory
-        identity = memory.named_after or self._named_after
+    def _commit_random(self, step: Random, generator: torch.Generator | None) -> None:
+        identity = Provenance.of(step.writes[0].memory).identity or self._named_after
         if identity is None:
             self.storages.commit(Unknown(step.writes[0], Fault.NOT_RECORDED))
             return
-        step.label = identity.label_for_edit()
-        if isinstance(step, Draw):
-            if memory.is_its_own and not identity.was_read:
-                step.replaces_shape = identity.shape
-            step.number_by_itself()
-        self.storages.commit(step)
+        _edit_keys.label(step, identity)
+        super()._commit_random(step, generator)
 
     def _takes_apart(self, tensors: Sequence[torch.Tensor]) -> bool:
         return True
@@ -189,9 +201,14 @@ class PlainOperators(OperatorMode):
         """A cast, a clone or a shard is the same tensor as its source, for the rules about keys."""
         memory = view.memory
         if self._is_sharding:
-            memory.cut_from, memory.is_its_own = source, source.memory.is_its_own
+            Sharding.of(memory).cut_from = source
+            shard, whole = Provenance.of(memory), Provenance.of(source.memory)
+            shard.backs_named_tensor, shard.is_in_model = (
+                whole.backs_named_tensor,
+                whole.is_in_model,
+            )
         if described.name != "copy_":
-            memory.gathers = source.memory.gathers
+            Sharding.of(memory).gathers = Sharding.of(source.memory).gathers
         is_carried = view.layout == memory.layout and (
             self._is_sharding or described.name in _CONVERSIONS
         )
@@ -205,7 +222,7 @@ class PlainOperators(OperatorMode):
         for tensor in tensors_in(result) + (operands if is_in_place else []):
             if tensor.is_meta and (is_in_place or self.storages.find(tensor) is None):
                 view, sent = self.storages.add(tensor), self.storages.view(operands[0])
-                view.memory.gathers = sent.memory.gathers or sent
+                Sharding.of(view.memory).gathers = Sharding.of(sent.memory).gathers or sent
                 _steps.append(Unknown(view, Fault.COLLECTIVE))
         return result
 
@@ -213,29 +230,37 @@ class PlainOperators(OperatorMode):
         self.storages.keep()
         # After `new.weight.data.copy_(old.weight)`, we have not met `new.weight` itself.
         if self._adopted:
-            with _compat.without_modes():
+            with _modes.without_modes():
                 for tensors in _holders.tensors_on(self._adopted).values():
-                    plain = [each for each in tensors if not isinstance(each, Recorded)]
-                    _recorded.follow_all([each for each in plain if each.is_leaf])
+                    plain = [each for each in tensors if not isinstance(each, DeferredTensor)]
+                    _subclass.follow_all([each for each in plain if each.is_leaf])
+
+
+def _refuse_if_left_on_meta(identity: Identity, operands: Sequence[torch.Tensor]) -> None:
+    """As an averaged model is, which was copied before `materialize` and is updated after it."""
+    if identity.name not in identity.recording.materialized or _frames.is_in_a_forward_pass():
+        return
+    if any(tensor.dim() > 0 and not isinstance(tensor, DeferredTensor) for tensor in operands):
+        raise RuntimeError(
+            f"code updates a copy of {identity.name!r} that is still on meta, though the model has "
+            "been materialized: make the copy after shardinit.torch.materialize(model, key); or, "
+            "if it is a module, materialize it too"
+        )
 
 
 class _Follower:
     def function(self, func: Any, args: Any, kwargs: Any) -> Any:
-        with _compat.without_subclass_functions():
+        with _modes.without_subclass_functions():
             if func == T.is_meta.__get__:
                 return _is_meta(sys._getframe(2), args[0])
             if func == T.device.__get__:
                 _note_skipped_move(sys._getframe(2), args[0])
                 _too_early.refuse_replication()
-                if _handover.is_asking(sys._getframe(2)):
-                    return _places.place_of(args[0]).reported
                 return _places.meta_standing_for(_places.place_of(args[0]))
-            if func is _compat.CAN_TAKE_DATA:
-                return all(isinstance(each, Recorded) for each in args)
-            if func is T.untyped_storage:
-                return _with_recorded_writes(func(*args))
-            if func == T.grad.__set__ and isinstance(args[1], Recorded):
-                _recorded.keep_gradient(args[1])
+            if func is _aten.CAN_TAKE_DATA:
+                return all(isinstance(each, DeferredTensor) for each in args)
+            if func == T.grad.__set__ and isinstance(args[1], DeferredTensor):
+                _subclass.keep_gradient(args[1])
             is_attribute = func.__name__ in ("__get__", "__set__") and func not in (
                 GET_DATA,
                 SET_DATA,
@@ -246,14 +271,14 @@ class _Follower:
             # The mode also sees the tensors that PyTorch makes inside the call, as for a scalar.
             is_operator = hasattr(func, "overloadpacket")  # as DTensor calls on its local tensor
             caller = sys._getframe(2)
-            if (user := _compat.caller_of_wrapper(caller)) is not None:
+            if (user := _frames.caller_of_wrapper(caller)) is not None:
                 func, args, kwargs = _with_skipped_scatter(user, func, args, kwargs)
-                operators = PlainOperators(_compat.sharder_of(user), is_wrapped=True)
+                operators = PlainOperators(_frames.sharder_of(user), is_wrapped=True)
             else:
-                operators = PlainOperators(None if is_operator else _compat.sharder_of(caller))
+                operators = PlainOperators(None if is_operator else _frames.sharder_of(caller))
             _too_early.refuse_export(func, args)
             try:
-                with _compat.NotFollowing(), operators:
+                with _modes.NotFollowing(), operators:
                     if func in _function_mode.needed_in_plain_code:
                         result = FunctionMode(operators).run(func, args, kwargs)
                     else:
@@ -267,58 +292,40 @@ class _Follower:
             return result
 
     def operator(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if (user := _compat.caller_of_wrapper(sys._getframe(2))) is not None:
+        if (user := _frames.caller_of_wrapper(sys._getframe(2))) is not None:
             func, args, kwargs = _with_skipped_scatter(user, func, args, kwargs)
-        operators = PlainOperators(_compat.sharder_of(user), is_wrapped=user is not None)
-        with _compat.NotFollowing():
+        operators = PlainOperators(_frames.sharder_of(user), is_wrapped=user is not None)
+        with _modes.NotFollowing():
             result = operators.__torch_dispatch__(func, types, args, kwargs)
         operators.finish()
         return result
 
 
-def _with_recorded_writes(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    """A storage's own methods go past the tensor's hooks. They are replaced on this object alone,
-    because PyTorch does not take a subclass for a storage."""
-    for method in ("copy_", "fill_"):
-        vars(storage)[method] = functools.partial(_write_to_storage, weakref.ref(storage), method)
-    return storage
-
-
-def _write_to_storage(storage: weakref.ref[Any], method: str, *args: Any, **kwargs: Any) -> Any:
-    write = functools.partial(getattr(torch.UntypedStorage, method), storage(), *args, **kwargs)
-    if not _compat.thread.follows:
-        return write()
-    with _compat.NotFollowing(), PlainOperators() as operators:
-        result = write()
-    operators.finish()
-    return result
-
-
 def _with_skipped_scatter(caller: Any, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """A wrapper does not tell us when DTensor skips its scatter. So the call that makes the empty
     tensor to receive in becomes a copy of what this rank would receive."""
-    if func is _compat.aten.empty_like.default and (pair := _compat.coming_scatter(caller)):
+    if func is _aten.aten.empty_like.default and (pair := _frames.coming_scatter(caller)):
         for first, received in zip(*map(_wrappers.leaves, pair), strict=True):
             if first is args[0]:
-                return _compat.aten.clone.default, (received,), {}
+                return _aten.aten.clone.default, (received,), {}
     return func, args, kwargs
 
 
 def _is_meta(caller: Any, tensor: torch.Tensor) -> bool:
     """PyTorch asks in some places only so as to skip a step, which the tape must have."""
     _note_skipped_move(caller, tensor)
-    if _compat.is_starting_fsdp(caller):
+    if _frames.is_starting_fsdp(caller):
         raise _too_early.UsedTooEarlyError("FSDP2 is starting a forward pass")
-    if _compat.is_an_init_function(caller) or _handover.is_asking(caller):
+    if _frames.is_an_init_function(caller):
         return False
-    if (received := _compat.skipped_scatter(caller)) is not None:
-        with torch.no_grad(), _compat.NotFollowing(), PlainOperators(_compat.DTENSOR):
+    if (received := _frames.skipped_scatter(caller)) is not None:
+        with torch.no_grad(), _modes.NotFollowing(), PlainOperators(DTENSOR):
             tensor.copy_(received)
     return True
 
 
 def _note_skipped_move(caller: Any, tensor: torch.Tensor) -> None:
-    if (device := _compat.skipped_move(caller)) is None:
+    if (device := _frames.skipped_move(caller)) is None:
         return
     before = _places.place_of(tensor).device
     if before is None or before.type != device.type or device.index is not None:
@@ -333,22 +340,23 @@ def _before_taking_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
             "this would drop a real module's weights, because a deferred model's tensors say that "
             "they are on meta: move the module to the real device, such as 'cuda'"
         )
-    if isinstance(data, Recorded) and not isinstance(tensor, Recorded):
-        with _compat.without_modes():
+    if isinstance(data, DeferredTensor) and not isinstance(tensor, DeferredTensor):
+        with _modes.without_modes():
             # PyTorch goes on with the tensor as it was, which must outlive the call.
-            _compat.thread.replaced = _recorded.follow(tensor, data)
-        if (identity := _recorded.identity_of(data)) is not None:
-            _recorded.set_identity(tensor, identity)
+            _modes.thread.replaced = _subclass.follow(tensor, data)
+        if (identity := identity_of(data)) is not None:
+            set_identity(tensor, identity)
+        _edit_keys.note_new_weight(tensor)
         return True
-    return bool(_compat.decompose(_compat.CAN_TAKE_DATA_OPERATOR, (tensor, data), {}))
+    return bool(_aten.decompose(_aten.CAN_TAKE_DATA_OPERATOR, (tensor, data), {}))
 
 
 @functools.cache
 def allow_data_assignments() -> object:
     """A lasting change to PyTorch, for meta tensors alone."""
     library = torch.library.Library("aten", "IMPL")
-    library.impl(_compat.CAN_TAKE_DATA_OPERATOR, _before_taking_data, "AutogradMeta")
+    library.impl(_aten.CAN_TAKE_DATA_OPERATOR, _before_taking_data, "AutogradMeta")
     return library  # The cache keeps it alive.
 
 
-Recorded.follower = _Follower()
+DeferredTensor.follower = _Follower()

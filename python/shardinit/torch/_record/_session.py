@@ -1,44 +1,46 @@
 """A stretch of code whose every operation is recorded: `build`, or a model's initializers."""
 
 import contextlib
-import random
 import sys
 import traceback
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-import numpy as np
 import torch
 
-from shardinit import _rules
-from shardinit._warnings import LostWriteWarning, Note, RandomSourceWarning
-from shardinit.torch import _compat
-from shardinit.torch._record import _device_functions, _init_hooks
+from shardinit.torch._compat import _modes, _tensors
+from shardinit.torch._record import _device_functions, _hooks
 from shardinit.torch._record._function_mode import FunctionMode
 from shardinit.torch._record._operator_mode import OperatorMode
 from shardinit.torch._record._places import CPU
-from shardinit.torch._record._recorded import Recorded
-from shardinit.torch._record._storages import Storages
+from shardinit.torch._record._published import published
+from shardinit.torch._record._randomness import OutsideNumbers, Reseeding
+from shardinit.torch._record._storages import Storages, Writes
 from shardinit.torch._tape import _steps
+from shardinit.torch._tape._faults import Doubt
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._replay import Keys
-from shardinit.torch._tape._steps import Step
 
 Result = TypeVar("Result")
-NamedRecipes = Sequence[tuple[str, Recipe]]
+
+_ASKED_FOR_META = Doubt(
+    "was made on the meta device by the model's own code, and a constructor that sees this may "
+    "skip its initialization: remove that request, since deferred allocates nothing anyway"
+)
 
 
 def is_recording() -> bool:
-    return _compat.thread.session is not None
+    return _modes.thread.session is not None
 
 
 @contextlib.contextmanager
 def ignore_generators() -> Iterator[None]:
-    """Inside `build` or `init_fn`: draws follow the key, even if they name a `generator=`.
+    """Inside `build` or `init_fn`: draws follow the key, whatever the code does with generators.
 
     A draw with a CPU generator otherwise has that generator's numbers, and each rank computes all
-    of it. Use this for code that brings a generator only so that all ranks agree. In `init_fn`, a
-    draw straight into a parameter follows the key even without this.
+    of it. A draw with a GPU's generator is an error, and so is one after `torch.manual_seed`,
+    `fork_rng` or `set_rng_state`. Use this for code that does these only so that all ranks agree.
+    In `init_fn`, a draw straight into a parameter ignores its `generator=` even without this.
 
     Raises:
         RuntimeError: Nothing is being recorded.
@@ -58,7 +60,7 @@ def ignore_generators() -> Iterator[None]:
             "ignore_generators has no effect here: use it inside the function that deferred "
             "calls, or inside an init_fn"
         )
-    operators = _compat.thread.session.operators
+    operators = _modes.thread.session.operators
     before, operators.ignores_generators = operators.ignores_generators, True
     try:
         yield
@@ -72,7 +74,7 @@ def then_always(work: Callable[[], Result], finish: Callable[[], None]) -> Resul
     Ctrl-C may come anywhere, even in a `finally` or an `__exit__`. So `finish` must bear being
     called again.
     """
-    state, outer_error = _compat.ThreadState(), sys.exception()
+    state, outer_error = _modes.ThreadState(), sys.exception()
     try:
         result = work()
         finish()
@@ -95,18 +97,6 @@ def then_always(work: Callable[[], Result], finish: Callable[[], None]) -> Resul
         raise
 
 
-def _host_generators() -> dict[str, object]:
-    _, words, *position = np.random.get_state()
-    return {"NumPy's": (np.asarray(words).tobytes(), position), "Python's": random.getstate()}
-
-
-def reaching(recipes: NamedRecipes, steps: Container[Step]) -> list[str]:
-    """The names of the tensors that depend on any of these steps."""
-    if not steps:
-        return []
-    return [name for name, recipe in recipes if any(step in steps for step in recipe.steps)]
-
-
 class Session:
     """The modes that record, and what they learn.
 
@@ -120,68 +110,46 @@ class Session:
         self.operators = OperatorMode(self.storages)
         self.functions = FunctionMode(self.operators)
         self.start = _steps.now()
-        self._host_generators_used: list[str] = []
+        self.outside_numbers, self.reseeding = OutsideNumbers(), Reseeding()
+        self.storages.watch = self.outside_numbers.watch
+        self.operators.watch_draw = self.reseeding.watch
 
     @contextlib.contextmanager
     def recording(self, device: torch.device) -> Iterator[None]:
         """Records this thread, with `device` as the default."""
-        before = _host_generators()
-        is_default = (_compat.default_device() or CPU) == device
+        is_default = (_modes.default_device() or CPU) == device
         default = contextlib.nullcontext() if is_default else device
         _device_functions.handle_all_devices()
-        _compat.thread.session = self
         try:
-            with (
-                _init_hooks.installed(),
-                _compat.NotFollowing(),
-                default,
-                self.functions,
-                self.operators,
-            ):
-                self.functions.default_at_start = _compat.default_device()
+            _hooks.while_deferred.hold(self)
+            _hooks.while_recording.hold(self)
+            _modes.thread.session, _modes.thread.fans = self, None
+            with _modes.NotFollowing(), default, self.functions, self.operators:
+                self.functions.default_at_start = _modes.default_device()
                 yield
         finally:
-            _compat.thread.session = None
-            with _compat.without_modes():
+            _modes.thread.session = _modes.thread.fans = None
+            _hooks.while_recording.release(self)
+            with _modes.without_modes():
                 self.storages.close()
-        after = _host_generators()
-        self._host_generators_used = [name for name in before if before[name] != after[name]]
 
-    def unseen_writes(self, named: Sequence[tuple[str, torch.Tensor]]) -> list[Note]:
-        """About tensors that autograd has counted more writes to than we have recorded."""
-        names = [
-            name
-            for name, tensor in named
-            if not isinstance(tensor, Recorded)
-            and (memory := self.storages.find(tensor)) is not None
-            and _compat.version(tensor) > memory.expected_version
-        ]
-        text = (
-            f"something wrote {_rules.listed(names)} where the recording could not see it, such as "
-            "another thread, and that write is lost: initialize the model on the calling thread"
-        )
-        return [Note(LostWriteWarning, text)] if names else []
+    def close(self) -> None:
+        """Takes the hooks out again, unless a model is still deferred."""
+        _hooks.while_recording.release(self)
+        _hooks.while_deferred.release(self)
 
-    def notes_on_randomness(self, recipes: NamedRecipes) -> Iterator[Note]:
-        if used := self._host_generators_used:
-            yield Note(
-                RandomSourceWarning,
-                f"the model's code drew from {' and '.join(used)} global generator, which the key "
-                "does not control: seed it alike on every rank, or the ranks may get different "
-                "weights",
-            )
-        if names := reaching(recipes, self.operators.with_gpu_generator):
-            yield Note(
-                RandomSourceWarning,
-                f"the GPU generator that the model's code drew {_rules.listed(names)} with is "
-                "ignored, and the key decides the values: pass a CPU generator if its very numbers "
-                "matter",
-            )
-        if names := reaching(recipes, self.operators.after_reseeding):
-            yield Note(
-                RandomSourceWarning,
-                "the model's code called torch.manual_seed before it drew "
-                f"{_rules.listed(names, 5)}, but only the key and the names decide the values. If "
-                "that seed differs from rank to rank, give each rank's part a prefix or a key of "
-                "its own in materialize; otherwise, move the call out",
-            )
+    def was_bypassed(self, tensor: torch.Tensor) -> bool:
+        """Whether something that the modes did not see, such as another thread, has written it."""
+        if (memory := self.storages.find(tensor)) is None:
+            return False
+        if memory in self.storages.inherited:
+            return Writes.of(memory).last_in_plain_code > self.start
+        is_taken_over = published.get(tensor.untyped_storage(), memory) is not memory
+        return is_taken_over or _tensors.version(tensor) > Writes.of(memory).expected_version
+
+    def cast_doubts(self, recipes: Sequence[Recipe]) -> None:
+        """Those that can be cast only once it is known what has become a part of the model."""
+        self.reseeding.settle(recipes)
+        for memory in self.functions.asked_for_meta:
+            for step, _ in memory.writes:
+                step.doubt = _ASKED_FOR_META

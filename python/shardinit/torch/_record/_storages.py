@@ -3,78 +3,25 @@
 import sys
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 
-from shardinit.torch import _compat
-from shardinit.torch._record import _places, _recorded, _twins
+from shardinit.torch._compat import _modes, _tensors
+from shardinit.torch._record import _places, _twins
+from shardinit.torch._record._mirrors import Mirror
 from shardinit.torch._record._places import META, UNNAMED, Place
+from shardinit.torch._record._published import published, view_in
 from shardinit.torch._sharding import _layouts
-from shardinit.torch._sharding._layouts import Layout, row_major
+from shardinit.torch._sharding._layouts import row_major
 from shardinit.torch._sharding._shards import layout_of
 from shardinit.torch._tape import _needs, _real_values, _replay, _steps
+from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._replay import Keys
-from shardinit.torch._tape._steps import Carry, Fault, Memory, Moment, Step, Unknown, Values, View
+from shardinit.torch._tape._steps import Attachment, Carry, Memory, Step, Unknown, Values, View
 
-# Attributes of a storage, which outlast any session.
-_EMPTIED, _SNAPSHOT = "_shardinit_emptied", "_shardinit_snapshot"
-
-published: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory] = weakref.WeakKeyDictionary()
-"""The meta storages of all deferred models, and their places on the tape."""
-
-
-class NotMaterializedError(ValueError, RuntimeError):
-    """Code needs random values that have no key yet. PyTorch's own error for the values of a meta
-    tensor is a RuntimeError."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        name = next((step.label.name for step in recipe.random if step.label), None)
-        super().__init__(
-            f"this needs the values of {repr(name) if name else 'a random tensor'} of a deferred "
-            "model, which are not drawn until shardinit.torch.materialize(model, key): do this "
-            "step after that call, or in its init_fn"
-        )
-
-
-def refuse_to_look(recipe: Recipe) -> Keys:
-    if any(step.key is None for step in recipe.random):
-        raise NotMaterializedError(recipe)
-    return _replay.OWN_KEYS
-
-
-def recorded_view(tensor: torch.Tensor) -> View | None:
-    """Where a meta tensor of a deferred model lies on the tape."""
-    memory = published.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
-    return None if memory is None else _view_in(memory, tensor)
-
-
-def _view_in(memory: Memory, tensor: torch.Tensor) -> View:
-    view = View(memory, tensor.dtype, layout_of(tensor), tensor.is_conj(), tensor.is_neg())
-    if view.dtype != memory.dtype or view.is_conj or view.is_neg:
-        memory.is_reinterpreted = True
-    return view
-
-
-def note_emptied(real: torch.Tensor, recorded: torch.Tensor) -> None:
-    """Real, empty memory has been made in the place of a recorded tensor, as by `to_empty`."""
-    if (view := recorded_view(recorded)) is not None:
-        moment = Moment(view, _steps.now())
-        setattr(real.untyped_storage(), _EMPTIED, moment)
-        # FSDP moves an uneven shard to padded memory at once, so its module must know too.
-        if (identity := _recorded.identity_of(recorded)) is not None:
-            identity.emptied = moment
-
-
-def before_emptying(real: torch.Tensor) -> Moment | None:
-    moment: Moment | None = getattr(real.untyped_storage(), _EMPTIED, None)
-    return moment
-
-
-def forget_emptying(real: torch.Tensor) -> None:
-    vars(real.untyped_storage()).pop(_EMPTIED, None)
+_SNAPSHOT = "_shardinit_snapshot"  # an attribute of a real storage
 
 
 def _snapshot(real: torch.Tensor) -> torch.Tensor:
@@ -108,13 +55,12 @@ def on_storage(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tenso
     return all_of(storage, like.dtype).as_strided(shape, strides, offset)
 
 
-class _Mirror(NamedTuple):
-    """A memory's bytes, exported to code that the recording cannot follow, such as NumPy's."""
+@dataclass
+class Writes(Attachment):
+    """What shows that a memory has been written behind a session's back."""
 
-    view: View
-    exported: np.ndarray[tuple[int], np.dtype[np.uint8]]
-    agreed: np.ndarray[tuple[int], np.dtype[np.uint8]]  # what the tape has
-    exports: list[weakref.ref[object]]
+    expected_version: int = 0  # A higher count by autograd means a write that we missed.
+    last_in_plain_code: int = -1
 
 
 class Storages:
@@ -130,7 +76,7 @@ class Storages:
         self._memories: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory] = (
             weakref.WeakKeyDictionary()
         )
-        self._mirrors: dict[Memory, _Mirror] = {}
+        self._mirrors: dict[Memory, Mirror] = {}
         # `set_` cannot give a meta tensor a real storage, so a meta one stands for that.
         self._proxied: dict[torch.UntypedStorage, tuple[torch.UntypedStorage, torch.dtype]] = {}
         self._outside: dict[Memory, torch.Tensor] = {}
@@ -150,7 +96,9 @@ class Storages:
         """Where `materialize` is going to put some storages, which hold for this session alone."""
         self.before_use: dict[Memory, Callable[[bool], None]] = {}
         """Called with whether the use is a write."""
-        self.on_outside_write: Callable[[torch.Tensor, Recipe], None] = lambda tensor, recipe: None
+        self.before_outside_write: Callable[[Recipe], None] = lambda recipe: None
+        self.watch: Callable[[Step], None] = lambda step: None
+        """Called with each step that the code makes."""
 
     def _memory_of(self, storage: torch.UntypedStorage) -> Memory | None:
         memory = self._memories.get(storage)
@@ -174,7 +122,7 @@ class Storages:
         """A tensor's view. If it is the first on its storage, nothing has written that."""
         storage = tensor.untyped_storage()
         if (memory := self._memory_of(storage)) is not None:
-            return _view_in(memory, tensor)
+            return view_in(memory, tensor)
         layout = layout_of(tensor)
         memory = self._memories[storage] = Memory(tensor.dtype, layout)
         if place != UNNAMED:
@@ -198,9 +146,10 @@ class Storages:
 
     def part_from_twins(self, tensor: torch.Tensor, keeps_memory: bool = True) -> None:
         """Afterwards no tensor on another device shares this one's memory."""
-        if (memory := self.find(tensor)) is None or memory.twins is None:
+        if (memory := self.find(tensor)) is None or not _twins.has_twins(memory):
             return
         for storage, copy in _twins.part(memory, tensor.untyped_storage(), keeps_memory):
+            Writes.of(copy).expected_version = Writes.of(memory).expected_version
             if storage in published:
                 published[storage] = copy
             if storage in self._memories:
@@ -242,6 +191,7 @@ class Storages:
     def _add_values(self, view: View, values: torch.Tensor) -> None:
         step = Values(view, values)
         self.real_values.append(weakref.ref(step))
+        self.watch(step)
         _steps.append(step)
 
     def proxy(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.UntypedStorage:
@@ -269,31 +219,32 @@ class Storages:
             whole = self.add(all_of(tensor.untyped_storage(), tensor.dtype))
             _steps.append(Unknown(whole, Fault.NOT_RECORDED))
             memory = whole.memory
-            memory.expected_version = _compat.version(tensor)
+            Writes.of(memory).expected_version = _tensors.version(tensor)
             self.given.add(memory)
         if is_write:
-            if memory.twins is not None:
+            if _twins.has_twins(memory):
                 self.part_from_twins(tensor)
-            memory.expected_version += 1
+            Writes.of(memory).expected_version += 1
             if memory in self.inherited or memory in self.given:
                 self.written.add(memory)
         if memory in self._mirrors:
             self._take_back(memory)
         if memory in self.before_use:
             self.before_use[memory](is_write)
-        return _view_in(memory, tensor)
+        return view_in(memory, tensor)
 
     def commit(self, step: Step) -> None:
         """Puts a step on the tape, and shows its writes to whatever holds their real memory."""
+        self.watch(step)
         _steps.append(step)
         if not self._outside and not self._mirrors:
             return
         for view in step.writes:
             if (real := self._outside.pop(view.memory, None)) is not None and not self._is_dry:
                 recipe = Recipe(view, _steps.now())
-                with _compat.without_modes():
+                self.before_outside_write(recipe)
+                with _modes.without_modes():
                     real.detach().copy_(self.compute(recipe))
-                self.on_outside_write(real, recipe)
             if view.memory in self._mirrors:
                 self._refresh(self._mirrors[view.memory])
 
@@ -311,7 +262,7 @@ class Storages:
         if fault := recipe.fault:
             raise ValueError(f"{what} {fault.value}")
         _needs.refuse_other_ranks(what, recipe, [row_major(recipe.view.layout.shape)])
-        with _compat.without_modes():
+        with _modes.without_modes():
             return _replay.values(recipe, self._look(recipe))
 
     def export(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -323,31 +274,20 @@ class Storages:
         if memory in self.before_use:
             self.before_use[memory](True)
         if (mirror := self._mirrors.get(memory)) is None:
-            count = tensor.untyped_storage().nbytes() // memory.dtype.itemsize
-            # All ones are NaN, so that what the code leaves of a blank tensor does not pass for 0.
-            exported = np.full(count * memory.dtype.itemsize, 0xFF, np.uint8)
-            everything = View(memory, memory.dtype, Layout((count,), (1,)))
-            mirror = self._mirrors[memory] = _Mirror(everything, exported, exported.copy(), [])
+            mirror = self._mirrors[memory] = Mirror(memory, tensor.untyped_storage().nbytes())
             self._refresh(mirror)
-        export = mirror.exported.view()
-        mirror.exports.append(weakref.ref(export))
-        with _compat.without_modes():
-            return on_storage(torch.from_numpy(export).untyped_storage(), tensor)
+        with _modes.without_modes():
+            return on_storage(mirror.export(), tensor)
 
-    def _refresh(self, mirror: _Mirror) -> None:
+    def _refresh(self, mirror: Mirror) -> None:
         if mirror.view.memory.writes:
-            values = self.values(mirror.view, may_be_blank=True)
-            with _compat.without_modes():
-                mirror.exported[:] = mirror.agreed[:] = values.view(torch.uint8).numpy()
+            mirror.show(self.values(mirror.view, may_be_blank=True))
 
     def _take_back(self, memory: Memory) -> None:
         mirror = self._mirrors[memory]
-        if not np.array_equal(mirror.exported, mirror.agreed):
-            mirror.agreed[:] = mirror.exported
-            with _compat.without_modes():
-                values = torch.from_numpy(mirror.exported.copy()).view(memory.dtype)
+        if (values := mirror.changed_values()) is not None:
             self._add_values(mirror.view, values)
-        if all(export() is None for export in mirror.exports):
+        if not mirror.is_in_use:
             del self._mirrors[memory]
 
     def close(self) -> None:
@@ -357,8 +297,7 @@ class Storages:
         self._mirrors.clear()
         for meta, (real, dtype) in self._proxied.items():
             view = self.add(all_of(meta, dtype))
-            view.memory.expected_version = (
-                sys.maxsize
-            )  # Its writes went to the real storage, uncounted.
+            # Its writes went to the real storage, and were not counted.
+            Writes.of(view.memory).expected_version = sys.maxsize
             self._add_values(view, all_of(real, dtype))
         self._proxied.clear()

@@ -2,22 +2,20 @@
 
 import itertools
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from shardinit import _callers
-from shardinit._warnings import UninitializedWarning, warn
-from shardinit.torch import _compat
-from shardinit.torch._record._recorded import Identity, Recorded
+from shardinit.torch._compat import _aten, _frames, _modes
+from shardinit.torch._tape import _replay
+from shardinit.torch._tape._recipe import Recipe
 
 T: Any = torch.Tensor
 
 _CURE = "call shardinit.torch.materialize(model, key) first"
 _EXPORTS = frozenset([T.numpy, T.tolist, T.__array__, T.__dlpack__, T.apply_, T.map_, T.map2_])
 _NEAREST_CALLERS = 16
-_TRAINER_STEPS = ("training_step", "prediction_step")  # as Hugging Face's Trainer names them
 
 
 class UsedTooEarlyError(RuntimeError):
@@ -25,10 +23,28 @@ class UsedTooEarlyError(RuntimeError):
         super().__init__(f"{use}, but the model is still deferred and has no weights: {_CURE}")
 
 
+class NotMaterializedError(RuntimeError):
+    """Code needs random values that have no key yet."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        name = next((step.label.name for step in recipe.random if step.label), None)
+        super().__init__(
+            f"this needs the values of {repr(name) if name else 'a random tensor'} of a deferred "
+            "model, which are not drawn until shardinit.torch.materialize(model, key): do this "
+            "step after that call, or in its init_fn"
+        )
+
+
+def refuse_to_look(recipe: Recipe) -> _replay.Keys:
+    if any(step.key is None for step in recipe.random):
+        raise NotMaterializedError(recipe)
+    return _replay.OWN_KEYS
+
+
 def refuse_export(func: Any, args: Any) -> None:
     if func in _EXPORTS or (func is T.__format__ and args[1]):
         raise UsedTooEarlyError(f"{func.__name__} needs a tensor's values")
-    if func in (T.to, T.cpu, T.data_ptr) and _compat.is_writing_a_checkpoint():
+    if func in (T.to, T.cpu, T.data_ptr) and _frames.is_writing_a_checkpoint():
         raise UsedTooEarlyError("a checkpoint is being saved")
 
 
@@ -52,48 +68,21 @@ def _is_called_by(kind: type, only_in: str | None = None) -> bool:
     return False
 
 
-def try_real_inputs(operator: Any, args: Any, kwargs: Any) -> None:
-    """PyTorch lets some layers on meta take real inputs, and code may want only the shapes."""
-    try:
-        operator(*args, **kwargs)
-    except RuntimeError:
-        refuse_real_inputs(args, kwargs)
-        raise
-    if _meets_real_inputs(args, kwargs):
-        if any(map(_callers.is_inside, _TRAINER_STEPS)):
-            raise UsedTooEarlyError("a trainer is running a step")
-        text = f"a deferred model is run on real inputs, and its outputs have no values: {_CURE}"
-        warn(UninitializedWarning, text)
-
-
 def refuse_real_inputs(args: Any, kwargs: Any) -> None:
-    """For a call that has just failed."""
+    """A forward pass may be run on meta inputs alone. Real ones would give garbage."""
     if not isinstance(sys.exception(), UsedTooEarlyError) and _meets_real_inputs(args, kwargs):
         raise UsedTooEarlyError("a forward pass has real inputs")
 
 
 def _meets_real_inputs(args: Any, kwargs: Any) -> bool:
-    if not any(map(_is_real, _compat.tree_leaves((args, kwargs)))):
+    if not any(map(_is_real, _aten.tree_leaves((args, kwargs)))):
         return False
     # A pass on meta inputs may meet real constants, and is none of our business.
-    inputs = _compat.inputs_of_forward_pass()
+    inputs = _frames.inputs_of_forward_pass()
     tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
     return bool(inputs) and all(each.dim() == 0 or _is_real(each) for each in tensors)
 
 
 def _is_real(value: object) -> bool:
-    with _compat.without_function_hooks():
+    with _modes.without_function_hooks():
         return isinstance(value, torch.Tensor) and not value.is_meta and value.dim() > 0
-
-
-def warn_if_still_on_meta(identity: Identity, operands: Sequence[torch.Tensor]) -> None:
-    """As an averaged model is, which was copied before `materialize` and is updated after it."""
-    if identity.name not in identity.recording.materialized or _compat.is_in_a_forward_pass():
-        return
-    if any(each.dim() > 0 and not isinstance(each, Recorded) for each in operands):
-        warn(
-            UninitializedWarning,
-            "code updates a copy of a deferred model's weights that is still on meta, though the "
-            "model has been materialized: make the copy after shardinit.torch.materialize(model, "
-            "key); or, if it is a module, materialize it too",
-        )

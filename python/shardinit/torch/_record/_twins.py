@@ -6,14 +6,15 @@ written it keeps that memory, and the others get copies, which matter only if th
 """
 
 import weakref
+from dataclasses import dataclass, field
 
 import torch
 
-from shardinit._warnings import LostWriteWarning, warn
+from shardinit.torch._record._edit_keys import Provenance, Source
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._sharding._shards import layout_of
-from shardinit.torch._tape._steps import Copy, Memory, View, Write
+from shardinit.torch._tape._steps import Attachment, Copy, Memory, View, Write
 
 _MAY_BE_AN_ALIAS = "_shardinit_may_be_an_alias"  # an attribute of a storage
 
@@ -24,6 +25,15 @@ class CopyBeforeWrite(Copy):
     __slots__ = ()
 
 
+@dataclass
+class _Twins(Attachment):
+    storages: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
+
+
+def has_twins(memory: Memory) -> bool:
+    return _Twins in memory.attachments
+
+
 def keeps_layout(tensor: torch.Tensor) -> bool:
     """Whether PyTorch's copy of it would have its strides and its bytes."""
     layout = layout_of(tensor)
@@ -32,9 +42,7 @@ def keeps_layout(tensor: torch.Tensor) -> bool:
 
 
 def join(memory: Memory, *storages: torch.UntypedStorage) -> None:
-    if memory.twins is None:
-        memory.twins = weakref.WeakSet()
-    memory.twins.update(storages)
+    _Twins.of(memory).storages.update(storages)
 
 
 def mark_as_possible_alias(twin: torch.Tensor) -> None:
@@ -46,25 +54,27 @@ def part(
     memory: Memory, storage: torch.UntypedStorage, keeps_memory: bool
 ) -> list[tuple[torch.UntypedStorage, Memory]]:
     """The storages that leave the memory, each with its own copy."""
-    assert memory.twins is not None
-    others = [each for each in memory.twins if each is not storage]
+    twins = _Twins.of(memory).storages
+    others = [twin for twin in twins if twin is not storage]
     if others and getattr(storage, _MAY_BE_AN_ALIAS, False):
-        name = repr(memory.named_after.name) if memory.named_after else "a deferred tensor"
-        warn(
-            LostWriteWarning,
+        identity = Provenance.of(memory).identity
+        name = repr(identity.name) if identity else "deferred tensor"
+        raise ValueError(
             f"code writes to the result of moving the sharded {name} to the device that it is on, "
-            "which counts as a copy here: write to the tensor itself, or to a clone",
+            "which may or may not be a copy: write to the tensor itself, or to a clone"
         )
     if others and not keeps_memory:
-        memory.twins.discard(storage)
+        twins.discard(storage)
         return [(storage, _copy_of(memory, storage))]
-    memory.twins = None
-    return [(each, _copy_of(memory, each)) for each in others]
+    del memory.attachments[_Twins]
+    return [(twin, _copy_of(memory, twin)) for twin in others]
 
 
 def _copy_of(memory: Memory, storage: torch.UntypedStorage) -> Memory:
     copy = Memory(memory.dtype, memory.layout)
-    copy.named_after, copy.expected_version = memory.named_after, memory.expected_version
+    copy.attachments[Provenance] = Provenance(
+        Provenance.of(memory).identity, sources=[Source(memory)]
+    )
     count = storage.nbytes() // memory.dtype.itemsize
     is_all = memory.layout.count == count and _layouts.is_nested(memory.layout)
     source = View(memory, memory.dtype, memory.layout if is_all else Layout((count,), (1,)))

@@ -1,14 +1,13 @@
-"""Notices a fill of a tensor that lies in a shard's memory, but does not know the shard's split.
+"""Refuses a fill of a tensor that lies in a shard's memory, but does not know the shard's split.
 
 Megatron and DeepSpeed keep a split on the parameter object, so its `.data` has none, and no slice
-has a mark. Such a tensor is filled as a whole, and the ranks then get equal values.
+has a mark. Such a tensor would be filled as a whole, and the ranks would get equal values.
 """
 
 import torch
 
 from shardinit import Constant, Distribution
-from shardinit._warnings import LostWriteWarning, ShardingWarning, warn
-from shardinit.torch import _compat
+from shardinit.torch._compat import _tensors
 from shardinit.torch._sharding import _layouts, _shards, _tensor_parallel, _zero
 
 _CURE = (
@@ -17,36 +16,33 @@ _CURE = (
 )
 
 
-def warn_if_lost(tensor: torch.Tensor, dist: Distribution) -> None:
+def refuse_if_lost(tensor: torch.Tensor, dist: Distribution) -> None:
     """For a tensor that `shard_of` takes to be all there is."""
     if tensor.layout != torch.strided or isinstance(tensor, torch.nn.Parameter):
         return
-    if tensor.shape == (0,) and _zero.is_zero_loaded() and _compat.has_other_holders(tensor):
-        warn(
-            LostWriteWarning,
-            "this empty tensor may be the .data of a ZeRO-3 parameter, whose partition then stays "
-            "as it is: fill the parameter itself",
+    if tensor.shape == (0,) and _zero.is_zero_loaded() and _tensors.has_other_holders(tensor):
+        raise ValueError(
+            "this empty tensor may be the .data of a ZeRO-3 parameter, whose partition would "
+            "stay as it is: fill the parameter itself"
         )
     elif not isinstance(dist, Constant) and (origin := _origin(tensor)) is not None:
-        warn(
-            ShardingWarning,
-            f"this tensor of shape {tuple(tensor.shape)} {origin}, but is filled as a whole, so "
-            f"ranks that have one key get equal values: {_CURE}",
+        raise ValueError(
+            f"this tensor of shape {tuple(tensor.shape)} {origin}, but does not know its part, "
+            f"so ranks that have one key would get equal values: {_CURE}"
         )
 
 
-def warn_if_gathered(tensor: torch.Tensor) -> None:
+def refuse_if_gathered(tensor: torch.Tensor) -> None:
     """DTensor takes a slice along a sharded dimension from a gathered copy, yet calls it a view."""
-    base = _compat.base_of(tensor) if _compat.is_dtensor(tensor) else None
-    if base is None or not _compat.is_dtensor(base):
+    base = _tensors.base_of(tensor) if _tensors.is_dtensor(tensor) else None
+    if base is None or not _tensors.is_dtensor(base):
         return
-    own, bases = (_compat.unwrap_dtensor(each) for each in (tensor, base))
+    own, bases = (_tensors.unwrap_dtensor(each) for each in (tensor, base))
     if type(own) is not type(bases) or own.untyped_storage() is not bases.untyped_storage():
-        warn(
-            LostWriteWarning,
+        raise ValueError(
             f"this slice of shape {tuple(tensor.shape)} of a DTensor of shape {tuple(base.shape)} "
-            "is a gathered copy, so filling it leaves that DTensor as it was: fill all of the "
-            "DTensor, or write the slice in materialize's init_fn",
+            "is a gathered copy, so filling it would leave that DTensor as it was: fill all of "
+            "the DTensor, or write the slice in materialize's init_fn"
         )
 
 
@@ -60,9 +56,9 @@ def _origin(tensor: torch.Tensor) -> str | None:
             return f"overlaps a marked shard of {global_shape}"
     if not _tensor_parallel.is_megatron_splitting():
         return None
-    base = _compat.base_of(tensor)
+    base = _tensors.base_of(tensor)
     if getattr(base, "tensor_model_parallel", False):
         return "is a view of a Megatron tensor-parallel parameter"
-    if not isinstance(base, torch.nn.Parameter) and _compat.has_other_holders(tensor):
+    if not isinstance(base, torch.nn.Parameter) and _tensors.has_other_holders(tensor):
         return "may be the .data of a Megatron tensor-parallel parameter"
     return None

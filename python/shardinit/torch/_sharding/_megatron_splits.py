@@ -7,15 +7,14 @@ they are often wrong. A module's `sharded_state_dict` is what Megatron trusts to
 import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn import Module
 
-from shardinit._warnings import Note, ShardingWarning
-from shardinit.torch import _compat
+from shardinit.torch._compat import _modules, _tensors
 from shardinit.torch._sharding import _shards, _tensor_parallel, _zero
 from shardinit.torch._sharding._shards import Shard
 from shardinit.torch._sharding._tensor_parallel import HOW_TO_MARK
@@ -58,7 +57,7 @@ class Splits:
                 "generalized tensor parallelism has split and padded it again: initialize the "
                 "model without that, and save a checkpoint"
             )
-        if _compat.is_dtensor(tensor) or _zero.zero_partition(tensor) is not None:
+        if _tensors.is_dtensor(tensor) or _zero.zero_partition(tensor) is not None:
             self._check_sharded_once(tensor, owner)
         elif id(tensor) in self._shards:
             return self._shards[id(tensor)]
@@ -83,13 +82,11 @@ class Splits:
         """Whether its shard, and not its name, says which experts it has."""
         return id(tensor) in self._fused_experts
 
-    def notes(self) -> Iterator[Note]:
-        for path, failure in list(self._failures.items())[-1:]:
-            yield Note(
-                ShardingWarning,
-                f"sharded_state_dict of {path or 'the model'!r} fails, with {failure}, so its "
-                "weights are split as their attributes say, and fused ones may depend on the "
-                f"number of ranks: mend that method, or {HOW_TO_MARK}",
+    def refuse_failures(self) -> None:
+        for path, failure in reversed(self._failures.items()):
+            raise ValueError(
+                f"sharded_state_dict of {path or 'the model'!r} fails, with {failure}, so it is "
+                f"not known how its weights are split: mend that method, or for each {HOW_TO_MARK}"
             )
 
     def _ask(self, path: str, module: Any) -> None:
@@ -116,7 +113,7 @@ class Splits:
     def _add_fused_experts(self, module: Any) -> None:
         """`GroupedMLP` keeps all its experts in two matrices, which it views in three dimensions.
         Its checkpoint has transposed copies, which do not tell where they come from."""
-        own = _compat.parameters(module)
+        own = _modules.parameters(module)
         if own.keys() != {"weight1", "weight2"} or "num_local_experts" not in vars(module):
             return
         experts, hidden = module.num_local_experts, module.config.hidden_size
@@ -153,7 +150,7 @@ class Splits:
             group = self._group
         if not _is_several(group) or not (says_so or _has_split_weight(owner, tensor)):
             return
-        ranks = tensor.device_mesh.mesh.flatten().tolist() if _compat.is_dtensor(tensor) else []
+        ranks = tensor.device_mesh.mesh.flatten().tolist() if _tensors.is_dtensor(tensor) else []
         if not set(dist.get_process_group_ranks(group)) <= set(ranks):
             raise ValueError(
                 "it is a tensor-parallel slice that FSDP or ZeRO has sharded again, and all slices "
@@ -195,8 +192,8 @@ def _parameter_of(entry: Any) -> torch.Tensor | None:
     """The parameter that an entry saves. A fused one may be saved as several views."""
     data = getattr(entry, "data", None)
     if isinstance(data, torch.nn.Parameter):
-        return None if _compat.is_dtensor(data) else data
-    base = _compat.base_of(data) if isinstance(data, torch.Tensor) else None
+        return None if _tensors.is_dtensor(data) else data
+    base = _tensors.base_of(data) if isinstance(data, torch.Tensor) else None
     return base if base is not None and _tensor_parallel.says_it_is_split(base) else None
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from shardinit.torch import _compat
+from shardinit.torch._compat import _tensors
 
 Segments = list[range]
 """Along one dimension, the global indices that a local tensor holds, in its own order."""
@@ -56,7 +56,7 @@ def segments_of(tensor: Any) -> list[Segments] | None:
                 f"placement {placement!r} on mesh dimension {axis} makes each value a sum over "
                 f"{mesh.size(axis)} ranks: fill a Replicate or Shard tensor and redistribute it"
             )
-        factor = _compat.split_factor(placement)
+        factor = _tensors.split_factor(placement)
         if factor is None and not placement.is_shard():
             raise ValueError(f"placement {placement!r} is not Shard, _StridedShard or Replicate")
         if coordinate is not None:
@@ -64,7 +64,7 @@ def segments_of(tensor: Any) -> list[Segments] | None:
     if coordinate is None:
         return None
 
-    local_shape = _compat.unwrap_dtensor(tensor).shape
+    local_shape = _tensors.unwrap_dtensor(tensor).shape
     for cut_up in (_as_fsdp_cuts, _in_mesh_order):
         held = [cut_up(*each) for each in zip(tensor.shape, cuts, strict=True)]
         found = [segments for segments in held if segments is not None]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from shardinit import _core
-from shardinit.torch import _compat
+from shardinit.torch._compat import _tensors
 from shardinit.torch._sharding import _layouts, _placements, _tensor_parallel, _wrappers, _zero
 from shardinit.torch._sharding._layouts import Layout, row_major
 from shardinit.torch._sharding._placements import Segments
@@ -18,6 +18,7 @@ Tensor = TypeVar("Tensor", bound=torch.Tensor)
 ShardIndex = int | slice | Sequence[slice | Sequence[slice]]
 
 _MARK = "_shardinit_shard"
+_FIELDS = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
 
 
 class Part(NamedTuple):
@@ -92,14 +93,16 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def shard_of(tensor: torch.Tensor, owner: torch.nn.Module | None = None) -> Shard | None:
     """What `local_of(tensor)` holds, or None for a tensor that is simply all there is."""
-    if _compat.is_dtensor(tensor):
+    if _tensors.is_dtensor(tensor):
         held = _placements.segments_of(tensor)
-        shapes = tuple(tensor.shape), tuple(_compat.unwrap_dtensor(tensor).shape)
+        shapes = tuple(tensor.shape), tuple(_tensors.unwrap_dtensor(tensor).shape)
         return Shard(*shapes, ()) if held is None else Shard.of_segments(*shapes, held)
     if (mark := getattr(tensor, _MARK, None)) is not None:
         return _marked(tuple(tensor.shape), *mark)
     if (mark := _mark_of_alias(tensor)) is not None:
         return _marked(tuple(tensor.shape), *mark)
+    if _is_checkpointable(tensor):
+        return _checkpointed(tensor)
     if _zero.zero_partition(tensor) is not None:
         shape, offset = _zero.zero_range(tensor)
         return Shard.flat(shape, tuple(local_of(tensor).shape), offset)
@@ -109,13 +112,14 @@ def shard_of(tensor: torch.Tensor, owner: torch.nn.Module | None = None) -> Shar
 
 
 def has_mark(tensor: torch.Tensor) -> bool:
-    """Whether `mark_shard` has said what it is."""
-    return _MARK in vars(tensor) or _mark_of_alias(tensor) is not None
+    """Whether `mark_shard`, or the fields for PyTorch's checkpoints, say what it is."""
+    return _MARK in vars(tensor) or _is_checkpointable(tensor) or _mark_of_alias(tensor) is not None
 
 
 def is_marked(tensor: torch.Tensor, owner: torch.nn.Module) -> bool:
     """Whether it is a shard by its attributes, which a tensor computed from it would lack."""
-    if _MARK not in vars(tensor) and not _tensor_parallel.says_it_is_split(tensor):
+    is_described = _MARK in vars(tensor) or _is_checkpointable(tensor)
+    if not is_described and not _tensor_parallel.says_it_is_split(tensor):
         return False
     try:
         shard = shard_of(tensor, owner)
@@ -179,12 +183,36 @@ def _marked(local: tuple[int, ...], shape: tuple[int, ...], index: Any) -> Shard
     return Shard.of_segments(shape, local, held)
 
 
+def _is_checkpointable(tensor: torch.Tensor) -> bool:
+    """Whether it has the fields of `torch.distributed.checkpoint`'s `CheckpointableTensor`."""
+    return hasattr(tensor, "global_offsets") and all(hasattr(tensor, name) for name in _FIELDS)
+
+
+def _checkpointed(tensor: Any) -> Shard:
+    """Elements outside its blocks are padding."""
+    shape, local, parts = tuple(tensor.global_shape), tuple(tensor.shape), []
+    blocks = tensor.global_offsets, tensor.local_offsets, tensor.local_sizes
+    if len(set(map(len, blocks))) > 1:
+        raise ValueError("global_offsets, local_offsets and local_sizes differ in length")
+    for start, local_start, sizes in zip(*blocks, strict=True):
+        parts.append(Part(_block_in(local, local_start, sizes), _block_in(shape, start, sizes)))
+    return Shard(shape, local, tuple(part for part in parts if part.local.count))
+
+
+def _block_in(shape: tuple[int, ...], start: Sequence[int], sizes: Sequence[int]) -> Layout:
+    ranges = [range(first, first + size) for first, size in zip(start, sizes, strict=False)]
+    fits = (0 <= at.start <= at.stop <= end for at, end in zip(ranges, shape, strict=False))
+    if not len(start) == len(sizes) == len(shape) or not all(fits):
+        raise ValueError(f"a block of local_sizes {sizes} at offsets {start} is outside {shape}")
+    return _layouts.block(shape, ranges)
+
+
 def mark_shard(tensor: Tensor, global_shape: Sequence[int], index: ShardIndex) -> Tensor:
     """Declares a plain tensor to be `global[index]`, and returns it.
 
     `fill_`, the init functions and `materialize` then give it that part of the global values, with
     the global fans. The mark holds for `.data` and `.detach()`, but not for a copy, nor for a
-    slice or another view, whose random fill warns.
+    slice or another view, whose random fill is an error.
 
     Args:
         tensor: A tensor or parameter, real or on meta.
@@ -203,7 +231,7 @@ def mark_shard(tensor: Tensor, global_shape: Sequence[int], index: ShardIndex) -
         >>> gate_and_up = [slice(0, 6), slice(12, 18)]
         >>> _ = mark_shard(torch.empty(12, 8), (24, 8), (gate_and_up, slice(None)))
     """
-    if not isinstance(tensor, torch.Tensor) or _compat.is_dtensor(tensor):
+    if not isinstance(tensor, torch.Tensor) or _tensors.is_dtensor(tensor):
         raise TypeError(f"tensor must be a plain torch.Tensor, not {type(tensor).__name__}")
     shape = tuple(_core.checked_shape(global_shape))
     entries: Any

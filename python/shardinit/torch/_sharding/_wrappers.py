@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardinit.torch import _compat
+from shardinit.torch._compat import _modes, _tensors
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
@@ -18,10 +18,10 @@ _known_transparency: dict[tuple[type, torch.dtype, int, str], bool] = {}
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """A DTensor does not count, since its inner tensor is only a part of it."""
     kind = type(tensor)
-    if kind in _PLAIN or not hasattr(kind, "__tensor_flatten__") or _compat.is_dtensor(tensor):
+    if kind in _PLAIN or not hasattr(kind, "__tensor_flatten__") or _tensors.is_dtensor(tensor):
         return False
-    with _compat.without_function_hooks():
-        return tensor.layout == torch.strided and not _compat.is_device_class(kind)
+    with _modes.without_function_hooks():
+        return tensor.layout == torch.strided and not _tensors.is_device_class(kind)
 
 
 def inner_tensors(wrapper: Any) -> dict[str, torch.Tensor]:
@@ -33,7 +33,7 @@ def inner_tensors(wrapper: Any) -> dict[str, torch.Tensor]:
 def unwrap(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor inside any DTensor and transparent wrappers, which has this rank's values."""
     while type(tensor) not in _PLAIN:
-        tensor = _compat.unwrap_dtensor(tensor)
+        tensor = _tensors.unwrap_dtensor(tensor)
         if torch.compiler.is_compiling() or not is_wrapper(tensor) or not _is_transparent(tensor):
             break
         (tensor,) = inner_tensors(tensor).values()
@@ -42,17 +42,17 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
 
 def leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The plain tensors that it consists of, through wrappers of any kind."""
-    local = _compat.unwrap_dtensor(tensor)
+    local = _tensors.unwrap_dtensor(tensor)
     if not is_wrapper(local):
         return [local]
     return [leaf for each in inner_tensors(local).values() for leaf in leaves(each)]
 
 
 def _is_transparent(wrapper: Any) -> bool:
-    with _compat.without_modes():
+    with _modes.without_modes():
         names, context = wrapper.__tensor_flatten__()
         inner = getattr(wrapper, names[0]) if len(names) == 1 else None
-        if not isinstance(inner, torch.Tensor) or _compat.is_dtensor(inner):
+        if not isinstance(inner, torch.Tensor) or _tensors.is_dtensor(inner):
             return False
         if (inner.shape, inner.dtype) != (wrapper.shape, wrapper.dtype):
             return False
@@ -79,7 +79,7 @@ def move_to_inner_device(tensor: torch.Tensor) -> None:
 
     The objects stay. Call this with PyTorch's hooks off.
     """
-    local = _compat.unwrap_dtensor(tensor)
+    local = _tensors.unwrap_dtensor(tensor)
     if is_wrapper(local):
         inner = list(inner_tensors(local).values())
         for each in inner:
@@ -87,6 +87,6 @@ def move_to_inner_device(tensor: torch.Tensor) -> None:
         devices = [each.device for each in inner] or [local.device]
         device = next((each for each in devices if each.type == "meta"), devices[0])
         if local.device != device:
-            _compat.become(local, _compat.empty_wrapper_like(local, device))
+            _tensors.become(local, _tensors.empty_wrapper_like(local, device))
     if tensor.device != local.device:
-        _compat.become(tensor, _compat.with_local(tensor, local))
+        _tensors.become(tensor, _tensors.with_local(tensor, local))

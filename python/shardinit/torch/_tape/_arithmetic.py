@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardinit.torch._tape import _accelerators, _alpha, _operators
+from shardinit.torch._tape import _accelerators, _operators
 from shardinit.torch._tape._steps import Call, View
 
 # CUDA's kernels for these are IEEE's operations, once each number is a tensor on the device. Those
@@ -42,7 +42,7 @@ def varying_operand(step: Call) -> View | None:
     if any(view.layout.shape and view.dtype != result.dtype for view in operands):
         return None
     varying = [view for view in operands if view.layout.without_repeats().count > 1]
-    return varying[0] if len(varying) == 1 and not _alpha.has_alpha(step) else None
+    return varying[0] if len(varying) == 1 else None
 
 
 def as_the_cpu_takes(
@@ -88,7 +88,7 @@ def _is_portable(step: Call) -> bool:
         bounds = [each for key, each in operands.items() if key != "self"]
         if any(isinstance(each, View) or math.isnan(each) for each in bounds):
             return False
-    elif name not in _PORTABLE or _alpha.has_alpha(step):
+    elif name not in _PORTABLE:
         return False
     dtypes = _dtypes_of(step)
     if len(dtypes) > 1:
@@ -110,8 +110,6 @@ def compute(step: Call, tensors: Mapping[View, torch.Tensor]) -> torch.Tensor:
     the step. A step in place may or may not write its operand."""
     if not all(each.is_cpu for each in tensors.values()):
         return _on_device(step, tensors)
-    if _alpha.has_alpha(step):
-        return _alpha.compute(step, tensors)
     result: torch.Tensor = _operators.invoke(step.invocation, tensors.__getitem__)
     return result
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardinit.torch import _compat
-from shardinit.torch._compat import aten
+from shardinit.torch._compat import _aten
+from shardinit.torch._compat._aten import aten
 from shardinit.torch._tape._steps import Call, Invocation, View
 
 # Each result is correctly rounded, so vector and scalar code agree on it. `sqrt` is absent
@@ -32,7 +32,7 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 
 class Operator(NamedTuple):
     name: str
-    signature: _compat.Signature
+    signature: _aten.Signature
     is_view: bool  # It changes no value, and its result has an argument's storage.
     is_random: bool
     is_pointwise: bool
@@ -60,16 +60,16 @@ def describe(operator: Any) -> Operator:
     name = operator.overloadpacket.__name__
     return Operator(
         name,
-        _compat.signature(operator),
+        _aten.signature(operator),
         is_view=operator.is_view
         or torch.Tag.inplace_view in operator.tags
-        or operator.overloadpacket is _compat.UNSAFE_VIEW,
+        or operator.overloadpacket is _aten.UNSAFE_VIEW,
         is_random=torch.Tag.nondeterministic_seeded in operator.tags,
         is_pointwise=torch.Tag.pointwise in operator.tags or name.rstrip("_") in _EXACT,
-        is_composite=_compat.is_composite(operator),
+        is_composite=_aten.is_composite(operator),
         needs_values=torch.Tag.data_dependent_output in operator.tags or is_collective(operator),
         ignores_first=name in _RANDOM_FILLS or name.endswith("_like") or name.startswith("new_"),
-        returns_written=_compat.returns_written(operator),
+        returns_written=_aten.returns_written(operator),
     )
 
 
@@ -116,19 +116,15 @@ def is_exact(name: str, arguments: dict[str, Any], result: View, reads: Sequence
     return len(dtypes) <= 1 or torch.float32 in dtypes or torch.float64 in dtypes
 
 
-def arguments_of(step: Call) -> tuple[str, dict[str, Any]]:
-    """The operator's name, the same for its form in place, and its arguments by name."""
+def operands_of(step: Call) -> tuple[str, dict[str, Any]]:
+    """For an exact step: its name, which is the same for its form in place, and in order the
+    tensors and numbers that it computes from."""
     operator, args, kwargs, _ = step.invocation
     described = describe(operator)
-    return described.name.rstrip("_"), described.arguments(args, kwargs)
-
-
-def operands_of(step: Call) -> tuple[str, dict[str, Any]]:
-    """For an exact step: its name, and in order the tensors and numbers that it computes from."""
-    name, given = arguments_of(step)
-    parameters = describe(step.invocation.operator).signature.names
-    return name, {
-        each: given[each] for each in parameters if each != "alpha" and given[each] is not None
+    given = described.arguments(args, kwargs)
+    names = (name for name in described.signature.names if name != "alpha")
+    return described.name.rstrip("_"), {
+        name: given[name] for name in names if given[name] is not None
     }
 
 
@@ -173,7 +169,7 @@ def _with_generator(operator: Any) -> Any:
     wanted = {*describe(operator).signature.names, "generator"}
     packet = operator.overloadpacket
     for overload in (getattr(packet, name) for name in packet.overloads()):
-        names = _compat.signature(overload).names
+        names = _aten.signature(overload).names
         if set(names) == wanted and packet is not aten.randint_like:  # whose twins are ambiguous
             return overload
     return None

@@ -20,7 +20,6 @@ from shardinit.torch._sharding._shards import at, layout_of
 from shardinit.torch._tape import _accelerators, _arithmetic, _steps, _whole
 from shardinit.torch._tape._accelerators import CPU
 from shardinit.torch._tape._arithmetic import Tail, Unary
-from shardinit.torch._tape._indexed import Listing, Rows
 from shardinit.torch._tape._steps import Call, Copy, Draw, Fill, Moment, Step, Values, View, Write
 from shardinit.torch._tape._whole import Schedule
 
@@ -58,7 +57,6 @@ class Parts:
     def __init__(self, schedule: Schedule, draws: Draws, results: Results) -> None:
         self._schedule, self._draws, self._results = schedule, draws, results
         self._unary: dict[Step, Unary | None] = {}
-        self._rows: dict[Step, Rows] = {}
         self._covered: Counter[Moment] = Counter()
         self._held: dict[Moment, torch.Tensor] = {}
         self.has_overflowed = False
@@ -93,10 +91,7 @@ class Parts:
         join_tail = len(updates) <= _FEW_UPDATES and all(map(self._as_unary, updates))
         if updates and join_tail:
             # Each is then the last write to its parts, whose earlier values are followed anew.
-            def writes_rows(step: Step) -> bool:
-                return step not in updates and self._schedule.updates(step)
-
-            found, is_written = _steps.history(view.memory, time, walk, writes_rows, most)
+            found, is_written = _steps.history(view.memory, time, walk, lambda step: False, most)
         elif updates and (tail or self._device_for(out, view.dtype, updates) != out.device):
             produce = functools.partial(self._follow, Moment(view, time), tail=(), most=most)
             return self._in_pieces(produce, view.dtype, walk, out, tail, updates)
@@ -121,24 +116,21 @@ class Parts:
             return self.take(self._results[step][write.view], frame, walk, out, tail, most)
         if step not in self._schedule.live:
             return self._fill(0, dtype, at(out, walk[1]), tail)
-        form = self._schedule.forms[step]
-        if isinstance(form, Draw):
-            finish, rest = self._draws.fold(form, tail)
-            produce = functools.partial(self._draws.draw, form, finish=finish, most=most)
+        if isinstance(step, Draw):
+            finish, rest = self._draws.fold(step, tail)
+            produce = functools.partial(self._draws.draw, step, finish=finish, most=most)
             drawn = dtype if finish is None else getattr(torch, finish.dtype)
             self._through(produce, drawn, walk, out, rest)
-        elif isinstance(form, Fill):
-            self._fill(form.value, dtype, at(out, walk[1]), tail)
-        elif isinstance(form, Values):
-            self.take(form.values, frame, walk, out, tail, most)
-        elif isinstance(form, Copy):
-            self._copy(_whole.source_of(form), write.view, walk, out, tail, most)
-        elif isinstance(form, Listing):
-            self._copy_rows(step, form, walk, out, tail)
+        elif isinstance(step, Fill):
+            self._fill(step.value, dtype, at(out, walk[1]), tail)
+        elif isinstance(step, Values):
+            self.take(step.values, frame, walk, out, tail, most)
+        elif isinstance(step, Copy):
+            self._copy(_whole.source_of(step), write.view, walk, out, tail, most)
         else:
-            assert isinstance(form, Call)
-            if (unary := self._as_unary(form)) is None:
-                return self._call(form, walk, out, tail, most)
+            assert isinstance(step, Call)
+            if (unary := self._as_unary(step)) is None:
+                return self._call(step, walk, out, tail, most)
             operand = unary.operand._replace(layout=unary.operand.layout.broadcast(frame.shape))
             self._copy(Moment(operand, step.time), write.view, walk, out, (unary, *tail), most)
 
@@ -190,20 +182,6 @@ class Parts:
         tail = tail if source.view.dtype == written.dtype else (written.dtype, *tail)
         for part in _layouts.translate(walk, written.layout, source.view.layout, most):
             self.evaluate(source, part, out, tail)
-
-    def _copy_rows(
-        self, step: Step, listing: Listing, walk: Walk, out: torch.Tensor, tail: Tail
-    ) -> None:
-        if step not in self._rows:
-            indices = [self._operand(Moment(v, step.time), v.layout, CPU) for v in listing.indices]
-            self._rows[step] = Rows(listing, indices)
-        for row, source in self._rows[step].copies(near=walk[0]):
-            written = listing.written._replace(layout=row)
-            if isinstance(source, View):
-                self._copy(Moment(source, step.time), written, walk, out, tail, math.inf)
-            else:
-                for _, destination in _layouts.divide(walk, row)[0]:
-                    self._fill(source, written.dtype, at(out, destination), tail)
 
     def _call(self, step: Call, walk: Walk, out: torch.Tensor, tail: Tail, most: float) -> None:
         """One that updates finds the earlier values in `out`, and has no tail."""
@@ -298,8 +276,7 @@ class Parts:
         return scratch.expand(positions.shape)
 
     def _as_update(self, step: Step) -> Call | None:
-        is_update = isinstance(step, Call) and step.updates and self._schedule.updates(step)
-        return step if is_update else None  # type: ignore[return-value]
+        return step if isinstance(step, Call) and self._schedule.updates(step) else None
 
     def _as_unary(self, step: Call) -> Unary | None:
         if step not in self._unary:
@@ -340,7 +317,7 @@ class Parts:
 
     @functools.cached_property
     def _itemsize(self) -> int:
-        steps = (*self._schedule.forms, *self._schedule.reused)
+        steps = (*self._schedule.is_divisible, *self._schedule.reused)
         return max((view.dtype.itemsize for step in steps for view in step.writes), default=8)
 
 

@@ -3,40 +3,31 @@
 A materialized model keeps its recording, and must not keep a second copy of its weights.
 """
 
+import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from shardinit.torch._tape._steps import SMALL_BYTES, Memory, Values
+from shardinit.torch._tape._steps import SMALL_BYTES, Memory, Values, steps_behind
 
 _held: weakref.WeakSet[Values] = weakref.WeakSet()
+_lock = threading.RLock()
 
 
 def note(steps: Iterable[Values]) -> None:
     """For steps that outlast the code that recorded them."""
-    _held.update(steps)
+    with _lock:
+        _held.update(steps)
 
 
-def release_all_but(needed: Iterable[Memory]) -> None:
+def release_all_but(needed: Callable[[], Iterable[Memory]]) -> None:
     """The smallest stay, up to a limit for all of them together, for drawing the model again."""
-    unneeded = set(_held)
-    if sum(step.nbytes for step in unneeded) > SMALL_BYTES:
-        unneeded -= _values_behind(needed)
-    budget = SMALL_BYTES
-    for step in sorted(unneeded, key=lambda step: (step.nbytes, step.time)):
-        budget -= step.nbytes
-        if budget < 0:
-            step.release()
-    _held.difference_update(unneeded)
-
-
-def _values_behind(memories: Iterable[Memory]) -> set[Values]:
-    seen = set(memories)
-    pending, found = list(seen), set()
-    while pending:
-        for step, _ in pending.pop().writes:
-            if isinstance(step, Values):
-                found.add(step)
-            sources = {view.memory for view in step.reads} - seen
-            seen |= sources
-            pending += sources
-    return found
+    with _lock:
+        unneeded = set(_held)
+        if sum(step.nbytes for step in unneeded) > SMALL_BYTES:
+            unneeded.difference_update(steps_behind(needed()))
+        budget = SMALL_BYTES
+        for step in sorted(unneeded, key=lambda step: (step.nbytes, step.time)):
+            budget -= step.nbytes
+            if budget < 0:
+                step.release()
+        _held.difference_update(unneeded)

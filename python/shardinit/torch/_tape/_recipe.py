@@ -7,11 +7,11 @@ import torch
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Walk
 from shardinit.torch._tape import _steps
+from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._steps import (
     Call,
     Chain,
     Copy,
-    Fault,
     Foreign,
     Memory,
     Moment,

@@ -9,11 +9,12 @@ import torch
 
 from shardinit import Algorithm, Key, VarianceScaling
 from shardinit._finish import Finish
+from shardinit.torch._compat import _process
 from shardinit.torch._fill import _devices, _kernels, _pieces
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk, row_major
 from shardinit.torch._sharding._shards import Shard, at, layout_of
-from shardinit.torch._tape import _accelerators, _folding, _heap, _recipe, _whole
+from shardinit.torch._tape import _accelerators, _arena, _folding, _recipe, _whole
 from shardinit.torch._tape._accelerators import CPU
 from shardinit.torch._tape._arithmetic import Tail
 from shardinit.torch._tape._parts import Parts, Results
@@ -107,7 +108,7 @@ def write(
     view = schedule.result.view
     whole = None
     if schedule.as_written is not None:
-        whole = _heap.compute(schedule.as_written, replay).resolve_conj().resolve_neg()
+        whole = _arena.compute(schedule.as_written, replay).resolve_conj().resolve_neg()
 
     def compute(out: torch.Tensor, index: Layout) -> None:
         tail: Tail = () if out.dtype == view.dtype else (out.dtype,)
@@ -160,7 +161,7 @@ def _compute_whole(
     spent: Container[Step],
 ) -> dict[View, torch.Tensor]:
     """It may write over the results of the spent steps."""
-    if schedule.forms[step] is not None:
+    if schedule.is_divisible[step]:
         (view,) = step.writes
         tensor = _laid_out_as(view)
         parts.apply(Write(step, view), (view.layout, layout_of(tensor)), tensor)
@@ -170,7 +171,7 @@ def _compute_whole(
     for view in _whole.operands_of(step):
         source = schedule.sole_source(step, view)
         if _whole.is_opaque(view):
-            tensors[view] = _heap.compute(Recipe(view, step.time), replay)
+            tensors[view] = _arena.compute(Recipe(view, step.time), replay)
         elif source is not None and (source in spent or view not in step.writes):
             tensors[view] = results[source][view]
         else:
@@ -179,8 +180,8 @@ def _compute_whole(
             if view.layout.count:
                 parts.evaluate(Moment(view, step.time), walk, tensor)
     tensors |= {view: _laid_out_as(view) for view in step.writes if view not in tensors}
-    with _heap.one_thread():
-        _heap.run(step, tensors.__getitem__, replay)
+    with _process.one_thread():
+        _arena.run(step, tensors.__getitem__, replay)
     return {view: tensors[view] for view in step.writes}
 
 

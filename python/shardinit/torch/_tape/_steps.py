@@ -5,13 +5,11 @@ never searched.
 """
 
 import bisect
-import enum
 import itertools
 import math
 import operator
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -19,6 +17,7 @@ from shardinit import Algorithm, Distribution, Key
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk
 from shardinit.torch._sharding._spans import Spans
+from shardinit.torch._tape._faults import Doubt, Fault
 
 now: Callable[[], int] = itertools.count().__next__
 """A time later than every step so far, and earlier than every step to come."""
@@ -35,24 +34,8 @@ class Memory:
     """One storage: what is known of it, and none of its bytes."""
 
     __slots__ = (
-        "_index",
-        "continues",
-        "cut_from",
-        "cuts",
-        "dtype",
-        "expected_version",
-        "gathers",
-        "ignored_writes",
-        "is_its_own",
-        "is_reinterpreted",
-        "last_read",
-        "layout",
-        "made_from",
-        "name",
-        "named_after",
-        "twins",
-        "unsharded",
-        "writes",
+        "_index", "attachments", "continues", "dtype", "ignored_writes", "is_reinterpreted",
+        "last_read", "layout", "name", "writes",
     )  # fmt: skip
 
     def __init__(self, dtype: torch.dtype, layout: Layout) -> None:
@@ -63,18 +46,8 @@ class Memory:
         self.ignored_writes: list[Write] | None = None
         """While this is a list, something else decides the values, and writes go here."""
         self.is_reinterpreted = False  # Some view reads its bytes as other numbers.
-        self.twins: weakref.WeakSet[torch.UntypedStorage] | None = None
-        """The storages on several devices that share it, until one of them is written."""
-        self.named_after: Any = None  # the `Identity` whose name keys plain code's draws into it
-        self.is_its_own = False  # It is that very tensor's memory, or a shard of it.
         self.last_read = -1
-        self.expected_version = 0  # A higher count by autograd means a write that we missed.
-        self.cuts: dict[Layout, int] | None = None
-        """The tensors in it that code has taken parts of, as sharding does, and when."""
-        self.made_from: Moment | None = None  # the tensor whose `new_zeros`, or the like, made it
-        self.cut_from: View | None = None  # what sharding copied into it
-        self.gathers: View | None = None  # for a collective's result: this rank's contribution
-        self.unsharded: dict[object, Any] | None = None  # what `_unshard` has worked out for it
+        self.attachments: dict[type, Any] = {}
         self._index: Spans[Write] | None = None
 
     @property
@@ -112,6 +85,15 @@ class Memory:
         yield from sorted(earlier, key=_time_of, reverse=True)
 
 
+class Attachment:
+    """The base of what another module keeps about a memory, for as long as the memory lives."""
+
+    @classmethod
+    def of(cls, memory: Memory) -> Self:
+        attached: Self = memory.attachments.get(cls) or memory.attachments.setdefault(cls, cls())
+        return attached
+
+
 class View(NamedTuple):
     """A tensor, as it was when a step used it."""
 
@@ -141,11 +123,12 @@ class Moment(NamedTuple):
 class Step:
     """One operation. `updates` says that it changes each element where it lies, from its value."""
 
-    __slots__ = ("reads", "time", "writes")
+    __slots__ = ("doubt", "reads", "time", "writes")
     updates = False
 
     def __init__(self, writes: Sequence[View], reads: Sequence[View] = ()) -> None:
         self.time, self.writes, self.reads = now(), writes, reads
+        self.doubt: Doubt | None = None
 
 
 class Write(NamedTuple):
@@ -233,47 +216,6 @@ class OtherRanks(Fill):
         super().__init__(view, 0)
 
 
-class Fault(enum.Enum):
-    """Why the tape cannot give some values. Each text follows a tensor's name."""
-
-    NOT_RECORDED = (
-        "depends on a meta tensor whose values were never recorded: make that tensor inside a "
-        "function that deferred calls, or give this one a rule or an init_fn"
-    )
-    PICKLED = (
-        "lost its recording when the model was pickled: call deferred in the process that "
-        "materializes, or give it a rule or an init_fn"
-    )
-    RESHAPED = (
-        "has another shape than the tensor that was recorded in its place: build the model again "
-        "with deferred, or give it a rule or an init_fn"
-    )
-    VALUES_RELEASED = (
-        "was computed from a large real tensor, which is not kept for drawing again: build the "
-        "model again with deferred, or give it a rule or an init_fn"
-    )
-    COLLECTIVE = (
-        "was edited after sharding by a step that needs other ranks' values, such as a norm or a "
-        "slice: do that before sharding, or in init_fn, which sees the whole tensor"
-    )
-    SHARD_EDITED = (
-        "was edited after sharding by a step with no equivalent on the whole tensor, such as a "
-        "draw into a slice or a transposed view, or orthogonal_: do that before sharding, or in "
-        "init_fn"
-    )
-    SPLIT_LOST = (
-        "takes the place of a shard, but does not say which part it is, so every rank would get "
-        "the same values: edit the shard in place, or mark this one with mark_shard"
-    )
-    SHARD_ALONE = (
-        "was recorded as a shard alone, so init_fn must overwrite all of it or leave it: move that "
-        "step inside the function that deferred calls"
-    )
-    SHARD_THROUGH_ALIAS = (
-        "reaches the memory of a shard through another tensor: use the parameter itself"
-    )
-
-
 class Unknown(Step):
     """Values that we cannot have. It is an error if they are ever needed."""
 
@@ -325,31 +267,32 @@ class Fans(NamedTuple):
     modes: tuple[str, ...]
 
 
+class Replacement(NamedTuple):
+    """Says that plain code draws into a named tensor whose old values nothing is known to need."""
+
+    identity: Any  # that tensor's `Identity`
+    edit: int  # the draw's number in its label, should the old values turn out to be needed
+
+
 class Draw(Random):
-    """A fill by our kernels. `as_pytorch` is PyTorch's way to do it, for the tests' oracle."""
+    """A fill by our kernels."""
 
-    __slots__ = ("algorithm", "as_pytorch", "dist", "fans", "numbering", "replaces_shape")
+    __slots__ = ("algorithm", "dist", "fans", "numbering", "replaces")
 
-    def __init__(
-        self,
-        view: View,
-        dist: Distribution,
-        as_pytorch: Callable[[torch.Tensor], object] | None = None,
-    ) -> None:
+    def __init__(self, view: View, dist: Distribution) -> None:
         super().__init__((view,))
-        self.dist, self.as_pytorch = dist, as_pytorch
+        self.dist = dist
         self.numbering: Numbering | None = None
         self.algorithm: Algorithm | None = None  # By default, that of the whole replay.
         self.fans: Fans | None = None
-        self.replaces_shape: tuple[int, ...] | None = None
-        """In plain code: the shape of the named tensor, if nothing else has seen its values."""
+        self.replaces: Replacement | None = None
 
     def number_by_itself(self) -> None:
-        """For plain code. A draw that replaces all of an unseen tensor takes over its key."""
+        """For plain code. A draw that replaces all of an unread tensor takes over its key."""
         assert self.label is not None
         self.numbering = Numbering.of(self.writes[0].layout)
         count = self.numbering.frame.count
-        if self.replaces_shape is not None and count == math.prod(self.replaces_shape):
+        if self.replaces is not None and count == math.prod(self.replaces.identity.shape):
             self.label = self.label._replace(edit=0)
 
 
@@ -459,3 +402,15 @@ def was_written(view: View, start: int) -> bool:
         return False
     found, _ = history(view.memory, now(), (view.footprint.without_repeats(),))
     return any(write.step.time > start for write, _ in found)
+
+
+def steps_behind(memories: Iterable[Memory]) -> Iterator[Step]:
+    """Every write to these memories, overwritten or not, and to those that such writes read."""
+    seen = set(memories)
+    pending = list(seen)
+    while pending:
+        for step, _ in pending.pop().writes:
+            yield step
+            sources = {view.memory for view in step.reads} - seen
+            seen |= sources
+            pending += sources

@@ -8,18 +8,20 @@ does the same to its own slice, so each such step stands for one on the whole. K
 import copy
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk, row_major
 from shardinit.torch._sharding._shards import Shard
 from shardinit.torch._tape import _operators, _steps
+from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import (
+    Attachment,
     Call,
     Carry,
     Copy,
     Draw,
-    Fault,
     Fill,
     Foreign,
     Memory,
@@ -37,6 +39,18 @@ Walks = tuple[Walk, ...]
 """A shard's positions in some memory, each beside its global row-major indices."""
 
 
+@dataclass
+class Sharding(Attachment):
+    """The part that a memory has had in sharding, as the recording saw it."""
+
+    cuts: dict[Layout, int] = field(default_factory=dict)
+    """The tensors in it that code has taken parts of, and when."""
+    made_from: Moment | None = None  # the tensor whose `new_zeros`, or the like, made it
+    cut_from: View | None = None  # what sharding copied into it
+    gathers: View | None = None  # for a collective's result: this rank's contribution
+    unsharded: dict[object, "_Unsharded"] = field(default_factory=dict)
+
+
 def recipe_of(local: Moment, shard: Shard | None, since: int | None = None) -> Recipe:
     """That of the global tensor; or that of the shard, if the code has worked on it as such.
 
@@ -52,7 +66,7 @@ def recipe_of(local: Moment, shard: Shard | None, since: int | None = None) -> R
         walk for part in shard.parts for walk in _layouts.translate(part, order, local.view.layout)
     )
     whole, time = _whole(local, walks, shard.global_shape), local.time
-    while (source := whole.memory.cut_from) is not None:
+    while (source := Sharding.of(whole.memory).cut_from) is not None:
         last = next(whole.memory.writes_before(time, whole.layout)).step
         if not isinstance(last, Carry) or (last.writes[0], last.reads[0]) != (whole, source):
             break
@@ -84,7 +98,7 @@ def _as_it_was_cut(local: Moment, shard: Shard) -> Moment | None:
         return None
     (source,), whole = step.reads, row_major(shard.global_shape)
     is_block = source.layout == shard.parts[0].index and source.dtype == view.dtype
-    if not is_block or (cut_at := (source.memory.cuts or {}).get(whole)) is None:
+    if not is_block or (cut_at := Sharding.of(source.memory).cuts.get(whole)) is None:
         return None
     moment = Moment(source._replace(layout=whole), cut_at)
     return None if _parts_written_since(moment, step.time) else moment._replace(time=step.time)
@@ -92,7 +106,7 @@ def _as_it_was_cut(local: Moment, shard: Shard) -> Moment | None:
 
 def before_sharding(view: View) -> list[View]:
     """Where the same tensor was, each time that it was cut."""
-    source = view.memory.cut_from
+    source = Sharding.of(view.memory).cut_from
     if source is None or source.layout.shape != view.layout.shape:
         return []
     return [source, *before_sharding(source)]
@@ -112,7 +126,7 @@ def global_draws(recipe: Recipe, shape: Shape) -> set[Random]:
 def _cut_tensors(view: View, shape: Shape) -> list[Moment]:
     """The tensors of this shape in the view's memory, as last cut. The latest comes first."""
     found = []
-    for layout, time in (view.memory.cuts or {}).items():
+    for layout, time in Sharding.of(view.memory).cuts.items():
         if layout.shape == (math.prod(shape),) and layout.strides == (1,):
             layout = row_major(shape)._replace(offset=layout.offset)
         if layout.shape == shape:
@@ -136,7 +150,6 @@ def _holds(whole: Layout, view: View, walks: Walks) -> bool:
 def _whole(local: Moment, walks: Walks, shape: Shape) -> View:
     """A view that has, at that time, the global values of which the shard has a part."""
     view, time = local
-    memory = view.memory
     cut = _cut_tensors(view, shape)
     origin = next((each for each in cut if _holds(each.view.layout, view, walks)), None)
     if origin is not None and not _parts_written_since(origin, time):
@@ -144,12 +157,10 @@ def _whole(local: Moment, walks: Walks, shape: Shape) -> View:
     if view.layout.shape == shape and _holds(view.layout, view, walks):
         return view
 
-    if memory.unsharded is None:
-        memory.unsharded = {}
-    key = shape, view.dtype, walks or view.layout
-    if key not in memory.unsharded:
-        memory.unsharded[key] = _Unsharded(view, walks, shape, origin, is_mislaid=bool(cut))
-    found: _Unsharded = memory.unsharded[key]
+    unsharded, key = Sharding.of(view.memory).unsharded, (shape, view.dtype, walks or view.layout)
+    if key not in unsharded:
+        unsharded[key] = _Unsharded(view, walks, shape, origin, is_mislaid=bool(cut))
+    found = unsharded[key]
     found.catch_up(time)
     return found.whole
 
@@ -176,6 +187,10 @@ def _is_in_global_order(frame: Layout, walks: Sequence[Walk]) -> bool:
     return True
 
 
+def _is_plain_codes(step: Random) -> bool:
+    return bool((step.label and step.label.edit) or (isinstance(step, Draw) and step.replaces))
+
+
 class _Unsharded:
     """A memory of the global shape, with a step for each write to the shard, at the same time."""
 
@@ -188,11 +203,11 @@ class _Unsharded:
         self.whole = View(Memory(local.dtype, layout), local.dtype, layout)
         self._next_write, self._start = 0, -1
         self._pieces: tuple[View, int] | None = None  # a whole, and how much was copied from it
-        # Other elements of a whole are no shard of it, though the same steps wrote them.
+        # A mislaid shard is a slice of a whole, but not the slice that its placement says.
         self._is_opaque = local.memory.is_reinterpreted or (is_mislaid and origin is None)
 
         # Sharding copies nothing into an empty shard, so only its making tells where it is from.
-        made_from = local.memory.made_from
+        made_from = Sharding.of(local.memory).made_from
         if origin is None and not walks and made_from is not None:
             origin = Moment(_whole(made_from, (), shape), made_from.time)
             if local.memory.writes and isinstance(local.memory.writes[0].step, Fill):
@@ -217,7 +232,7 @@ class _Unsharded:
 
     def _cut_from(self, source: View) -> Step:
         if source.dtype == self.whole.dtype:
-            self.whole.memory.cut_from = source
+            Sharding.of(self.whole.memory).cut_from = source
         return Carry(self.whole, source)
 
     def _follow(self, write: Write) -> None:
@@ -234,7 +249,9 @@ class _Unsharded:
                 lifted = self._copy(step, inside, count)
             elif count == self._count:
                 self._pieces, lifted = None, self._on_whole(step, inside)
-        self._append(lifted or Unknown(self.whole, Fault.SHARD_ALONE), step.time)
+        lifted = lifted or Unknown(self.whole, Fault.SHARD_ALONE)
+        lifted.doubt = step.doubt
+        self._append(lifted, step.time)
 
     def _operand(self, step: Step, read: View, inside: Sequence[Walk]) -> View | None:
         """What takes an operand's place in the step on the whole."""
@@ -254,7 +271,9 @@ class _Unsharded:
             return None
         steps = Recipe(read, step.time).steps
         is_known = not any(isinstance(each, Unknown) for each in steps)
-        if is_known and any(view.memory.unsharded for each in steps for view in each.writes):
+        if is_known and any(
+            Sharding.of(view.memory).unsharded for each in steps for view in each.writes
+        ):
             return None
         return read._replace(layout=read.layout.without_repeats())
 
@@ -270,8 +289,15 @@ class _Unsharded:
         self._pieces = None
         if source is None:
             return None
-        is_cut = self._local.memory.cut_from is not None or source.memory is step.reads[0].memory
-        if is_cut and self.whole.memory.cut_from is None and source.layout.shape == self._shape:
+        is_cut = (
+            Sharding.of(self._local.memory).cut_from is not None
+            or source.memory is step.reads[0].memory
+        )
+        if (
+            is_cut
+            and Sharding.of(self.whole.memory).cut_from is None
+            and source.layout.shape == self._shape
+        ):
             return self._cut_from(source)
         return (Carry if isinstance(step, Carry) else Copy)(self.whole, source)
 
@@ -281,7 +307,7 @@ class _Unsharded:
         if isinstance(step, Unknown):
             return Unknown(self.whole, step.fault)
         # A session labels a draw for the tensor that it sees, but plain code for any shape.
-        if isinstance(step, Random) and (step.key or (step.label and not step.label.edit)):
+        if isinstance(step, Random) and (step.key or (step.label and not _is_plain_codes(step))):
             return None
         if isinstance(step, Draw):
             if step.label is not None and not _is_in_global_order(step.writes[0].layout, inside):

@@ -9,9 +9,8 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from shardinit.torch._sharding import _layouts
-from shardinit.torch._tape import _alpha, _indexed, _operators, _recipe, _steps
-from shardinit.torch._tape._heap import Heap
-from shardinit.torch._tape._indexed import Listing
+from shardinit.torch._tape import _operators, _recipe, _steps
+from shardinit.torch._tape._arena import Arena
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import (
     Call,
@@ -73,8 +72,8 @@ class Schedule:
     ) -> None:
         self.result = _recipe.before_copies(Moment(recipe.view, recipe.time))
         self.live, self._known = set(recipe.steps) if live is None else live, known
-        self.forms: dict[Step, Step | Listing | None] = {}
-        """What a part of each step is computed by, or None where that cannot be done."""
+        self.is_divisible: dict[Step, bool] = {}
+        """Whether a part of each step can be computed alone."""
         self.whole: dict[Step, list[Step]] = {}
         """In order, the steps computed whole, each with those whose results it uses last."""
         self.reused: set[Step] = set()
@@ -92,7 +91,7 @@ class Schedule:
         if self.whole or not is_separable:
             original = recipe if self.result.time == recipe.time else Recipe(*self.result)
             peak_bytes = _bytes_as_written(original)
-            is_costly = any(self.forms[step] is not None for step in self.whole)
+            is_costly = any(self.is_divisible[step] for step in self.whole)
             is_quicker = is_costly and peak_bytes <= _SMALL_BYTES
             if not is_separable or is_quicker or self.peak_bytes > _MOST_EXTRA_MEMORY * peak_bytes:
                 self.as_written, self.peak_bytes = original, peak_bytes
@@ -102,10 +101,9 @@ class Schedule:
         """Whether a part of it is computed where the earlier values lie."""
         if step in self._known or step not in self.live:
             return False
-        if step not in self.forms:
-            self.forms[step] = _form_of(step)
-        form = self.forms[step]
-        return form.is_in_place if isinstance(form, Listing) else form is not None and form.updates
+        if step not in self.is_divisible:
+            self.is_divisible[step] = _is_divisible(step)
+        return self.is_divisible[step] and step.updates
 
     def sole_source(self, step: Step, view: View) -> Step | None:
         """The step whose whole result is this operand of a whole step, just as it is."""
@@ -122,8 +120,7 @@ class Schedule:
         steps = self._trace()
         whole = self._choose(steps)
         # Among exact steps alone, one that overlaps itself reads the values from before it.
-        is_exact = not whole and not self.reused and all(map(_is_plainly_exact, steps))
-        if not is_exact and any(map(_overlaps_itself, steps)):
+        if (whole or self.reused) and any(map(_overlaps_itself, steps)):
             raise _InseparableError
         if whole:
             self._free_after_last_use(steps, whole)
@@ -144,11 +141,10 @@ class Schedule:
         if step in self._known:
             self.reused.add(step)
             return []
-        form = self.forms[step]
-        if isinstance(form, Copy):
-            return [source_of(form)]
-        if form is not None:
-            return [Moment(view, step.time) for view in form.reads]
+        if self.is_divisible[step] and isinstance(step, Copy):
+            return [source_of(step)]
+        if self.is_divisible[step]:
+            return [Moment(view, step.time) for view in step.reads]
         if any(map(is_opaque, step.writes)) or "as_strided" in _name_of(step):
             raise _InseparableError
         return [Moment(view, step.time) for view in operands_of(step) if not is_opaque(view)]
@@ -178,7 +174,7 @@ class Schedule:
             if is_costly and self.updates(step):
                 raise _InseparableError
             self.depth = max(self.depth, cost.depth)
-            if step not in self.reused and (is_costly or self.forms[step] is None):
+            if step not in self.reused and (is_costly or not self.is_divisible[step]):
                 whole.add(step)
             costs[step] = _Cost(elements=count) if step in whole else cost
         return whole
@@ -213,7 +209,7 @@ class Schedule:
         held = peak = 0
         for step, freed in self.whole.items():
             needed = _bytes_of(step.writes)
-            for view in operands_of(step) if self.forms[step] is None else ():
+            for view in operands_of(step) if not self.is_divisible[step] else ():
                 source = self.sole_source(step, view)
                 if is_opaque(view):
                     needed += _bytes_as_written(Recipe(view, step.time))
@@ -240,15 +236,9 @@ def is_opaque(view: View) -> bool:
     return view.memory.is_reinterpreted or not _layouts.is_nested(view.layout.without_repeats())
 
 
-def _form_of(step: Step) -> Step | Listing | None:
+def _is_divisible(step: Step) -> bool:
     if isinstance(step, (Foreign, Seeded)) or any(v.memory.is_reinterpreted for v in step.reads):
-        return None
-    if not isinstance(step, Call) or step.is_exact or _alpha.is_exact(step):
-        return step
-    return _indexed.form_of(step)
-
-
-def _is_plainly_exact(step: Step) -> bool:
+        return False
     return not isinstance(step, Call) or step.is_exact
 
 
@@ -270,7 +260,7 @@ def _bytes_of(views: Iterable[View]) -> int:
 
 
 def _bytes_as_written(recipe: Recipe) -> int:
-    return Heap(recipe.steps, [recipe.view]).peak_bytes(recipe.steps)
+    return Arena(recipe.steps, [recipe.view]).peak_bytes(recipe.steps)
 
 
 def _name_of(step: Step) -> str:
@@ -282,7 +272,7 @@ def _name_of(step: Step) -> str:
 def largest_whole_step(recipe: Recipe) -> Step | None:
     """Among those of which no part can be computed alone."""
     calls = [step for step in recipe.origin if isinstance(step, (Call, Foreign, Seeded))]
-    return max((step for step in calls if _form_of(step) is None), key=_size_of, default=None)
+    return max((step for step in calls if not _is_divisible(step)), key=_size_of, default=None)
 
 
 def _size_of(step: Step) -> int:

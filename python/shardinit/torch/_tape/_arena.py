@@ -1,13 +1,11 @@
 """Runs steps as the recorded code would have: on real memory, on the CPU, one after another."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 
-from shardinit.torch import _compat
+from shardinit.torch._compat import _aten, _process, _tensors
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Walk
 from shardinit.torch._tape import _operators
@@ -33,7 +31,7 @@ class Source(Protocol):
     def seed(self, step: Random) -> int: ...
 
 
-class Heap:
+class Arena:
     """Real memory for some steps, each storage kept only until its last use."""
 
     def __init__(self, steps: Sequence[Step], results: Sequence[View]) -> None:
@@ -58,7 +56,7 @@ class Heap:
         tensor = torch.empty(0, dtype=view.dtype)
         tensor.set_(self._storages[view.memory], offset if view.layout.count else 0, shape, strides)
         tensor = tensor.conj() if view.is_conj else tensor
-        return _compat.negated_view(tensor) if view.is_neg else tensor
+        return _tensors.negated_view(tensor) if view.is_neg else tensor
 
     def release(self, step: Step) -> None:
         for memory in self._freed_by.get(step, ()):
@@ -76,21 +74,18 @@ class Heap:
             size -= sum(self._sizes[memory] for memory in self._freed_by.get(step, ()))
         return peak
 
-    def invoke(self, invocation: Invocation) -> None:
-        _invoke(invocation, self.tensor, None)
-
     def run(self, step: Step, source: Source) -> None:
         run(step, self.tensor, source)
         self.release(step)
 
 
-def _invoke(
+def invoke(
     invocation: Invocation,
     tensor_of: Callable[[View], torch.Tensor],
     generator: torch.Generator | None,
 ) -> None:
     returned = _operators.invoke(invocation, tensor_of, generator)
-    tensors = [each for each in _compat.tree_leaves(returned) if isinstance(each, torch.Tensor)]
+    tensors = [each for each in _aten.tree_leaves(returned) if isinstance(each, torch.Tensor)]
     for view, tensor in zip(invocation.results, tensors, strict=False):
         if view is not None and view.layout.count:
             tensor_of(view).copy_(tensor)
@@ -98,11 +93,11 @@ def _invoke(
 
 def run(step: Step, tensor_of: Callable[[View], torch.Tensor], source: Source) -> None:
     if isinstance(step, Call):
-        _invoke(step.invocation, tensor_of, None)
+        invoke(step.invocation, tensor_of, None)
     elif isinstance(step, Foreign):
-        _invoke(step.invocation, tensor_of, torch.Generator().manual_seed(source.seed(step)))
+        invoke(step.invocation, tensor_of, torch.Generator().manual_seed(source.seed(step)))
     elif isinstance(step, Seeded):
-        _invoke(step.invocation, tensor_of, torch.Generator().set_state(step.state))
+        invoke(step.invocation, tensor_of, torch.Generator().set_state(step.state))
     elif isinstance(step, Copy):
         tensor_of(step.writes[0]).copy_(tensor_of(step.reads[0]))
     elif isinstance(step, Fill):
@@ -112,28 +107,11 @@ def run(step: Step, tensor_of: Callable[[View], torch.Tensor], source: Source) -
         source.apply(step, (view.layout, view.layout), tensor_of(view))
 
 
-_thread_count = threading.RLock()
-
-
-@contextlib.contextmanager
-def one_thread() -> Iterator[None]:
-    """Sums, and the split between vector and scalar code, follow the number of threads."""
-    with _thread_count:
-        before = torch.get_num_threads()
-        if before > 1:
-            torch.set_num_threads(1)
-        try:
-            yield
-        finally:
-            if before > 1:
-                torch.set_num_threads(before)
-
-
 def compute(recipe: Recipe, source: Source) -> torch.Tensor:
-    heap = Heap(recipe.steps, [recipe.view])
+    arena = Arena(recipe.steps, [recipe.view])
     if not recipe.is_written and _layouts.is_nested(recipe.view.layout):
-        heap.tensor(recipe.view).zero_()
-    with one_thread():
+        arena.tensor(recipe.view).zero_()
+    with _process.one_thread():
         for step in recipe.steps:
-            heap.run(step, source)
-    return heap.tensor(recipe.view)
+            arena.run(step, source)
+    return arena.tensor(recipe.view)

@@ -1,72 +1,21 @@
 """The class of a deferred model's tensors, until they are materialized.
 
-Their values are found through their storages, which `_storages` ties to the tape. The class sees to
-it that whatever is done to them afterwards reaches the tape too.
+Their values are found through their storages, which `_published` ties to the tape. The class sees
+to it that whatever is done to them afterwards reaches the tape too.
 """
 
 import functools
 import sys
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 import torch
 
-from shardinit._warnings import UninitializedWarning, warn
-from shardinit.torch import _compat
-from shardinit.torch._tape._steps import Label, Moment, Random
+from shardinit.torch._compat import _aten, _modes, _tensors
+from shardinit.torch._record import _edit_keys, _identities
+from shardinit.torch._record._too_early import UsedTooEarlyError
 
-_IDENTITY, _BASE, _IS_KEPT = "_shardinit_identity", "_shardinit_base", "_shardinit_is_kept"
-
-
-@dataclass(eq=False)
-class Recording:
-    """One call of `deferred`."""
-
-    draws: dict[str, list[Random]] = field(default_factory=dict)  # by the name that keys them
-    namespace: object = field(default_factory=object)
-    """Shared by the recordings of one model, in which a name means the same place."""
-    builds_on: set["Recording"] = field(default_factory=set)
-    """The earlier ones whose draws it has taken into account."""
-    edits: Counter[str] = field(default_factory=Counter)
-    """How many draws plain code has made under each name. Later recordings share the count."""
-    materialized: set[str] = field(default_factory=set)
-    """The names whose tensors have been given values, in the model or in a copy of it."""
-
-
-@dataclass(eq=False, slots=True)
-class Identity:
-    """The name that a recording gave a tensor. It passes to the tensor's casts, aliases and shards,
-    and holds for those of them that have its global shape."""
-
-    recording: Recording
-    name: str
-    shape: tuple[int, ...]
-    emptied: Moment | None = None
-    """What it held when real, empty memory was made in its place, as by `to_empty`."""
-
-    was_read: bool = False  # Its values may have reached another tensor.
-
-    def label_for_edit(self) -> Label:
-        self.recording.edits[self.name] += 1
-        return Label(self.recording, self.name, 0, self.recording.edits[self.name])
-
-    @property
-    def draws(self) -> Sequence[Random]:
-        return self.recording.draws.get(self.name, ())
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Identity":
-        return Identity(self.recording, self.name, self.shape)
-
-
-def identity_of(tensor: torch.Tensor) -> Identity | None:
-    identity: Identity | None = vars(tensor).get(_IDENTITY)
-    return identity
-
-
-def set_identity(tensor: torch.Tensor, identity: Identity) -> None:
-    vars(tensor)[_IDENTITY] = identity
+_BASE, _IS_KEPT = "_shardinit_base", "_shardinit_is_kept"
 
 
 def keep_gradient(grad: torch.Tensor) -> None:
@@ -79,11 +28,10 @@ def attached_to(parameter: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
     found: list[tuple[str, torch.Tensor]] = [
         (name, each)
         for name, each in vars(parameter).items()
-        if isinstance(each, Recorded) and name != _BASE
+        if isinstance(each, DeferredTensor) and name != _BASE
     ]
-    if (grad := parameter.grad if parameter.is_leaf else None) is not None and _IS_KEPT in vars(
-        grad
-    ):
+    grad = parameter.grad if parameter.is_leaf else None
+    if grad is not None and _IS_KEPT in vars(grad):
         found.append(("grad", grad))
     return found
 
@@ -95,7 +43,7 @@ class Follower(Protocol):
     def operator(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any: ...
 
 
-class Recorded(torch.Tensor):
+class DeferredTensor(torch.Tensor):
     """A meta tensor of a deferred model, or one that was computed from such tensors."""
 
     follower: ClassVar[Follower]
@@ -114,27 +62,29 @@ class Recorded(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _compat.thread.follows:
+        if _modes.thread.follows:
             return cls.follower.function(func, args, kwargs or {})
-        with _compat.without_subclass_functions():
+        with _modes.without_subclass_functions():
             return func(*args, **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """DTensor reaches its local tensor only through here."""
-        if not all(issubclass(each, Recorded) for each in types):
+        if not all(issubclass(each, DeferredTensor) for each in types):
             return NotImplemented
-        if _compat.thread.follows:
+        if _modes.thread.follows:
             result = cls.follower.operator(func, types, args, kwargs or {})
-            if func is _compat.aten.detach.default and (wanted := _class_being_made()):
+            if func is _aten.aten.detach.default and (wanted := _class_being_made()):
                 result.__class__ = _recorded_class(wanted)
             return result
-        with _compat.without_dispatch_hooks(), _compat.without_function_hooks():
+        with _modes.without_dispatch_hooks(), _modes.without_function_hooks():
             return func(*args, **kwargs or {})
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == _compat.PARAMETER_FLAG and (wanted := _class_being_made()):
+        if name == _tensors.PARAMETER_FLAG and (wanted := _class_being_made()):
             self.__class__ = _recorded_class(wanted)
+        if name == _tensors.PARAMETER_FLAG and _modes.thread.follows:
+            _edit_keys.note_new_weight(self)
         super().__setattr__(name, value)
 
     def as_subclass(self, cls: Any) -> Any:
@@ -149,18 +99,7 @@ class Recorded(torch.Tensor):
         return alias
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A tape cannot be pickled, so what comes back is a plain meta tensor."""
-        warn(
-            UninitializedWarning,
-            "a deferred model's tensors are being saved, and they have no values yet: call "
-            "shardinit.torch.materialize(model, key) first",
-        )
-        with _compat.without_modes():
-            twin = plain_alias(self).requires_grad_(self.requires_grad)
-            vars(twin).update(vars(self))
-            twin.__class__ = type(self)
-            restore_class(twin)
-            return twin.__reduce_ex__(protocol)
+        raise UsedTooEarlyError("its tensors are being saved or pickled")
 
 
 def _class_being_made() -> type[torch.Tensor] | None:
@@ -179,33 +118,35 @@ def _class_being_made() -> type[torch.Tensor] | None:
 
 def has_own_memory(kind: type[Any]) -> bool:
     """Whether it is a class of tensors that wrap no others."""
-    return issubclass(kind, Recorded) or (
+    return issubclass(kind, DeferredTensor) or (
         issubclass(kind, torch.Tensor)
         and (
             kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-            or _compat.is_device_class(kind)
+            or _tensors.is_device_class(kind)
         )
     )
 
 
 @functools.cache
-def _recorded_class(kind: Any) -> type[Recorded]:
-    if issubclass(kind, Recorded):
+def _recorded_class(kind: Any) -> type[DeferredTensor]:
+    if issubclass(kind, DeferredTensor):
         return kind  # type: ignore[no-any-return]
     if kind in (torch.Tensor, torch.nn.Parameter):
-        return Recorded
-    made: type[Recorded] = type(kind)(kind.__name__, (Recorded, kind), {"own_class": kind})
+        return DeferredTensor
+    made: type[DeferredTensor] = type(kind)(
+        kind.__name__, (DeferredTensor, kind), {"own_class": kind}
+    )
     return made
 
 
 def plain_alias(tensor: torch.Tensor) -> torch.Tensor:
-    with _compat.without_dispatch_hooks(), _compat.without_function_hooks():
+    with _modes.without_dispatch_hooks(), _modes.without_function_hooks():
         return tensor.detach()
 
 
-def recorded_alias(tensor: torch.Tensor) -> Recorded:
-    alias: Recorded = _compat.make_subclass(
-        Recorded, plain_alias(tensor) if isinstance(tensor, Recorded) else tensor
+def recorded_alias(tensor: torch.Tensor) -> DeferredTensor:
+    alias: DeferredTensor = _tensors.make_subclass(
+        DeferredTensor, plain_alias(tensor) if isinstance(tensor, DeferredTensor) else tensor
     )
     return alias
 
@@ -217,10 +158,10 @@ def follow(tensor: Any, data: torch.Tensor) -> torch.Tensor:
     """
     kind: Any = type(tensor)
     other: Any = recorded_alias(data)
-    _compat.become(tensor, other)
+    _tensors.become(tensor, other)
     tensor.__class__, other.__class__ = _recorded_class(kind), torch.Tensor
     if kind is torch.nn.Parameter:
-        vars(tensor)[_compat.PARAMETER_FLAG] = True
+        vars(tensor)[_tensors.PARAMETER_FLAG] = True
     return other  # type: ignore[no-any-return]
 
 
@@ -242,24 +183,24 @@ def follow_all(tensors: Sequence[torch.Tensor]) -> None:
 def restore_class(tensor: Any) -> None:
     """For a tensor that has been given plain memory."""
     attributes = vars(tensor)
-    if isinstance(tensor, Recorded):
-        is_parameter = _compat.PARAMETER_FLAG in attributes
+    if isinstance(tensor, DeferredTensor):
+        is_parameter = _tensors.PARAMETER_FLAG in attributes
         tensor.__class__ = tensor.own_class or (
             torch.nn.Parameter if is_parameter else torch.Tensor
         )  # type: ignore[assignment]
     if issubclass(type(tensor), torch.nn.Parameter):
-        attributes.pop(_compat.PARAMETER_FLAG, None)
-    for name in (_IDENTITY, _BASE, _IS_KEPT):
+        attributes.pop(_tensors.PARAMETER_FLAG, None)
+    for name in (_identities.ATTRIBUTE, _BASE, _IS_KEPT):
         attributes.pop(name, None)
 
 
 def take_device_class(tensor: Any, real: torch.Tensor) -> None:
     """For a tensor that now has the memory of `real`, on a device with a class of its own."""
     kind = type(real)
-    if kind is torch.Tensor or not _compat.is_device_class(kind):
+    if kind is torch.Tensor or not _tensors.is_device_class(kind):
         return
     if isinstance(tensor, torch.nn.Parameter):
-        vars(tensor)[_compat.PARAMETER_FLAG] = True
+        vars(tensor)[_tensors.PARAMETER_FLAG] = True
     vars(tensor).update(vars(real))
     tensor.__class__ = kind
 
@@ -267,4 +208,4 @@ def take_device_class(tensor: Any, real: torch.Tensor) -> None:
 def differentiable_base(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that this is a view of, if gradients flow back to it."""
     base: torch.Tensor | None = vars(tensor).get(_BASE)
-    return base if base is not None or tensor.is_leaf else _compat.base_of(tensor)
+    return base if base is not None or tensor.is_leaf else _tensors.base_of(tensor)

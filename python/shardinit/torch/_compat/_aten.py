@@ -1,0 +1,83 @@
+"""PyTorch's operators: their schemas, and those that we know by a private name."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree
+
+aten = torch.ops.aten
+
+TO_COPY = aten._to_copy
+UNSAFE_VIEW = aten._unsafe_view
+CHECK_LINALG_STATUS = aten._linalg_check_errors.default
+PARSE_TO = torch._C._nn._parse_to
+"""`Module.to` reads its arguments with this."""
+TRUNC_NORMAL = torch.nn.init._no_grad_trunc_normal_
+BOTH_FANS = torch.nn.init._calculate_fan_in_and_fan_out
+ONE_FAN = torch.nn.init._calculate_correct_fan
+SET_STORAGE_ITEMS = "_setitem"
+"""All of a `TypedStorage`'s writes of numbers go through this method."""
+CAN_TAKE_DATA = torch._has_compatible_shallow_copy_type
+CAN_TAKE_DATA_OPERATOR = aten._has_compatible_shallow_copy_type.default
+tree_leaves = _pytree.tree_leaves
+tree_map_only: Callable[..., Any] = _pytree.tree_map_only
+
+SOBOL_FUNCTIONS = [each for name, each in vars(torch).items() if name.startswith("_sobol_engine")]
+"""They read and write their operands' memory where no mode sees it."""
+
+FOREACH_WRITES = {
+    f"_foreach_{name}_": f"{name}_" for name in ("add", "sub", "mul", "div", "lerp", "copy", "zero")
+}
+"""Operators on lists of tensors, and the method that does the same to one."""
+
+CUTTING_OPERATORS = frozenset({"spmd_types::replicate_to_varying"})
+"""Custom operators that cut a shard, as torchtitan's tensor parallelism does. Their Python bodies
+are recorded, because a cut that stays hidden in one step cannot be traced back to the whole."""
+
+
+class Signature(NamedTuple):
+    names: tuple[str, ...]
+    written: tuple[str, ...]
+    defaults: dict[str, Any]
+
+
+def signature(operator: Any) -> Signature:
+    arguments = operator._schema.arguments
+    return Signature(
+        tuple(each.name for each in arguments),
+        tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write),
+        {each.name: each.default_value for each in arguments if each.has_default_value()},
+    )
+
+
+def returns_written(operator: Any) -> bool:
+    return any(each.alias_info is not None for each in operator._schema.returns)
+
+
+def is_default_generator(generator: torch.Generator) -> bool:
+    """The dispatcher hands on another Python object for the same generator."""
+    return bool(generator._cdata == torch.default_generator._cdata)  # type: ignore[attr-defined]
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether it is made of other operators. Only inference mode lets a mode see PyTorch's own."""
+    if operator.name() in CUTTING_OPERATORS:
+        return True
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+
+def decompose(operator: Any, args: Any, kwargs: Any) -> Any:
+    if operator.name() in CUTTING_OPERATORS:
+        return torch._library.custom_ops.OPDEFS[operator.name()]._init_fn(*args, **kwargs)
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def wait_for(result: Any) -> None:
+    """Until the collective that returned this is done."""
+    for each in tree_leaves(result):
+        if isinstance(each, torch.Tensor):
+            torch.ops._c10d_functional.wait_tensor(each)
+        elif isinstance(each, torch.ScriptObject):
+            torch.distributed.Work.unbox(each).wait()

@@ -1,0 +1,145 @@
+"""PyTorch's modes and hooks on this thread, and our own state beside them."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
+
+import torch
+from torch.utils import _device, _python_dispatch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+without_subclass_functions: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+without_function_hooks: Callable[[], Any] = torch._C.DisableTorchFunction
+without_dispatch_hooks: Callable[[], Any] = torch._C._DisableTorchDispatch
+
+
+class _Thread(threading.local):
+    follows = True
+    """Whether recorded tensors put what is done to them on the tape by themselves. They do not
+    while a mode does it for them, or while this package works on them."""
+
+    session: Any = None
+    """The `Session` that is recording."""
+
+    fans: Any = None
+    """The `Fans` that were just computed, and so the scale of the next draw."""
+
+    replaced: torch.Tensor | None = None
+    """What a tensor was before its last `.data` assignment, which PyTorch may still be using."""
+
+
+thread = _Thread()
+
+
+class NotFollowing:
+    def __enter__(self) -> None:
+        self._before, thread.follows = thread.follows, False
+
+    def __exit__(self, *error: object) -> None:
+        thread.follows = self._before
+
+
+class ThreadState:
+    """What our context managers change. Ctrl-C can come inside one of them, and skip its exit."""
+
+    def __init__(self) -> None:
+        self._ours = thread.follows, thread.session
+        self._has_grad = torch.is_grad_enabled()
+        self._function_state = torch._C._get_torch_function_state()
+        self._function_modes = torch.overrides._get_current_function_mode_stack()
+        self._dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack()
+
+    def restore(self) -> None:
+        thread.follows, thread.session = self._ours
+        torch.set_grad_enabled(self._has_grad)
+        torch._C._set_torch_function_state(self._function_state)
+        if torch.overrides._get_current_function_mode_stack() != self._function_modes:
+            while torch._C._len_torch_function_stack():
+                torch.overrides._pop_mode()
+            for function_mode in self._function_modes:
+                torch.overrides._push_mode(function_mode)
+        if _python_dispatch._get_current_dispatch_mode_stack() != self._dispatch_modes:
+            while torch._C._len_torch_dispatch_stack():
+                _python_dispatch._pop_mode()
+            for dispatch_mode in self._dispatch_modes:
+                _python_dispatch._push_mode(dispatch_mode)
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """PyTorch's own `__enter__` sets flags that all threads share, which keep the others from
+    compiling. Older releases need them, to know that they must not compile under a mode."""
+
+    if hasattr(_python_dispatch, "any_torch_dispatch_mode_on_stack"):
+
+        def __enter__(self) -> Self:
+            _python_dispatch._push_mode(self)
+            return self
+
+        def __exit__(self, *error: object) -> None:
+            _python_dispatch._pop_mode()
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """PyTorch with no recording, mode, default device, autocast, autograd or compiler."""
+    compiler = torch._C._dynamo.eval_frame.set_eval_frame(None)
+    try:
+        with (
+            NotFollowing(),
+            without_function_hooks(),
+            _python_dispatch._disable_current_modes(),
+            torch._C._DisableAutocast(),
+            torch.no_grad(),
+        ):
+            yield
+    finally:
+        torch._C._dynamo.eval_frame.set_eval_frame(compiler)
+
+
+is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+
+def is_faking() -> bool:
+    """DTensor works shapes out on fake tensors, which are none of our business."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def generator_state() -> bytes:
+    with without_modes():
+        return torch.default_generator.get_state().numpy().tobytes()
+
+
+def factories() -> frozenset[Any]:
+    """The functions that follow the default device."""
+    return frozenset(_device._device_constructors())
+
+
+def default_device() -> torch.device | None:
+    """`torch.get_default_device` makes a tensor to find out, and a recording would answer."""
+    for mode in reversed(torch.overrides._get_current_function_mode_stack()):
+        if isinstance(mode, _device.DeviceContext):
+            return mode.device
+    return None
+
+
+def constant_while_compiling(function: Function) -> Function:
+    """Marks a pure function, which the compiler then calls as it traces, and does not look into.
+
+    This is `torch.compiler.assume_constant_result`, without the second that importing the compiler
+    takes.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def traced_in_place_of(original: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Has the compiler trace the decorated function where code calls `original`. Eager calls are
+    not affected."""
+
+    def mark(function: Function) -> Function:
+        vars(original)["_torchdynamo_inline"] = function
+        return function
+
+    return mark

@@ -1,0 +1,94 @@
+"""The private parts of `nn.Module`, and of the wrappers that PyTorch puts round one."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from shardinit.torch._compat import FSDP, UnsupportedPyTorchError
+
+# The classes of activation checkpointing, torch.compile and FSDP1, and where each holds the module
+# that it wraps.
+_WRAPPERS = {
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "OptimizedModule": "_orig_mod",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+}
+WRAPPER_ATTRIBUTES = frozenset(_WRAPPERS.values())
+
+RESET_METHODS = ("reset_parameters", "_reset_parameters")
+"""Attention and transformer modules keep theirs private."""
+
+MODULE_STORES = ("_parameters", "_buffers", "_modules")
+MODULE_FIELDS = frozenset(vars(Module()))
+"""What every module has in its `__dict__`."""
+
+
+@functools.cache
+def _wrapped_attribute(kind: type) -> str | None:
+    bases = (each for each in kind.__mro__ if each.__module__.startswith("torch."))
+    return next((_WRAPPERS[each.__name__] for each in bases if each.__name__ in _WRAPPERS), None)
+
+
+def check_wrapper(module: Module) -> None:
+    """A wrapper whose attribute we did not know would become a part of names, and so of keys."""
+    attribute = _wrapped_attribute(type(module))  # type: ignore[arg-type]
+    if attribute is not None and attribute not in module._modules:
+        raise UnsupportedPyTorchError(f"{type(module).__name__} has no {attribute}")
+
+
+def offloaded_shards(module: Any) -> list[tuple[torch.Tensor, bool]]:
+    """The parameters that this module has FSDP2 keep on the CPU, and whether each is pinned."""
+    fsdp = sys.modules.get(FSDP)
+    if fsdp is None or not isinstance(module, fsdp.FSDPModule):
+        return []
+    try:
+        state = module._get_fsdp_state()
+        has_several = hasattr(state, "_fsdp_param_groups")
+        groups = state._fsdp_param_groups if has_several else [state._fsdp_param_group]
+        managed = [each for group in groups if group is not None for each in group.fsdp_params]
+        return [(each.sharded_param, each.pin_memory) for each in managed if each.offload_to_cpu]
+    except AttributeError:
+        raise UnsupportedPyTorchError("FSDP2 notes its offloading otherwise") from None
+
+
+def parameters(module: Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def unsaved_buffers(module: Module) -> set[str]:
+    """The names of those that a state dict leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def buffers(module: Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children(module: Module) -> dict[str, Any]:
+    return module._modules
+
+
+def default_initializer(module: Module) -> Callable[[], object] | None:
+    return next(filter(None, (getattr(module, name, None) for name in RESET_METHODS)), None)
+
+
+def recomputes_before_forward(module: Module, attribute: str) -> bool:
+    """As the hooks of weight_norm, spectral_norm and pruning do, which each hold its name."""
+    for hook in module._forward_pre_hooks.values():
+        fields = getattr(hook, "__dict__", {}).values()
+        if any(isinstance(each, str) and each == attribute for each in fields):
+            return True
+    return False
+
+
+def watches_conversions(kind: type[Module]) -> bool:
+    """Whether it keeps records of its tensors' memory, as FSDP2 and the RNNs do."""
+    return kind._apply is not Module._apply
+
+
+def announce_conversion(model: Module) -> None:
+    model._apply(lambda tensor: tensor)

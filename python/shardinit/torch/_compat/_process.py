@@ -1,0 +1,135 @@
+"""Changes that reach beyond one call, each of which is undone again."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import inspect
+import threading
+import types
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Protocol
+
+import torch
+
+from shardinit.torch._compat import UnsupportedPyTorchError
+
+
+class Change(Protocol):
+    def apply(self) -> None: ...
+    def undo(self) -> None: ...
+
+
+class ProcessWide:
+    """Changes that are in force while any thread holds them, or they are still needed.
+
+    After Ctrl-C, calling `release` again completes it.
+    """
+
+    def __init__(self, *changes: Change, is_still_needed: Callable[[], bool] = bool) -> None:
+        self._changes, self._is_still_needed = changes, is_still_needed
+        self._lock, self._applied = threading.RLock(), 0
+        self._holders: set[Hashable] = set()
+
+    def hold(self, holder: Hashable) -> None:
+        with self._lock:
+            self._holders.add(holder)
+            for change in self._changes[self._applied :]:
+                self._applied += 1
+                change.apply()
+
+    def release(self, holder: Hashable) -> None:
+        with self._lock:
+            self._holders.discard(holder)
+            while self._applied and not self._holders and not self._is_still_needed():
+                self._changes[self._applied - 1].undo()
+                self._applied -= 1
+
+
+class _CollectorPause:
+    _was_enabled = False
+
+    def apply(self) -> None:
+        self._was_enabled = gc.isenabled()
+        gc.disable()
+
+    def undo(self) -> None:
+        if self._was_enabled:
+            gc.enable()
+
+
+paused_collector = ProcessWide(_CollectorPause())
+"""We make a few lasting objects for each tensor, and Python would answer by searching its whole
+heap for garbage, again and again."""
+
+
+def _call_hook(*args: Any, _hook: Callable[..., Any], **kwargs: Any) -> Any:
+    return _hook(*args, **kwargs)
+
+
+class Redirect:
+    """Has a function call `hook(original, ...)`. Only its body changes, so this reaches code that
+    has imported it by name, and it can still be pickled."""
+
+    def __init__(self, function: Any, hook: Callable[..., Any]) -> None:
+        self._function = function = inspect.unwrap(function)
+        self._original = types.FunctionType(
+            function.__code__, function.__globals__, argdefs=function.__defaults__
+        )
+        self._original.__kwdefaults__ = function.__kwdefaults__
+        self._hook = functools.partial(hook, self._original)
+
+    def apply(self) -> None:
+        self._function.__wrapped__ = self._original  # for its signature
+        self._function.__kwdefaults__ = (self._original.__kwdefaults__ or {}) | {
+            "_hook": self._hook
+        }
+        self._function.__code__ = _call_hook.__code__
+
+    def undo(self) -> None:
+        self._function.__code__ = self._original.__code__
+        self._function.__kwdefaults__ = self._original.__kwdefaults__
+        vars(self._function).pop("__wrapped__", None)
+
+
+class Override:
+    """Gives a class another attribute."""
+
+    def __init__(self, owner: type, name: str, value: object) -> None:
+        self._owner, self._name, self._value = owner, name, value
+        self._original = vars(owner).get(name)  # None if it is inherited
+
+    def apply(self) -> None:
+        setattr(self._owner, self._name, self._value)
+
+    def undo(self) -> None:
+        if self._original is not None:
+            setattr(self._owner, self._name, self._original)
+        elif self._name in vars(self._owner):
+            delattr(self._owner, self._name)
+
+
+@functools.cache
+def _threading_libraries() -> ctypes.PyDLL:
+    """A symbol is also looked up in the libraries that this one links."""
+    return ctypes.PyDLL(torch._C.__file__)
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Sums, and the split between vector and scalar code, follow the number of threads.
+
+    OpenMP and MKL are told directly, for this thread alone. `torch.set_num_threads` would also
+    decide for any thread that runs its first operator meanwhile.
+    """
+    before, libraries = torch.get_num_threads(), _threading_libraries()
+    if not hasattr(libraries, "omp_set_num_threads"):
+        raise UnsupportedPyTorchError("operators do not run on OpenMP")
+    set_mkl_threads = getattr(libraries, "MKL_Set_Num_Threads_Local", int)
+    mkl_before = set_mkl_threads(1)
+    try:
+        libraries.omp_set_num_threads(1)
+        yield
+    finally:
+        libraries.omp_set_num_threads(before)
+        set_mkl_threads(mkl_before)

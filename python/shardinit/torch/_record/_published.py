@@ -1,0 +1,57 @@
+"""Ties the storages of all deferred models to the tape. Call it with PyTorch's hooks off."""
+
+import weakref
+
+import torch
+
+from shardinit.torch._record._identities import identity_of
+from shardinit.torch._sharding._shards import layout_of
+from shardinit.torch._tape import _steps
+from shardinit.torch._tape._steps import Memory, Moment, View
+
+_EMPTIED = "_shardinit_emptied"  # an attribute of a real storage
+
+published: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory] = weakref.WeakKeyDictionary()
+
+
+def all_memories() -> list[Memory]:
+    """`keyrefs` copies in one step, so other threads may go on publishing."""
+    storages = (reference() for reference in published.keyrefs())
+    return [*filter(None, (published.get(alive) for alive in storages if alive is not None))]
+
+
+def recorded_view(tensor: torch.Tensor) -> View | None:
+    """Where a meta tensor of a deferred model lies on the tape."""
+    memory = published.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+    return None if memory is None else view_in(memory, tensor)
+
+
+def view_in(memory: Memory, tensor: torch.Tensor) -> View:
+    view = View(memory, tensor.dtype, layout_of(tensor), tensor.is_conj(), tensor.is_neg())
+    if view.dtype != memory.dtype or view.is_conj or view.is_neg:
+        memory.is_reinterpreted = True
+    return view
+
+
+def note_emptied(real: torch.Tensor, recorded: torch.Tensor) -> None:
+    """Real, empty memory has been made in the place of a recorded tensor, as by `to_empty`."""
+    if (view := recorded_view(recorded)) is not None:
+        moment = Moment(view, _steps.now())
+        setattr(real.untyped_storage(), _EMPTIED, moment)
+        # FSDP moves an uneven shard to padded memory at once, so its module must know too.
+        if (identity := identity_of(recorded)) is not None:
+            identity.emptied = moment
+
+
+def before_emptying(real: torch.Tensor) -> Moment | None:
+    moment: Moment | None = getattr(real.untyped_storage(), _EMPTIED, None)
+    return moment
+
+
+def forget_emptying(real: torch.Tensor) -> None:
+    vars(real.untyped_storage()).pop(_EMPTIED, None)
+
+
+def fake_address(storage: torch.UntypedStorage) -> int:
+    """Code compares addresses to find ties, and on meta all are 0. No memory lies this high."""
+    return (1 << 62) + (id(storage) << 12)

@@ -1,0 +1,104 @@
+"""Notices where a session's weights would follow something other than the key.
+
+It only casts doubt on steps. `materialize` refuses a tensor that depends on such a step, so code
+that draws or reseeds for another purpose does no harm.
+"""
+
+import pickle
+import random
+from collections.abc import Iterable
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from shardinit.torch._tape._faults import Doubt
+from shardinit.torch._tape._recipe import Recipe
+from shardinit.torch._tape._steps import Copy, Draw, Fill, Random, Step
+
+_TO_IGNORE = (
+    "If that is no loss, put the code inside `with shardinit.torch.ignore_generators():`. If its "
+    "very numbers matter, pass the draw a CPU generator of its own"
+)
+GPU_GENERATOR = Doubt(f"was drawn with a GPU's generator, which has no effect here. {_TO_IGNORE}")
+_RESEEDED = Doubt(
+    "was drawn after the model's code called torch.manual_seed, fork_rng or set_rng_state, which "
+    f"have no effect here: the key and the name decide. {_TO_IGNORE}"
+)
+
+
+def _host_generators() -> dict[str, object]:
+    numpy_state = pickle.dumps(np.random.get_bit_generator().state)  # type: ignore[attr-defined]
+    return {"NumPy's": numpy_state, "Python's": random.getstate()}
+
+
+def _has_no_outside_numbers(step: Step) -> bool:
+    """Whether it is an everyday initialization of a whole tensor: a copy, zeros, ones, or a draw
+    whose scale comes from the fans or is a short decimal, as no random number is."""
+    if step.writes[0].layout != step.writes[0].memory.layout:
+        return False
+    if isinstance(step, Draw):
+        numbers = (getattr(step.dist, name, 0) for name in ("mean", "std", "low", "high"))
+        return step.fans is not None or all(round(number, 6) == number for number in numbers)
+    return isinstance(step, Copy) or (isinstance(step, Fill) and step.value in (0, 1))
+
+
+class OutsideNumbers:
+    """Random numbers that the code has in hand: from a global generator, or from a look at a draw
+    before the key is known. No recording can follow them, so any later step may have them."""
+
+    def __init__(self) -> None:
+        self._at_start = _host_generators()
+        self.doubt: Doubt | None = None
+
+    def watch(self, step: Step) -> None:
+        if step.doubt is not None or _has_no_outside_numbers(step):
+            return
+        for owner, state in {} if self.doubt else _host_generators().items():
+            if state != self._at_start[owner]:
+                self.doubt = Doubt(
+                    f"may have values from {owner} global generator, which the model's code has "
+                    "used, and which may differ between ranks: draw with PyTorch instead",
+                    is_unkeyed=True,
+                )
+        step.doubt = self.doubt
+
+
+class Reseeding:
+    """Follows PyTorch's default generator as it would move, had the recorded draws advanced it."""
+
+    seen_calls: ClassVar[int] = 0
+    """How often any thread has set that generator through `torch.random`."""
+
+    def __init__(self) -> None:
+        self._at_start = torch.default_generator.initial_seed(), Reseeding.seen_calls
+        self._is_seeded = False
+        self._draws: list[Random] = []  # those that continue the stream that the session began with
+        self._saved: dict[int, tuple[torch.Tensor, bool, int]] = {}
+        self._rewinds: list[slice] = []  # the draws whose numbers the later ones would repeat
+
+    def watch(self, step: Random) -> None:
+        seed, calls = self._at_start
+        was_set_directly = torch.default_generator.initial_seed() != seed
+        if self._is_seeded or (was_set_directly and calls == Reseeding.seen_calls):
+            step.doubt = _RESEEDED
+        else:
+            self._draws.append(step)
+
+    def save(self, state: torch.Tensor) -> None:
+        self._saved[id(state)] = state, self._is_seeded, len(self._draws)
+
+    def set_to(self, state: object) -> None:
+        """To a seed, or to a state."""
+        _, self._is_seeded, count = self._saved.get(id(state), (state, True, len(self._draws)))
+        if count < len(self._draws):
+            self._rewinds.append(slice(count, len(self._draws)))
+
+    def settle(self, recipes: Iterable[Recipe]) -> None:
+        """Repeating a draw's numbers decides a weight only if that draw is in the model too."""
+        live = {step for recipe in recipes for step in recipe.random} if self._rewinds else set()
+        for repeated in self._rewinds:
+            for step in (
+                () if live.isdisjoint(self._draws[repeated]) else self._draws[repeated.stop :]
+            ):
+                step.doubt = _RESEEDED
