@@ -266,6 +266,14 @@ class Construction:
                 record = vars(slot.module)[_slots.RECORD]
                 record.tensors[slot.attribute] = SlotRecord(identity, recipe.view, None, is_marked)
         untouched = list(filter(None, (self._recipe_of(each.tensor, time) for each in others)))
+        # This recording may have read any earlier tensor, before another thread drew that again.
+        before = [
+            *(Provenance.of(memory).identity for memory in self._storages.inherited),
+            *earlier,
+        ]
+        for old in filter(None, reversed(before)):
+            old.first_read = min(old.first_read, self.session.start)
+            self._recording.edits = old.recording.edits
         _edit_keys.settle([*(recipe for _, recipe in recipes), *untouched])
         labeller.label(recipes, untouched)
         self._recording.names = [name for name, _ in recipes]
@@ -274,32 +282,24 @@ class Construction:
             labeller.earlier_recordings,
         )
 
-        self._prepare_for_edits(identities, list(filter(None, earlier)))
+        self._prepare_for_edits(identities)
         return [recipe for _, recipe in recipes]
 
-    def _prepare_for_edits(
-        self, named: list[tuple[Identity, Memory]], untouched: list[Identity]
-    ) -> None:
+    def _prepare_for_edits(self, named: list[tuple[Identity, Memory]]) -> None:
         """Notes which tensors' values have been read for the sake of a weight, since plain code's
         draws cannot take over their keys. A later recording counts as reading them all."""
-        inherited = self._storages.inherited
-        before = [*(Provenance.of(memory).identity for memory in inherited), *untouched]
-        if (first := next(filter(None, before), None)) is not None:
-            self._recording.edits = first.recording.edits
         behind = _steps.steps_behind(memory for _, memory in named)
         read = {view.memory for step in behind for view in step.reads}
         for identity, memory in named:
             provenance = Provenance.of(memory)
             is_shared = provenance.identity is not None or any(s.is_shared for s in identity.draws)
-            if inherited or is_shared or memory in read:
+            if self._storages.inherited or is_shared or memory in read:
                 identity.first_read = -1
             provenance.identity, provenance.backs_named_tensor, provenance.is_in_model = (
                 identity,
                 True,
                 True,
             )
-        for identity in untouched:
-            identity.first_read = min(identity.first_read, self.session.start)
 
     def _recipe_of(self, tensor: torch.Tensor, time: int) -> Recipe | None:
         local = _wrappers.unwrap(tensor)

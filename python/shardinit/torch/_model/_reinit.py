@@ -76,7 +76,8 @@ class Reinit:
                 generator.set_state(state)
         with _modes.without_modes():
             for entry in self._entries:
-                if self._session.was_bypassed(entry.local):
+                edited_at = Writes.of(self._storages.add(entry.local).memory).last_in_plain_code
+                if edited_at > start or self._session.was_bypassed(entry.local):
                     raise ValueError(f"{entry.name!r} {Fault.OTHER_THREAD.value}")
             self._versions.restore()
             return self._finish(start, snapshot)

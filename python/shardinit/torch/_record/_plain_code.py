@@ -240,7 +240,7 @@ def _refuse_if_left_on_meta(identity: Identity, operands: Sequence[torch.Tensor]
     """As an averaged model is, which was copied before `materialize` and is updated after it."""
     if identity.name not in identity.recording.materialized or _frames.is_in_a_forward_pass():
         return
-    if any(tensor.dim() > 0 and not isinstance(tensor, DeferredTensor) for tensor in operands):
+    if any(tensor.dim() > 0 and not tensor.is_meta for tensor in operands):
         raise RuntimeError(
             f"code updates a copy of {identity.name!r} that is still on meta, though the model has "
             "been materialized: make the copy after shardinit.torch.materialize(model, key); or, "

@@ -140,10 +140,9 @@ class Session:
 
     def was_bypassed(self, tensor: torch.Tensor) -> bool:
         """Whether something that the modes did not see, such as another thread, has written it."""
-        if (memory := self.storages.find(tensor)) is None:
+        memory = self.storages.find(tensor)
+        if memory is None or memory in self.storages.inherited:  # That is recorded on any thread.
             return False
-        if memory in self.storages.inherited:
-            return Writes.of(memory).last_in_plain_code > self.start
         is_taken_over = published.get(tensor.untyped_storage(), memory) is not memory
         return is_taken_over or _tensors.version(tensor) > Writes.of(memory).expected_version
 
