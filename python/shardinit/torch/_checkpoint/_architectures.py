@@ -95,8 +95,8 @@ def _offline() -> Iterator[None]:
 
 def _dtype_of(config: dict[str, Any], asked: str | None) -> torch.dtype:
     """gpt-oss's config names none, and the unquantized part of its checkpoint is bfloat16."""
-    holders = [config, *(each for each in config.values() if isinstance(each, dict))]
-    is_quantized = any(each.get("quantization_config") for each in holders)
+    holders = [config, *(value for value in config.values() if isinstance(value, dict))]
+    is_quantized = any(holder.get("quantization_config") for holder in holders)
     text = config.get("text_config")
     named = config.get("dtype") or (text.get("dtype") if isinstance(text, dict) else None)
     name = asked or named or ("bfloat16" if is_quantized else "float32")
@@ -183,7 +183,7 @@ def _model_class(config: Any, named: str | None) -> Any:
             return found
 
     usual: list[Any] = []
-    for mapping in (getattr(transformers, each) for each in _HEADS):
+    for mapping in (getattr(transformers, head) for head in _HEADS):
         if type(config) in mapping:
             kinds = mapping[type(config)]
             usual += kinds if isinstance(kinds, tuple) else [kinds]

@@ -93,7 +93,7 @@ def _describe(
                 )
             tensors.append(SavedTensor(name, recipe, _encoding_of(name, recipe, names, scheme)))
     if scheme is not None:
-        quantized = [each.unencoded for each in tensors if each.encoding is scheme.encoding]
+        quantized = [saved.unencoded for saved in tensors if saved.encoding is scheme.encoding]
         _quantization.warn_of_partial_blocks(scheme.encoding, {t.name: t.shape for t in quantized})
     return Contents(tensors, config_files, library.stem, index_metadata)
 

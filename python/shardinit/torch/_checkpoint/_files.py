@@ -30,7 +30,7 @@ class Checkpoint(NamedTuple):
     @property
     def nbytes(self) -> int:
         small = [*self.small_files.values(), *self.index_files.values()]
-        return sum(each.nbytes for each in self.weights) + sum(map(len, small))
+        return sum(file.nbytes for file in self.weights) + sum(map(len, small))
 
 
 def parse_size(size: int | str) -> int:
@@ -45,13 +45,13 @@ def parse_size(size: int | str) -> int:
 
 
 def describe_size(count: int) -> str:
-    unit = next((each for each in ("TB", "GB", "MB", "KB") if count >= _UNITS[each]), None)
+    unit = next((unit for unit in ("TB", "GB", "MB", "KB") if count >= _UNITS[unit]), None)
     return f"{count} bytes" if unit is None else f"{count / _UNITS[unit]:.2f} {unit}"
 
 
 def lay_out(contents: Contents, most_bytes: int, copied: Mapping[str, bytes]) -> Checkpoint:
     """`copied` has more small files, such as a tokenizer's. A tensor is never split."""
-    recipes = [each.recipe for each in contents.tensors]
+    recipes = [tensor.recipe for tensor in contents.tensors]
     reader = Reader(recipes)
     shards: list[list[Stream]] = [[]]
     size = 0
@@ -67,8 +67,8 @@ def lay_out(contents: Contents, most_bytes: int, copied: Mapping[str, bytes]) ->
     with _modes.without_modes():
         decisive = (
             _detach.digest(recipes),
-            [(each.name, each.encoding) for each in contents.tensors],
-            [len(each) for each in shards],
+            [(tensor.name, tensor.encoding) for tensor in contents.tensors],
+            [len(shard) for shard in shards],
             contents.config_files.get("config.json"),
         )
     fingerprint = hashlib.sha256(repr(decisive).encode()).hexdigest()[:32]

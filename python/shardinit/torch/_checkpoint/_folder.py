@@ -51,30 +51,30 @@ class Folder:
 
     def survey(self, overwrite: bool) -> Work:
         """Raises if the folder has other weights or too little room. It changes nothing."""
-        nearest = next(each for each in (self.path, *self.path.absolute().parents) if each.exists())
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not nearest.is_dir():
             raise NotADirectoryError(f"{nearest} is a file, and a checkpoint needs a folder")
         checkpoint = self._checkpoint
         small = checkpoint.small_files | checkpoint.index_files
-        for name in [*small, *(each.name for each in checkpoint.weights)]:
+        for name in [*small, *(file.name for file in checkpoint.weights)]:
             if (self.path / name).is_dir():
                 raise IsADirectoryError(f"{self.path / name} is a folder, where a file must go")
 
         ours: set[str] = set()
         if not overwrite:
-            ours = {each.name for each in checkpoint.weights if each.is_at(self.path / each.name)}
+            ours = {file.name for file in checkpoint.weights if file.is_at(self.path / file.name)}
             ours |= {name for name, data in small.items() if _holds(self.path / name, data)}
             self._refuse_others(ours, small)
         missing = [
-            each
-            for each in checkpoint.weights
-            if each.name not in ours and not each.is_at(self._finished(each))
+            file
+            for file in checkpoint.weights
+            if file.name not in ours and not file.is_at(self._finished(file))
         ]
-        old = [each for each in self._matching(_RIVALS) if each.name not in ours]
-        stale = [each for each in self.path.glob(f"{_STAGING}*") if each != self._staging]
+        old = [path for path in self._matching(_RIVALS) if path.name not in ours]
+        stale = [path for path in self.path.glob(f"{_STAGING}*") if path != self._staging]
         stale += self._staging.glob("*.partial")
 
-        needed = sum(each.nbytes for each in missing)
+        needed = sum(file.nbytes for file in missing)
         needed += sum(len(data) for name, data in small.items() if name not in ours)
         free = shutil.disk_usage(nearest).free + sum(map(_freed_by, stale))
         if not needed or needed + _SPARE_BYTES <= free:
@@ -89,10 +89,10 @@ class Folder:
         return Work(missing, old + stale, [])
 
     def _refuse_others(self, ours: set[str], small: Iterable[str]) -> None:
-        has_our_weights = any(each.name in ours for each in self._checkpoint.weights)
+        has_our_weights = any(file.name in ours for file in self._checkpoint.weights)
         is_begun = has_our_weights or self._staging.exists()
         patterns = [*_RIVALS, *(f"*.{suffix}" for suffix in _OTHER_WEIGHTS if not is_begun)]
-        weights = [each.name for each in self._matching(patterns) if each.name not in ours]
+        weights = [path.name for path in self._matching(patterns) if path.name not in ours]
         files = [name for name in small if name not in ours and os.path.lexists(self.path / name)]
         if weights or files:
             what = "other weights" if weights else "files that would be replaced"
@@ -102,8 +102,8 @@ class Folder:
             )
 
     def _matching(self, patterns: Iterable[str]) -> list[Path]:
-        found = (each for pattern in patterns for each in sorted(self.path.glob(pattern)))
-        return [each for each in dict.fromkeys(found) if not each.is_dir()]
+        found = (path for pattern in patterns for path in sorted(self.path.glob(pattern)))
+        return [path for path in dict.fromkeys(found) if not path.is_dir()]
 
     def _finished(self, file: WeightsFile) -> Path:
         return self._staging / f"{Path(file.name).stem}.finished"
@@ -161,11 +161,11 @@ class Folder:
     def commit(self) -> None:
         checkpoint = self._checkpoint
         staged = [
-            each
-            for each in checkpoint.weights
-            if self._replaced or not each.is_at(self.path / each.name)
+            file
+            for file in checkpoint.weights
+            if self._replaced or not file.is_at(self.path / file.name)
         ]
-        if lost := [each.name for each in staged if not each.is_at(self._finished(each))]:
+        if lost := [file.name for file in staged if not file.is_at(self._finished(file))]:
             raise FileNotFoundError(
                 f"{_rules.listed(lost, 3)} were written, but are not in {self._staging}: see that "
                 "every rank has the same folder and nothing else changes it, and run this again"
@@ -182,7 +182,7 @@ class Folder:
             path.unlink(missing_ok=True)
         configs = {name: path for name, path in small.items() if name not in checkpoint.index_files}
         index = {name: path for name, path in small.items() if name in checkpoint.index_files}
-        for moves in (configs, {each.name: self._finished(each) for each in staged}, index):
+        for moves in (configs, {file.name: self._finished(file) for file in staged}, index):
             for name, source in moves.items():
                 (self.path / name).parent.mkdir(exist_ok=True)
                 source.replace(self.path / name)

@@ -123,7 +123,7 @@ class Diffusers(Library):
 
 
 def library_of(model: Module) -> Library:
-    bases = {(each.__module__.partition(".")[0], each.__name__) for each in type(model).__mro__}
+    bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(model).__mro__}
     if ("transformers", "PreTrainedModel") in bases:
         return Transformers(model)
     if ("diffusers", "ModelMixin") in bases:
@@ -139,4 +139,4 @@ def _files_from(save: Callable[[str], object]) -> dict[str, bytes]:
             raise
         except Exception as error:
             raise ValueError(f"the model's library cannot save its config: {error}") from error
-        return {each.name: each.read_bytes() for each in Path(folder).iterdir() if each.is_file()}
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}

@@ -105,7 +105,7 @@ def _fp8(model: Any, options: Mapping[str, Any]) -> Scheme:
         cause = f"transformers cannot convert {type(model).__name__} to FP8 ({error})"
         raise UnquantizableError(cause) from error
     ours, expected = dict(model.named_parameters(remove_duplicate=False)), converted.state_dict()
-    names = {name for name, each in expected.items() if each.dtype == torch.float8_e4m3fn}
+    names = {name for name, tensor in expected.items() if tensor.dtype == torch.float8_e4m3fn}
     if odd := sorted(n for n in names if n not in ours or ours[n].shape != expected[n].shape):
         raise UnquantizableError(
             f"transformers expects {_rules.listed(odd, 3)} in FP8, and the model has no "
@@ -120,7 +120,7 @@ def _mxfp4(model: Any, options: Mapping[str, Any]) -> Scheme:
     from transformers.quantizers.quantizers_utils import should_convert_module
 
     _check(options, _COMMON_OPTIONS)
-    experts = [name for name, each in model.named_modules() if isinstance(each, GptOssExperts)]
+    experts = [name for name, module in model.named_modules() if isinstance(module, GptOssExperts)]
     if not experts:
         raise UnquantizableError(
             f"MXFP4 is written for gpt-oss's experts, and {type(model).__name__} has none"

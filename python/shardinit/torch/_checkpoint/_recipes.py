@@ -60,9 +60,9 @@ def is_in_state_dict(slot: Slot) -> bool:
 
 
 def _weights_of(job: Job, only_initial: bool) -> list[Weight]:
-    drawn = {each: each.recipe for each in job.entries if each.recipe is not None}
+    drawn = {entry: entry.recipe for entry in job.entries if entry.recipe is not None}
     detached = dict(zip(drawn, _detach.detached(list(drawn.values()), job.keys), strict=True))
-    recipes = {each: _recipe_of(each, detached.get(each)) for each in job.entries}
+    recipes = {entry: _recipe_of(entry, detached.get(entry)) for entry in job.entries}
     if only_initial and any(map(_recordings.was_materialized, job.entries)):
         recipes |= {entry: _MAY_BE_TRAINED for entry in job.entries if entry.is_kept}
 
@@ -71,7 +71,7 @@ def _weights_of(job: Job, only_initial: bool) -> list[Weight]:
         if entry in drawn and entry.shard is None and isinstance(recipe, Recipe):
             on_storage[entry.local.untyped_storage()][entry] = recipe
     for group in on_storage.values():
-        if len(group) > 1 and any(each.rule is not None for each in group):
+        if len(group) > 1 and any(entry.rule is not None for entry in group):
             recipes.update(_in_one_memory(group))
 
     root = job.named[0][0]
@@ -116,11 +116,12 @@ def _in_one_memory(group: dict[TensorEntry, Recipe]) -> dict[TensorEntry, Recipe
     first = next(iter(group)).local
     count = first.untyped_storage().nbytes() // first.itemsize
     whole = _initial_values.new_view((count,), first.dtype)
-    whole.memory.is_reinterpreted = any(each.local.dtype != first.dtype for each in group)
+    whole.memory.is_reinterpreted = any(entry.local.dtype != first.dtype for entry in group)
     views = {
-        each: whole._replace(dtype=each.local.dtype, layout=layout_of(each.local)) for each in group
+        entry: whole._replace(dtype=entry.local.dtype, layout=layout_of(entry.local))
+        for entry in group
     }
-    for entry in sorted(group, key=lambda each: each.rule is not None):
+    for entry in sorted(group, key=lambda entry: entry.rule is not None):
         source, distinct = _copy_of(group[entry], entry).view, views[entry].layout.without_repeats()
         source = source._replace(layout=source.layout._replace(shape=distinct.shape))
         _steps.append(Copy(views[entry]._replace(layout=distinct), source))

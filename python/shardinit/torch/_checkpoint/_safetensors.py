@@ -54,7 +54,7 @@ class Stream(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in self.tensors)
+        return sum(tensor.nbytes for tensor in self.tensors)
 
 
 class WeightsFile:
@@ -62,12 +62,12 @@ class WeightsFile:
 
     def __init__(self, name: str, streams: Sequence[Stream], metadata: Mapping[str, str]) -> None:
         self.name, self._streams = name, streams
-        self.tensors = [each for stream in streams for each in stream.tensors]
+        self.tensors = [tensor for stream in streams for tensor in stream.tensors]
         described: dict[str, object] = {"__metadata__": metadata}
         self._starts: dict[str, int] = {}
         end = 0
         # The format allows no gaps, so only this order aligns every tensor.
-        for tensor in sorted(self.tensors, key=lambda each: -each.dtype.itemsize):
+        for tensor in sorted(self.tensors, key=lambda tensor: -tensor.dtype.itemsize):
             start, end = end, end + tensor.nbytes
             self._starts[tensor.name] = start
             described[tensor.name] = {
@@ -95,14 +95,14 @@ class WeightsFile:
                 waiting.append(writer.submit(_write_at, file.fileno(), position, data))
                 if len(waiting) > _MOST_WAITING:
                     advance(waiting.popleft().result())
-            for each in waiting:
-                advance(each.result())
+            for stream in waiting:
+                advance(stream.result())
             os.fsync(file.fileno())
 
     def _pieces(self) -> Iterator[tuple[int, memoryview]]:
         yield 0, memoryview(self.header)
         for stream in self._streams:
-            positions = [len(self.header) + self._starts[each.name] for each in stream.tensors]
+            positions = [len(self.header) + self._starts[tensor.name] for tensor in stream.tensors]
             for pieces in stream.pieces():
                 for number, piece in enumerate(pieces):
                     yield positions[number], bytes_of(piece)

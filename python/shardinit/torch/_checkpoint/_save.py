@@ -105,7 +105,7 @@ def write(
     """Every rank describes the checkpoint for itself. Returns how many of its files were there."""
     described = functools.cache(describe)
     fingerprints = writers.gather(lambda: described().fingerprint)
-    if others := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
+    if others := [rank for rank, other in enumerate(fingerprints) if other != fingerprints[0]]:
         raise ValueError(
             f"rank {others[0]} has another model, key or option than rank 0: give every rank "
             "the whole model, or pass collective=False and a folder for each"
@@ -116,15 +116,15 @@ def write(
     with contextlib.ExitStack() as stack:
 
         def claim() -> set[str]:
-            return {each.name for each in stack.enter_context(folder.claimed(overwrite))}
+            return {file.name for file in stack.enter_context(folder.claimed(overwrite))}
 
         missing = writers.from_first(claim)
         writers.gather(folder.check_shared)
-        own = writers.share([each for each in checkpoint.weights if each.name in missing])
+        own = writers.share([file for file in checkpoint.weights if file.name in missing])
 
         def write_own() -> None:
             shows = progress and writers.rank == 0 and bool(own)
-            total = sum(each.nbytes for each in own)
+            total = sum(file.nbytes for file in own)
             with progress_bar(total, shows) as advance, _modes.without_modes():
                 for file in own:
                     folder.write(file, advance)

@@ -57,7 +57,7 @@ def apply(config: dict[str, Any], fields: Fields, settings: Sequence[Setting]) -
         cuts = dict(_cut_lists(holder, name, before))
         holder.update(cuts)
         changes = {**cuts, name: setting.value}
-        done += [Setting((*path, each), value) for each, value in changes.items()]
+        done += [Setting((*path, field), value) for field, value in changes.items()]
     return done
 
 
@@ -65,10 +65,10 @@ def _own_name(name: str, path: tuple[str, ...], holder: Mapping[str, Any], known
     own = known.aliases.get(name, name)
     if own in holder or own in known.values:
         # A file may have the field under another of its names, which would win.
-        return next((each for each in holder if known.aliases.get(each) == own), own)
-    nested = [each for each in _paths({**known.values, **holder}) if each.endswith(f".{name}")]
+        return next((path for path in holder if known.aliases.get(path) == own), own)
+    nested = [path for path in _paths({**known.values, **holder}) if path.endswith(f".{name}")]
     nearest = nested or difflib.get_close_matches(name, [*{*holder, *known.values}])
-    cure = _rules.listed([".".join((*path, each)) for each in nearest], 5)
+    cure = _rules.listed([".".join((*path, name)) for name in nearest], 5)
     raise ValueError(
         f"--set names {'.'.join((*path, name))!r}, which this config does not have"
         + (f": the nearest fields are {cure}" if nearest else "")
@@ -79,7 +79,7 @@ def _paths(values: Mapping[str, Any]) -> Iterator[str]:
     for name, value in values.items():
         yield str(name)
         if isinstance(value, dict):
-            yield from (f"{name}.{each}" for each in _paths(value))
+            yield from (f"{name}.{path}" for path in _paths(value))
 
 
 def _check_kind(setting: Setting, before: object) -> None:

@@ -49,8 +49,8 @@ def read_source(model: str, trusts_code: bool) -> Source:
 
 
 def _read_all(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
-    paths = [each for pattern in patterns for each in sorted(folder.glob(pattern))]
-    return {str(each.relative_to(folder)): each.read_bytes() for each in paths if each.is_file()}
+    paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
 
 
 def _config_in(folder: Path, model: str) -> Path:
@@ -74,13 +74,13 @@ def _download(model: str, trusts_code: bool) -> Path:
     import huggingface_hub
 
     parts = model.rstrip("/").split("/")
-    if model.endswith(".json") or any(each in ("", ".", "..", "~") for each in parts):
+    if model.endswith(".json") or any(part in ("", ".", "..", "~") for part in parts):
         raise FileNotFoundError(f"there is no file or folder {model}")
     repository, subfolder = "/".join(parts[:2]), Path(*parts[2:])
     wanted = (CONFIG, _PIPELINE, *_COPIED, *(["*.py"] if trusts_code else []))
     try:
         folder = huggingface_hub.snapshot_download(
-            repository, allow_patterns=[str(subfolder / each) for each in wanted]
+            repository, allow_patterns=[str(subfolder / path) for path in wanted]
         )
     except Exception as error:
         raise FileNotFoundError(

@@ -49,8 +49,8 @@ class Slice:
         shape = self._recipe.view.layout.shape
         with _rules.naming(self._name):
             selection = _index.select(index, shape)
-        falling = [dim for dim, each in enumerate(selection.ranges) if each.step < 0]
-        rising = [each[::-1] if each.step < 0 else each for each in selection.ranges]
+        falling = [dim for dim, taken in enumerate(selection.ranges) if taken.step < 0]
+        rising = [taken[::-1] if taken.step < 0 else taken for taken in selection.ranges]
         reader = Reader([self._recipe])
         values = reader.read(self._name, self._recipe, _layouts.block(shape, rising))
         return (values.flip(falling) if falling else values).view(selection.shape)

@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> None:
     def describe() -> tuple[str, Checkpoint]:
         most_bytes, key = _files.parse_size(options.max_shard_size), shardinit.key(options.seed)
         source = _source.read_source(options.model, options.trust_remote_code)
-        settings = [Setting(*each) for each in options.settings]
+        settings = [Setting(*pair) for pair in options.settings]
         model = _architectures.record(source, settings, options.dtype, options.trust_remote_code)
         request = Request(key, only_missing=True)
         contents = _contents.contents_of(model, request, not options.no_quantization)
@@ -62,7 +62,7 @@ def _ranks_of_torchrun() -> Iterator[None]:
 
 
 def _summary(checkpoint: Checkpoint) -> str:
-    tensors = sum(len(each.tensors) for each in checkpoint.weights)
+    tensors = sum(len(file.tensors) for file in checkpoint.weights)
     files = len(checkpoint.weights)
     others = ", ".join([*sorted(checkpoint.small_files), *checkpoint.index_files])
     return (
@@ -82,5 +82,5 @@ def _table(checkpoint: Checkpoint) -> str:
     for group in _model_plan.equal_layers(tensors):
         first, size = group[0], f"{group[0].nbytes * len(group):,}"
         rows.append([_model_plan.name_of_layers(group), str(first.global_shape), first.dtype, size])
-    rows.append(["total", "", "", f"{sum(each.nbytes for each in tensors):,}"])
+    rows.append(["total", "", "", f"{sum(tensor.nbytes for tensor in tensors):,}"])
     return _model_plan.aligned(rows)

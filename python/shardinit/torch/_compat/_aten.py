@@ -23,7 +23,7 @@ CAN_TAKE_DATA_OPERATOR = aten._has_compatible_shallow_copy_type.default
 tree_leaves = _pytree.tree_leaves
 tree_map_only: Callable[..., Any] = _pytree.tree_map_only
 
-SOBOL_FUNCTIONS = [each for name, each in vars(torch).items() if name.startswith("_sobol_engine")]
+SOBOL_FUNCTIONS = [func for name, func in vars(torch).items() if name.startswith("_sobol_engine")]
 """They read and write their operands' memory where no mode sees it."""
 
 FOREACH_WRITES = {
@@ -45,14 +45,14 @@ class Signature(NamedTuple):
 def signature(operator: Any) -> Signature:
     arguments = operator._schema.arguments
     return Signature(
-        tuple(each.name for each in arguments),
-        tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write),
-        {each.name: each.default_value for each in arguments if each.has_default_value()},
+        tuple(arg.name for arg in arguments),
+        tuple(arg.name for arg in arguments if arg.alias_info and arg.alias_info.is_write),
+        {arg.name: arg.default_value for arg in arguments if arg.has_default_value()},
     )
 
 
 def returns_written(operator: Any) -> bool:
-    return any(each.alias_info is not None for each in operator._schema.returns)
+    return any(arg.alias_info is not None for arg in operator._schema.returns)
 
 
 def is_default_generator(generator: torch.Generator) -> bool:
@@ -76,8 +76,8 @@ def decompose(operator: Any, args: Any, kwargs: Any) -> Any:
 
 def wait_for(result: Any) -> None:
     """Until the collective that returned this is done."""
-    for each in tree_leaves(result):
-        if isinstance(each, torch.Tensor):
-            torch.ops._c10d_functional.wait_tensor(each)
-        elif isinstance(each, torch.ScriptObject):
-            torch.distributed.Work.unbox(each).wait()
+    for leaf in tree_leaves(result):
+        if isinstance(leaf, torch.Tensor):
+            torch.ops._c10d_functional.wait_tensor(leaf)
+        elif isinstance(leaf, torch.ScriptObject):
+            torch.distributed.Work.unbox(leaf).wait()

@@ -107,7 +107,9 @@ def sharder_of(frame: FrameType | None) -> str | None:
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
         if module not in ("torch.overrides", "torch._tensor", "torch.nn.functional"):
-            return next((each for each in (FSDP, DTENSOR) if module.startswith(each)), None)
+            return next(
+                (package for package in (FSDP, DTENSOR) if module.startswith(package)), None
+            )
         frame = frame.f_back
     return None
 

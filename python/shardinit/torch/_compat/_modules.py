@@ -29,8 +29,8 @@ MODULE_FIELDS = frozenset(vars(Module()))
 
 @functools.cache
 def _wrapped_attribute(kind: type) -> str | None:
-    bases = (each for each in kind.__mro__ if each.__module__.startswith("torch."))
-    return next((_WRAPPERS[each.__name__] for each in bases if each.__name__ in _WRAPPERS), None)
+    bases = (base for base in kind.__mro__ if base.__module__.startswith("torch."))
+    return next((_WRAPPERS[base.__name__] for base in bases if base.__name__ in _WRAPPERS), None)
 
 
 def check_wrapper(module: Module) -> None:
@@ -49,8 +49,10 @@ def offloaded_shards(module: Any) -> list[tuple[torch.Tensor, bool]]:
         state = module._get_fsdp_state()
         has_several = hasattr(state, "_fsdp_param_groups")
         groups = state._fsdp_param_groups if has_several else [state._fsdp_param_group]
-        managed = [each for group in groups if group is not None for each in group.fsdp_params]
-        return [(each.sharded_param, each.pin_memory) for each in managed if each.offload_to_cpu]
+        managed = [param for group in groups if group is not None for param in group.fsdp_params]
+        return [
+            (param.sharded_param, param.pin_memory) for param in managed if param.offload_to_cpu
+        ]
     except AttributeError:
         raise UnsupportedPyTorchError("FSDP2 notes its offloading otherwise") from None
 
@@ -80,7 +82,7 @@ def recomputes_before_forward(module: Module, attribute: str) -> bool:
     """As the hooks of weight_norm, spectral_norm and pruning do, which each hold its name."""
     for hook in module._forward_pre_hooks.values():
         fields = getattr(hook, "__dict__", {}).values()
-        if any(isinstance(each, str) and each == attribute for each in fields):
+        if any(isinstance(field, str) and field == attribute for field in fields):
             return True
     return False
 

@@ -21,7 +21,7 @@ def fill(tensor: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorith
     if isinstance(dist, VarianceScaling):
         names, numbers = f"VarianceScaling {dist.mode} {dist.distribution}", [dist.scale]
         given = (dist.in_axis, dist.out_axis, dist.batch_axis)
-        axes = [list(each) if isinstance(each, Sequence) else [each] for each in given]
+        axes = [list(axis) if isinstance(axis, Sequence) else [axis] for axis in given]
     else:
         names, axes = type(dist).__name__, []
         numbers = [getattr(dist, field.name) for field in dataclasses.fields(dist)]
@@ -33,7 +33,7 @@ def fill(tensor: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorith
         for part in shard.parts:
             for shape, strides, offset in part:
                 lists += [list(shape), list(strides), [offset]]
-    integers = [each for entries in lists for each in (len(entries), *entries)]
+    integers = [number for entries in lists for number in (len(entries), *entries)]
     with torch.no_grad():
         _fill(_shards.local_of(tensor), names, numbers, integers, algorithm)
 

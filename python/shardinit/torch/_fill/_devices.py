@@ -80,7 +80,7 @@ def _agrees_with_the_cpu(out: torch.Tensor, index: Layout, launch: Launch) -> bo
         expected = torch.empty(positions.shape, dtype=out.dtype, device="cpu")
         launch(expected, indices)
         found = torch.empty_like(expected).copy_(at(out.detach(), positions))
-        if not torch.equal(*(each.view(-1).view(torch.uint8) for each in (found, expected))):
+        if not torch.equal(*(tensor.view(-1).view(torch.uint8) for tensor in (found, expected))):
             return False
     return True
 
@@ -93,7 +93,7 @@ def _windows(positions: Layout, index: Layout) -> set[tuple[Layout, Layout]]:
         for dim, size in reversed(list(enumerate(positions.shape))):
             length = min(size, room)
             start, room = (size - length) * halves // 2, room // length
-            first, second = (each.narrow(dim, start, start + length) for each in window)
+            first, second = (layout.narrow(dim, start, start + length) for layout in window)
             window = first, second
         found.add(window)
     return found

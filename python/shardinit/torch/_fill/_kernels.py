@@ -113,16 +113,16 @@ def _blocks(walk: Walk) -> list[tuple[Layout, list[range]]]:
     in each global dimension."""
     positions, *coordinates = walk
     loops = [dim for dim, size in enumerate(positions.shape) if size > 1]
-    drivers = [[dim for dim in loops if each.strides[dim]] for each in coordinates]
+    drivers = [[dim for dim in loops if axis.strides[dim]] for axis in coordinates]
     tangled = [dim for dims in drivers if len(dims) > 1 for dim in dims]
     tangled += [dim for dim in loops if sum(dim in dims for dims in drivers) != 1]
     if tangled:
         dim = min(tangled, key=lambda dim: positions.shape[dim])
         rows = (
-            tuple(each.narrow(dim, row, row + 1) for each in walk)
+            tuple(layout.narrow(dim, row, row + 1) for layout in walk)
             for row in range(positions.shape[dim])
         )
-        return [each for row in rows for each in _blocks(row)]
+        return [block for row in rows for block in _blocks(row)]
 
     ranges, strides = [], []
     for coordinate, dims in zip(coordinates, drivers, strict=True):

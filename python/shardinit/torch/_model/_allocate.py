@@ -48,9 +48,9 @@ class Allocator:
         return torch.empty_strided(dense.shape, dense.stride(), **options)
 
     def _allocate_together(self, cluster: list[TensorEntry]) -> None:
-        start = min(_byte_range(each).start for each in cluster) // _ALIGNMENT * _ALIGNMENT
-        stop = max(_byte_range(each).stop for each in cluster)
-        widest = max(cluster, key=lambda each: each.local.itemsize)
+        start = min(_byte_range(entry).start for entry in cluster) // _ALIGNMENT * _ALIGNMENT
+        stop = max(_byte_range(entry).stop for entry in cluster)
+        widest = max(cluster, key=lambda entry: entry.local.itemsize)
         count = math.ceil((stop - start) / widest.local.itemsize)
         memory = torch.empty(count, **_options(widest))
         for entry in cluster:
@@ -77,7 +77,7 @@ def _byte_range(entry: TensorEntry) -> range:
 def _overlapping(group: list[TensorEntry]) -> list[list[TensorEntry]]:
     clusters: list[list[TensorEntry]] = []
     reach = 0
-    for entry in sorted(group, key=lambda each: _byte_range(each).start):
+    for entry in sorted(group, key=lambda entry: _byte_range(entry).start):
         if _byte_range(entry).start >= reach:
             clusters.append([])
         clusters[-1].append(entry)
@@ -105,9 +105,13 @@ class Installation:
         self._storages = {key: local.untyped_storage() for key, (_, local) in self._data.items()}
         # Another part of the model may still need a storage. FSDP's own views of a shard do not.
         users = Counter(entry.local.untyped_storage() for entry in made)
-        shards = {each.local.untyped_storage() for each in made if _tensors.is_dtensor(each.tensor)}
+        shards = {
+            entry.local.untyped_storage() for entry in made if _tensors.is_dtensor(entry.tensor)
+        }
         self._replaced = [
-            each for each in users if each in shards or _tensors.holder_count(each) <= users[each]
+            storage
+            for storage in users
+            if storage in shards or _tensors.holder_count(storage) <= users[storage]
         ]
         self._gradients = []
         self._views = []
@@ -146,8 +150,8 @@ class Installation:
         kinds = {type(module) for _, module in named}
         if self._data and any(map(_modules.watches_conversions, kinds)):
             # PyTorch swaps a DTensor's attributes and hooks away when it converts one.
-            tensors = [*(each.tensor for each in entries), *self._wrappers]
-            attributes = [(each, dict(vars(each))) for each in tensors]
+            tensors = [*(entry.tensor for entry in entries), *self._wrappers]
+            attributes = [(tensor, dict(vars(tensor))) for tensor in tensors]
             _modules.announce_conversion(named[0][1])
             for tensor, kept in attributes:
                 vars(tensor).update(kept | vars(tensor))

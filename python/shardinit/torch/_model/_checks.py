@@ -166,7 +166,7 @@ def _check_wrapped(entry: TensorEntry, wrapping: Wrapping) -> None:
     if entry.recipe is None or wrapper.shape == wrapping.tensor.shape:
         return
     memories = {view.memory for step in entry.recipe.steps for view in step.writes}
-    cuts = [each for memory in memories for each in Sharding.of(memory).cuts.items()]
+    cuts = [cut for memory in memories for cut in Sharding.of(memory).cuts.items()]
     last_cut = max((time for whole, time in cuts if whole.count > entry.local.numel()), default=-1)
     for step in entry.recipe.random:
         is_whole = step.writes[0].memory.layout.count >= wrapping.tensor.numel()

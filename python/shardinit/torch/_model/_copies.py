@@ -25,7 +25,7 @@ def _outcome(entry: TensorEntry) -> object:
 
 
 def refuse_parted(entries: Sequence[TensorEntry]) -> None:
-    if all(each.recipe is each.recorded for each in entries):
+    if all(entry.recipe is entry.recorded for entry in entries):
         return
     groups: dict[object, list[TensorEntry]] = defaultdict(list)
     for entry in entries:
@@ -34,13 +34,13 @@ def refuse_parted(entries: Sequence[TensorEntry]) -> None:
 
     parted = []
     for first, *rest in groups.values():
-        for each in rest:
-            is_alias = each.local.untyped_storage() is first.local.untyped_storage()
-            if is_alias or each.name == first.name or _outcome(each) == _outcome(first):
+        for other in rest:
+            is_alias = other.local.untyped_storage() is first.local.untyped_storage()
+            if is_alias or other.name == first.name or _outcome(other) == _outcome(first):
                 continue
-            assert each.recipe is not None and first.recipe is not None
-            if origin_of(each.recipe) != origin_of(first.recipe):
-                parted.append((each.name, first.name))
+            assert other.recipe is not None and first.recipe is not None
+            if origin_of(other.recipe) != origin_of(first.recipe):
+                parted.append((other.name, first.name))
     if parted:
         raise ValueError(
             f"{parted[0][0]!r} is a copy of {parted[0][1]!r}, and the rules or init_fn would make "

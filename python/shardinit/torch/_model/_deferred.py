@@ -191,7 +191,7 @@ class Construction:
     def _follow(self, tensors: list[torch.Tensor]) -> list[Memory]:
         memories = list(map(self._storages.publish, tensors))
         # A tensor comes twice if one module holds it, and another a wrapper round it.
-        plain = {id(each): each for each in tensors if not isinstance(each, DeferredTensor)}
+        plain = {id(tensor): tensor for tensor in tensors if not isinstance(tensor, DeferredTensor)}
         _subclass.follow_all(list(plain.values()))
         return memories
 
@@ -205,16 +205,20 @@ class Construction:
                 owners[_wrappers.unwrap(held.tensor).untyped_storage()].append(held)
 
         def shared() -> list[torch.UntypedStorage]:
-            return [each for each in owners if _tensors.holder_count(each) > len(owners[each])]
+            return [
+                storage
+                for storage in owners
+                if _tensors.holder_count(storage) > len(owners[storage])
+            ]
 
         if not shared():
             return []
         gc.collect()
         found = [
-            each
+            tensor
             for tensors in _holders.tensors_on(shared()).values()
-            for each in tensors
-            if not isinstance(each, DeferredTensor)
+            for tensor in tensors
+            if not isinstance(tensor, DeferredTensor)
         ]
         self._follow(found)
         # The base of a view was alive only for the view's sake, and goes now.
@@ -232,11 +236,11 @@ class Construction:
         return aliases
 
     def _name(self, ours: list[Held], others: list[Held]) -> list[Recipe]:
-        earlier = [identity_of(_wrappers.unwrap(each.tensor)) for each in others]
+        earlier = [identity_of(_wrappers.unwrap(held.tensor)) for held in others]
         still_named = {
-            (each.recording, each.name)
-            for each in earlier
-            if each is not None and each.recording.namespace is not self._recording.namespace
+            (old.recording, old.name)
+            for old in earlier
+            if old is not None and old.recording.namespace is not self._recording.namespace
         }
 
         def name_of(label: Label) -> str | None:
@@ -265,7 +269,7 @@ class Construction:
             for slot in slots:
                 record = vars(slot.module)[_slots.RECORD]
                 record.tensors[slot.attribute] = SlotRecord(identity, recipe.view, None, is_marked)
-        untouched = list(filter(None, (self._recipe_of(each.tensor, time) for each in others)))
+        untouched = list(filter(None, (self._recipe_of(held.tensor, time) for held in others)))
         # This recording may have read any earlier tensor, before another thread drew that again.
         before = [
             *(Provenance.of(memory).identity for memory in self._storages.inherited),

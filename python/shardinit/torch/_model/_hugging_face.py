@@ -28,7 +28,7 @@ def init_weights_of(module: Module) -> InitWeights | None:
 
 
 def _is_a_model(kind: type) -> bool:
-    return any(each.__name__ == "PreTrainedModel" for each in kind.__mro__)
+    return any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)
 
 
 def is_part_of_a_model(module: Module) -> bool:
@@ -51,7 +51,7 @@ def record_resizing(modules: Iterable[Module], deferred: Record) -> None:
     table is deferred. It makes a new layer on meta, whose draws plain code cannot see."""
     for kind in set(map(type, modules)):
         if hasattr(kind, _RESIZE) and _is_a_model(kind):
-            owner: Any = next(each for each in kind.__mro__ if _RESIZE in vars(each))
+            owner: Any = next(base for base in kind.__mro__ if _RESIZE in vars(base))
             if owner not in _resized_inside_deferred:
                 setattr(owner, _RESIZE, _inside(deferred, getattr(owner, _RESIZE)))
                 _resized_inside_deferred.add(owner)
@@ -75,7 +75,7 @@ def _inside(deferred: Record, resize: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _has_a_deferred_table(model: Any) -> bool:
-    if not any(isinstance(each, DeferredTensor) for each in model.parameters()):
+    if not any(isinstance(weight, DeferredTensor) for weight in model.parameters()):
         return False
     return isinstance(getattr(model.get_input_embeddings(), "weight", None), DeferredTensor)
 
@@ -103,11 +103,11 @@ def as_in_the_constructor(
 
     `_init_weights` skips what has the mark. `from_pretrained`'s would leave PyTorch's defaults.
     """
-    earlier = [each for each in (*modules, *tensors) if vars(each).pop(_INITIALIZED, False)]
+    earlier = [holder for holder in (*modules, *tensors) if vars(holder).pop(_INITIALIZED, False)]
     try:
         yield
     finally:
         for module in modules:
             vars(module).pop(_INITIALIZED, None)
-        for each in earlier:
-            setattr(each, _INITIALIZED, True)
+        for holder in earlier:
+            setattr(holder, _INITIALIZED, True)

@@ -90,10 +90,10 @@ def _check_writable(entry: TensorEntry) -> None:
 def _name(entries: list[TensorEntry], names: Names, splits: Splits) -> None:
     def own_names() -> list[str]:
         return [
-            each.slots[0].path
-            if each.identity is None
-            else names.unaliased(each.identity.recording, each.identity.name)
-            for each in entries
+            entry.slots[0].path
+            if entry.identity is None
+            else names.unaliased(entry.identity.recording, entry.identity.name)
+            for entry in entries
         ]
 
     def clashes(chosen: list[str]) -> list[str]:
@@ -124,14 +124,14 @@ def _name(entries: list[TensorEntry], names: Names, splits: Splits) -> None:
     for entry, name in zip(entries, chosen, strict=True):
         if not entry.is_kept:
             namesakes[name].append(entry)
-    renamed = {each for group in namesakes.values() if group[1:] for each in _not_owners(group)}
+    renamed = {entry for group in namesakes.values() if group[1:] for entry in _not_owners(group)}
 
     known: dict[str, str] = {}
     for entry, name in zip(entries, chosen, strict=True):
         if entry in renamed:
             name = entry.slots[0].path
             # A number tells it from the tensor that was recorded under this path and has moved.
-            if any(each not in renamed for each in namesakes.get(name, ())):
+            if any(entry not in renamed for entry in namesakes.get(name, ())):
                 name += ".1"
         is_placed = _shards.has_mark(entry.tensor) or _tensors.is_dtensor(entry.tensor)
         if not (entry.is_kept or is_placed or splits.is_fused_experts(entry.tensor)):
@@ -154,4 +154,4 @@ def _not_owners(group: list[TensorEntry]) -> list[TensorEntry]:
         return entry.identity, entry.recorded and _copies.origin_of(entry.recorded)
 
     owner = next(filter(is_in_its_place, group), group[0])
-    return [each for each in group if source(each) != source(owner)]
+    return [entry for entry in group if source(entry) != source(owner)]

@@ -79,9 +79,10 @@ def plan(
         job.prepare()
         with _modes.without_modes():
             return ModelPlan(
-                _describe(each)
-                for each in job.entries
-                if each.recipe is not None or (each.kind is not Kind.ATTRIBUTE and not each.is_kept)
+                _describe(entry)
+                for entry in job.entries
+                if entry.recipe is not None
+                or (entry.kind is not Kind.ATTRIBUTE and not entry.is_kept)
             )
 
     return _session.then_always(describe_all, job.close)
@@ -156,14 +157,14 @@ def _write_all(job: Job, progress: bool) -> None:
     job.prepare()
     with torch.inference_mode(False), _modes.without_modes():
         wanted = [
-            each
-            for each in job.entries
-            if each.recipe is not None or (not each.is_real and each.local.numel() == 0)
+            entry
+            for entry in job.entries
+            if entry.recipe is not None or (not entry.is_real and entry.local.numel() == 0)
         ]
         # Where tensors overlap, a rule has the last word.
-        wanted.sort(key=lambda each: each.rule is not None)
+        wanted.sort(key=lambda entry: entry.rule is not None)
         made: dict[TensorEntry, torch.Tensor] = {}
-        total = sum(each.local.nbytes for each in wanted) if progress else 0
+        total = sum(entry.local.nbytes for entry in wanted) if progress else 0
         with progress_bar(total, progress) as advance, _devices.spot_checks():
             allocator = Allocator(wanted)
             writer = _writing.Writer(wanted, job.keys)

@@ -71,7 +71,7 @@ def renaming_of(named: Sequence[tuple[str, Module]]) -> Renaming:
 
 
 def _is_megatrons(module: Module) -> bool:
-    return any(each.__module__.startswith("megatron.") for each in type(module).__mro__)
+    return any(base.__module__.startswith("megatron.") for base in type(module).__mro__)
 
 
 def _first_expert(layer: Module) -> int:
@@ -89,7 +89,9 @@ def is_a_part(named: Sequence[tuple[str, Module]]) -> bool:
 
 def refuse_other_experts(named: Sequence[tuple[str, Module]]) -> None:
     """Other libraries have copied the attribute, but we do not know how they name their experts."""
-    if paths := [path for path, each in named if _first_expert(each) and not _is_megatrons(each)]:
+    if paths := [
+        path for path, module in named if _first_expert(module) and not _is_megatrons(module)
+    ]:
         raise ValueError(
             f"{_rules.listed(paths, 3)} hold only some of the experts, and if other ranks give "
             "theirs the same names, the weights will be equal: pass aliases with the global names"
@@ -145,9 +147,9 @@ def _name_chunk(renaming: Renaming, path: str, root: str, model: Any) -> None:
     if (record := _slots.record_of(model)) is not None and not root:
         added = len(paths) - (record.path.count(".") + 1 if record.path else 0)
         renaming.numbers |= dict.fromkeys(paths[: max(added, 0)], "")
-    for each in reversed(paths):
-        if model.vp_stage and each.rpartition(".")[2] == str(model.vp_stage):
-            renaming.numbers.setdefault(each, "0")
+    for outer in reversed(paths):
+        if model.vp_stage and outer.rpartition(".")[2] == str(model.vp_stage):
+            renaming.numbers.setdefault(outer, "0")
             break
 
 
@@ -157,11 +159,11 @@ def _is_embedding_copy(tensor: torch.Tensor | None) -> bool:
 
 def refuse_init_fn_on_copies(entries: Sequence[TensorEntry]) -> None:
     copies = [
-        each.slots[0].path
-        for each in entries
-        if _is_embedding_copy(each.tensor)
-        and not each.is_decided
-        and not each.slots[0].path.endswith(_EMBEDDING)
+        entry.slots[0].path
+        for entry in entries
+        if _is_embedding_copy(entry.tensor)
+        and not entry.is_decided
+        and not entry.slots[0].path.endswith(_EMBEDDING)
     ]
     if copies:
         raise ValueError(

@@ -57,15 +57,15 @@ def place_all(
                 unplaced.append(entry)
             place = place._replace(device=default) if default == CPU else Place(default)
         entry.place = place
-    if default == CPU and not overrides and any(each.device != CPU for each in entries):
+    if default == CPU and not overrides and any(entry.device != CPU for entry in entries):
         _put_beside_neighbours(entries, unplaced)
 
 
 def _put_beside_neighbours(entries: Sequence[TensorEntry], unplaced: list[TensorEntry]) -> None:
     """An adapter that was built on meta joins its base. A recorded one would eagerly be on the CPU,
     and joins only weights that have been loaded in the place of recorded ones."""
-    placed = {each for each in entries if each.kind is Kind.PARAMETER}.difference(unplaced)
-    in_order = [each for each in entries if each in placed]
+    placed = {entry for entry in entries if entry.kind is Kind.PARAMETER}.difference(unplaced)
+    in_order = [entry for entry in entries if entry in placed]
     of_any = _devices_by_module(in_order)
     of_loaded = _devices_by_module(list(filter(_recordings.was_loaded, in_order)))
     for entry in unplaced:
@@ -77,7 +77,7 @@ def _put_beside_neighbours(entries: Sequence[TensorEntry], unplaced: list[Tensor
 
 def _devices_by_module(entries: Sequence[TensorEntry]) -> dict[str, torch.device]:
     """By a module's path, the device of the first of these tensors within it."""
-    return {path: each.device for each in reversed(entries) for path in _enclosing(each)}
+    return {path: entry.device for entry in reversed(entries) for path in _enclosing(entry)}
 
 
 def _enclosing(entry: TensorEntry) -> list[str]:

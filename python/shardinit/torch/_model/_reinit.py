@@ -40,7 +40,7 @@ class Reinit:
         self._named, self._names, self._keys = names.named, names, keys
         self._device, self._is_dry = device, is_dry
         self._given = entries
-        self._entries = [each for each in entries if is_dense(each.local)]
+        self._entries = [entry for entry in entries if is_dense(entry.local)]
         self._labeller = Labeller(None, names.of_label)
         self._session = Session(self._look, is_dry)
         self._storages, self._functions = self._session.storages, self._session.functions
@@ -58,12 +58,14 @@ class Reinit:
         with _modes.without_modes():
             for entry in self._entries:
                 self._put_on_tape(entry)
-            tensors = [each.tensor for each in self._entries]
-            self._versions = _tensors.Versions([*tensors, *[each.local for each in self._entries]])
+            tensors = [entry.tensor for entry in self._entries]
+            self._versions = _tensors.Versions(
+                [*tensors, *[entry.local for entry in self._entries]]
+            )
         start = _steps.now()
-        unloaded = [each.tensor for each in self._entries if not each.is_kept]
+        unloaded = [entry.tensor for entry in self._entries if not entry.is_kept]
         with (
-            _hugging_face.as_in_the_constructor([each for _, each in self._named], unloaded),
+            _hugging_face.as_in_the_constructor([module for _, module in self._named], unloaded),
             torch.no_grad(),
             self._session.recording(self._device),
         ):
@@ -148,7 +150,7 @@ class Reinit:
 
     def _ignore_writes(self, is_ignored: Callable[[TensorEntry], bool]) -> None:
         """A memory that several tensors share takes writes if one of them does."""
-        writable = {view.memory for each, view in self._views.items() if not is_ignored(each)}
+        writable = {view.memory for entry, view in self._views.items() if not is_ignored(entry)}
         for view in self._views.values():
             view.memory.ignored_writes = None if view.memory in writable else []
 
@@ -171,9 +173,11 @@ class Reinit:
 
     def _run_init_fn(self, init_fn: InitFn, asked_to_keep: bool) -> None:
         self._ignore_writes(lambda entry: entry.is_decided)
-        self._session.operators.fuses_inverse_cdf = any(each.recorded for each in self._entries)
+        self._session.operators.fuses_inverse_cdf = any(entry.recorded for entry in self._entries)
         kept = {
-            each: self._functions.in_place_of(each.tensor) for each in self._entries if each.is_kept
+            entry: self._functions.in_place_of(entry.tensor)
+            for entry in self._entries
+            if entry.is_kept
         }
         for path, module, _ in _defaults.children_first(*self._named[0]):
             self._call(path, module, init_fn)
@@ -189,7 +193,7 @@ class Reinit:
             )
             return not asked_to_keep if is_replaced else bool(writes)
 
-        if dropped := [each.name for each in kept if was_dropped(each)]:
+        if dropped := [entry.name for entry in kept if was_dropped(entry)]:
             raise ValueError(
                 f"init_fn writes {_rules.listed(dropped, 5)}, which already have values and are "
                 "kept: change them after materialize, or pass only_missing=True if init_fn is not "
@@ -211,7 +215,7 @@ class Reinit:
         for entry in entries:
             if entry in self._views and not entry.is_decided:
                 self._settle(entry, start)
-        recipes = [(each.name, each.recipe) for each in entries if each.recipe is not None]
+        recipes = [(entry.name, entry.recipe) for entry in entries if entry.recipe is not None]
         self._labeller.label(recipes)
         self._session.cast_doubts([recipe for _, recipe in recipes])
 

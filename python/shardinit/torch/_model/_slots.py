@@ -53,8 +53,8 @@ class ModuleRecord:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleRecord":
         tensors = {
-            name: each._replace(identity=copy.deepcopy(each.identity, memo))
-            for name, each in self.tensors.items()
+            name: kept._replace(identity=copy.deepcopy(kept.identity, memo))
+            for name, kept in self.tensors.items()
         }
         return replace(self, tensors=tensors, aliases={})
 
@@ -162,8 +162,8 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
 
     def add(tensor: torch.Tensor, path: str, module: Module, name: str, kind: Kind) -> None:
         slot = Slot(join(path, name), module, name, kind)
-        for each, its_slot in _opened(tensor, slot):
-            found.setdefault(id(each), Held(each, [])).slots.append(its_slot)
+        for part, its_slot in _opened(tensor, slot):
+            found.setdefault(id(part), Held(part, [])).slots.append(its_slot)
 
     for kind, store in ((Kind.PARAMETER, _modules.parameters), (Kind.BUFFER, _modules.buffers)):
         for path, module in named:
@@ -183,16 +183,16 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
             if isinstance(value, torch.Tensor):
                 add(value, path, module, name, Kind.ATTRIBUTE)
             elif type(value) not in _SCALARS:
-                for at, each in _nested(value, name, seen, _DEEPEST, entered):
-                    is_waiting = each.is_meta if record is None else _is_recorded(each)
+                for at, nested in _nested(value, name, seen, _DEEPEST, entered):
+                    is_waiting = nested.is_meta if record is None else _is_recorded(nested)
                     is_wanted = search_all or at in recorded or is_waiting
-                    if is_wanted and id(each) not in found:
-                        add(each, path, module, at, Kind.ATTRIBUTE)
+                    if is_wanted and id(nested) not in found:
+                        add(nested, path, module, at, Kind.ATTRIBUTE)
         for name, parameter in _modules.parameters(module).items():
             if search_all and parameter is not None and parameter.is_leaf:
                 inner.append((f"{name}.grad", parameter.grad))
             if isinstance(parameter, DeferredTensor):
-                inner += [(f"{name}.{at}", each) for at, each in attached_to(parameter)]
+                inner += [(f"{name}.{at}", tensor) for at, tensor in attached_to(parameter)]
         if record is not None:
             inner += [(name, alias()) for name, alias in record.aliases.items()]
         for name, tensor in inner:
@@ -203,7 +203,7 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
 
 def _is_recorded(tensor: torch.Tensor) -> bool:
     inner = _wrappers.leaves(tensor) if _wrappers.is_wrapper(tensor) else [tensor]
-    return any(isinstance(each, DeferredTensor) for each in inner)
+    return any(isinstance(leaf, DeferredTensor) for leaf in inner)
 
 
 def _opened(tensor: torch.Tensor, slot: Slot) -> list[tuple[torch.Tensor, Slot]]:
@@ -213,7 +213,7 @@ def _opened(tensor: torch.Tensor, slot: Slot) -> list[tuple[torch.Tensor, Slot]]
     record = record_of(slot.module)
     remembered = () if record is None else record.tensors
     was_recorded = any(name.startswith(f"{slot.attribute}.") for name in remembered)
-    is_waiting = any(each.is_meta for each in _wrappers.leaves(wrapper))
+    is_waiting = any(leaf.is_meta for leaf in _wrappers.leaves(wrapper))
     if not (was_recorded or is_waiting or slot.wrapping):
         return [(tensor, slot)]
     wrapping = slot.wrapping or Wrapping(tensor, slot.path)
@@ -244,9 +244,9 @@ def _nested(
         items = getattr(value, "__dict__", {}).items()
     else:
         items = ()
-    for name, each in list(items):
-        if type(each) not in _SCALARS and not isinstance(each, ModuleRecord):
-            yield from _nested(each, f"{path}.{name}", seen, depth - 1, entered)
+    for name, item in list(items):
+        if type(item) not in _SCALARS and not isinstance(item, ModuleRecord):
+            yield from _nested(item, f"{path}.{name}", seen, depth - 1, entered)
 
 
 class Snapshot:

@@ -50,8 +50,8 @@ class StandIn:
             self.is_local = True
             self._functions.storages.before_use[whole.memory] = self._refuse
             stand_ins = self._functions.stand_ins
-            for each in [key for key, (_, whole) in stand_ins.items() if whole is self._tensor]:
-                del stand_ins[each]
+            for alias in [key for key, (_, whole) in stand_ins.items() if whole is self._tensor]:
+                del stand_ins[alias]
 
     def _refuse(self, is_write: bool) -> None:
         raise ValueError(

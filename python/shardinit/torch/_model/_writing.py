@@ -29,9 +29,9 @@ class Writer:
         self._keys = keys
         # What was recorded on a shard alone has its draws numbered in a way of its own.
         self._recipes = {
-            each: each.recipe
-            for each in self.entries
-            if each.recipe is not None and not each.was_recorded_as_shard
+            entry: entry.recipe
+            for entry in self.entries
+            if entry.recipe is not None and not entry.was_recorded_as_shard
         }
         self._following = dict(
             zip(self._recipes, itertools.islice(self._recipes.values(), 1, None), strict=False)

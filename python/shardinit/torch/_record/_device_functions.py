@@ -48,11 +48,11 @@ def _device_index(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> int:
 def _pass_the_default_on(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """They would answer with another object, and that would name the CPU."""
     result, given = func(*args, **kwargs), [*args, *kwargs.values()]
-    devices = [self.device_of(each) for each in _operators.tensors_in(given)]
+    devices = [self.device_of(tensor) for tensor in _operators.tensors_in(given)]
     if func is _aten.PARSE_TO and devices:
         return devices[0], *result[1:]
     is_the_default = _callers.is_inside("torch", "get_default_device", within=6) and result == CPU
-    if is_the_default or any(each is DEFAULT_CPU for each in given):
+    if is_the_default or any(value is DEFAULT_CPU for value in given):
         return (DEFAULT_CPU, *result[1:]) if func is _aten.PARSE_TO else DEFAULT_CPU
     return result
 
@@ -91,7 +91,7 @@ def _share_memory(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
 
 @handles(T.type)
 def _type(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    if any(each is not None for each in (*args[1:], *kwargs.values())):
+    if any(value is not None for value in (*args[1:], *kwargs.values())):
         return _convert(self, func, args, kwargs)
     device = self.device_of(args[0])
     return func(*args).replace(".meta", "" if device == CPU else f".{device.type}")
@@ -116,7 +116,7 @@ def _convert(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
         # PyTorch would read "meta" off it.
         func, asked = T.to, self.device_of(like)
         args = tensor, asked, like.dtype, *args[2:]
-        kwargs = {name: each for name, each in kwargs.items() if each is not like}
+        kwargs = {name: value for name, value in kwargs.items() if value is not like}
     result = func(*args, **kwargs)
 
     names_the_cpu = func is not T.type and self.names_the_cpu(asked)
@@ -145,9 +145,11 @@ def _convert(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
 
 def followed_place(meta: object) -> Place | None:
     """If plain code moves something to a recorded tensor's device: where that tensor is."""
-    for each in (meta, *_frames.module_destinations()):
+    for value in (meta, *_frames.module_destinations()):
         place = (
-            _places.place_of(each) if isinstance(each, DeferredTensor) else _places.stood_for(each)
+            _places.place_of(value)
+            if isinstance(value, DeferredTensor)
+            else _places.stood_for(value)
         )
         if place is not None:
             return place
@@ -195,7 +197,7 @@ def _by_way_of_the_cpu(
         made = func(*args, **kwargs)
         self.note_if_on_the_cpu(made, device, ())
         return made
-    rest = {name: each for name, each in kwargs.items() if name not in _PLACING_ARGUMENTS}
+    rest = {name: value for name, value in kwargs.items() if name not in _PLACING_ARGUMENTS}
     made = func(*args, **rest, device=CPU)
     made = _pin(self, T.pin_memory, (made,), {}) if is_pinned else made.to(device)
     return made.requires_grad_(bool(kwargs.get("requires_grad")))

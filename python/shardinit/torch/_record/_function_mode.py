@@ -43,7 +43,11 @@ needed_in_plain_code: set[Any] = set()
 _OF_THE_OBJECT = frozenset(
     [T.requires_grad_, T.register_hook, T.is_leaf.__get__, T.grad_fn.__get__, T.__hash__]
     + [T.__deepcopy__]
-    + [accessor for each in (T.requires_grad, T.grad) for accessor in (each.__get__, each.__set__)]
+    + [
+        accessor
+        for field in (T.requires_grad, T.grad)
+        for accessor in (field.__get__, field.__set__)
+    ]
 )
 _CHANGE_GEOMETRY = frozenset(
     [T.resize_, T.resize_as_, T.t_, T.transpose_, T.squeeze_, T.unsqueeze_, T.as_strided_]
@@ -82,7 +86,7 @@ class FunctionMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if args and _wrappers.is_wrapper(args[0]):
             self._move_to_meta(args[0])
-        if not any(issubclass(each, DeferredTensor) for each in types):
+        if not any(issubclass(kind, DeferredTensor) for kind in types):
             return self._call(func, args, kwargs)
         with _modes.without_function_hooks():
             for tensor in (
@@ -104,7 +108,7 @@ class FunctionMode(TorchFunctionMode):
                 leaves = _wrappers.leaves(wrapper)
             except Exception:  # Its `__init__` is calling a method before it has set them.
                 return
-            if not wrapper.is_meta and any(each.is_meta for each in leaves):
+            if not wrapper.is_meta and any(leaf.is_meta for leaf in leaves):
                 _wrappers.move_to_inner_device(wrapper)
                 self.storages.wrappers_on_meta.append(weakref.ref(wrapper))
 
@@ -117,13 +121,13 @@ class FunctionMode(TorchFunctionMode):
             return self.run(func, args, kwargs)
 
         tensors = _operators.tensors_in([*args, *kwargs.values()])
-        dtensors = [each for each in tensors if _tensors.is_dtensor(each)]
+        dtensors = [tensor for tensor in tensors if _tensors.is_dtensor(tensor)]
         if not all(map(self._has_stand_in, dtensors)):
             return self.run(func, args, kwargs)  # DTensor does the work, on the local shards.
         if dtensors and (func in (GET_DATA, T.detach) or _is_shallow_copy(func)):
             return func(*args)
         result = self.run(func, *_operators.replace((args, kwargs), torch.Tensor, self.in_place_of))
-        return next((each for each in tensors if self.in_place_of(each) is result), result)
+        return next((tensor for tensor in tensors if self.in_place_of(tensor) is result), result)
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _FACTORIES:
@@ -159,10 +163,10 @@ class FunctionMode(TorchFunctionMode):
             return
         with _modes.without_function_hooks():
             given, made = (
-                [leaf for t in _operators.tensors_in(each) for leaf in _wrappers.leaves(t)]
-                for each in (args, result)
+                [leaf for t in _operators.tensors_in(values) for leaf in _wrappers.leaves(t)]
+                for values in (args, result)
             )
-            old = [each.untyped_storage() for each in given if each.layout == torch.strided]
+            old = [tensor.untyped_storage() for tensor in given if tensor.layout == torch.strided]
             for tensor in made:
                 is_new = self.storages.find(tensor) and tensor.untyped_storage() not in old
                 if is_new and tensor.is_meta and self.storages.place_of(tensor).device is None:
@@ -218,7 +222,7 @@ class FunctionMode(TorchFunctionMode):
                 is_recorded = value.is_meta or self.storages.find(value) is not None
                 stand_in = value.detach() if is_recorded else value.clone()
                 self.stand_ins[id(tensor)] = tensor, stand_in
-            elif not all(_subclass.has_own_memory(type(each)) for each in (tensor, value)):
+            elif not all(_subclass.has_own_memory(type(arg)) for arg in (tensor, value)):
                 tensor.data = value
             else:
                 is_lifted = tensor.is_meta and not value.is_meta
@@ -300,7 +304,7 @@ def _data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
 @handles(_aten.CAN_TAKE_DATA)
 def _can_take_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> bool:
     """If not, a cast would replace a parameter and undo its ties."""
-    if all(_subclass.has_own_memory(type(each)) for each in args):
+    if all(_subclass.has_own_memory(type(tensor)) for tensor in args):
         args = map(_subclass.plain_alias, args)
     return bool(func(*args))
 
@@ -319,7 +323,7 @@ def _on_exported(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
 def _split_at(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """PyTorch reads the positions where no mode sees it."""
     rest, kwargs = _operators.replace(
-        (args[1:], kwargs), torch.Tensor, lambda each: self.values(each).tolist()
+        (args[1:], kwargs), torch.Tensor, lambda tensor: self.values(tensor).tolist()
     )
     return func(args[0], *rest, **kwargs)
 
@@ -330,7 +334,9 @@ def _split_at(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
 )  # fmt: skip
 def _on_values(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """A sparse tensor is real, since its parts are tensors whose storages we never meet."""
-    place = _places.of_result((each, self.place_of(each)) for each in _operators.tensors_in(args))
+    place = _places.of_result(
+        (tensor, self.place_of(tensor)) for tensor in _operators.tensors_in(args)
+    )
     device = kwargs.get("device") or place.device or _modes.default_device() or CPU
     args, kwargs = _operators.replace((args, kwargs), torch.Tensor, self.values)
     with _modes.without_modes():
@@ -419,7 +425,9 @@ def _subscript(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     # PyTorch reads a short list that has such entries as a tuple.
     spans_dimensions = (slice, list, tuple, torch.Tensor, EllipsisType, NoneType)
     if isinstance(index, list) and len(index) < 32:
-        index = tuple(index) if any(isinstance(each, spans_dimensions) for each in index) else index
+        index = (
+            tuple(index) if any(isinstance(entry, spans_dimensions) for entry in index) else index
+        )
     index = tuple(map(as_tensor, index)) if isinstance(index, tuple) else as_tensor(index)
     return func(args[0], index, *args[2:])
 

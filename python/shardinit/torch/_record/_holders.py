@@ -30,7 +30,7 @@ def tensors_on(
     storages: Collection[torch.UntypedStorage],
 ) -> dict[torch.UntypedStorage, list[torch.Tensor]]:
     """Searches Python's heap, the youngest objects first. Call it with PyTorch's hooks off."""
-    found: dict[torch.UntypedStorage, list[torch.Tensor]] = {each: [] for each in storages}
+    found: dict[torch.UntypedStorage, list[torch.Tensor]] = {storage: [] for storage in storages}
     kinds, seen = _tensor_classes(torch.Tensor), set()
     with _lock:
         for generation in range(3):

@@ -75,8 +75,8 @@ def _refuse_opaque(tensor: torch.Tensor, function: str) -> None:
     if torch.compiler.is_compiling() or not _wrappers.is_wrapper(local := _wrappers.unwrap(tensor)):
         return
     with _modes.without_function_hooks():
-        inner = [each for each in _wrappers.leaves(local) if each.is_meta]
-    if any(_modes.thread.session or isinstance(each, DeferredTensor) for each in inner):
+        inner = [leaf for leaf in _wrappers.leaves(local) if leaf.is_meta]
+    if any(_modes.thread.session or isinstance(leaf, DeferredTensor) for leaf in inner):
         raise NotImplementedError(
             f"{function} of a {type(local).__name__} cannot be recorded: initialize the tensor "
             "before it is converted"

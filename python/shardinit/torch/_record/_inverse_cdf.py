@@ -59,5 +59,5 @@ def _std_from(product: float) -> float:
     sigma across the edge between two of the kernels' formulas."""
     near = product / _ROOT_TWO
     candidates = (near, math.nextafter(near, 0), math.nextafter(near, math.inf))
-    exact = [each for each in candidates if each * _ROOT_TWO == product]
-    return min(exact, key=lambda each: len(repr(each)), default=near)
+    exact = [std for std in candidates if std * _ROOT_TWO == product]
+    return min(exact, key=lambda std: len(repr(std)), default=near)

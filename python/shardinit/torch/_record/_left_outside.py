@@ -39,12 +39,12 @@ def make_real(
     recipes, left = _recipes(storages, owned), []
     for storage, tensors in _holders.tensors_on(recipes).items():
         recipe = recipes[storage]
-        if not tensors or any(isinstance(each, DeferredTensor) for each in tensors):
+        if not tensors or any(isinstance(tensor, DeferredTensor) for tensor in tensors):
             continue  # It belongs to another deferred model.
         if any(map(torch.nn.parameter.is_lazy, tensors)):
             continue  # It has no values to get, and its first forward pass is to stay on meta.
         if not is_wanted(recipe) or recipe.fault:
-            left += [each for each in tensors if not _tensors.is_held_by_pytorch(each)]
+            left += [tensor for tensor in tensors if not _tensors.is_held_by_pytorch(tensor)]
             continue
         values = storages.compute(recipe).to(_places.of_storage(storage).reported)
         for tensor in tensors:

@@ -128,7 +128,7 @@ class OperatorMode(_modes.DispatchMode):
             described.needs_values
             or given.get("layout") not in (None, torch.strided)
             or given.get("dtype") in _QUANTIZED
-            or any(each.layout != torch.strided or each.is_quantized for each in tensors)
+            or any(tensor.layout != torch.strided or tensor.is_quantized for tensor in tensors)
         ):
             return self._run_now(func, described, args, kwargs)
         if name in _EMPTY:
@@ -166,7 +166,7 @@ class OperatorMode(_modes.DispatchMode):
     def _for_each(self, method: str, args: Args, kwargs: Kwargs) -> None:
         with self:
             for i in range(len(args[0])):
-                tensor, *rest = (each[i] if isinstance(each, list) else each for each in args)
+                tensor, *rest = (arg[i] if isinstance(arg, list) else arg for arg in args)
                 getattr(tensor, method)(*rest, **kwargs)
 
     def _copy(self, view: View, source: View, described: Operator) -> None:
@@ -210,7 +210,7 @@ class OperatorMode(_modes.DispatchMode):
             return UNNAMED if device.type == "cpu" else Place(_places.with_index(device))
         tensors = tensors_in(args)
         self.has_lost_a_device |= not tensors
-        return _places.of_result((each, self.storages.place_of(each)) for each in tensors)
+        return _places.of_result((tensor, self.storages.place_of(tensor)) for tensor in tensors)
 
     def _moved(self, func: Any, args: Args, kwargs: Kwargs) -> torch.Tensor | None:
         """The result of a call that changes a tensor's device and nothing else."""
@@ -251,7 +251,7 @@ class OperatorMode(_modes.DispatchMode):
         return result
 
     def _join(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
-        sources = [self.storages.view(each) for each in args[0] if each.numel()]
+        sources = [self.storages.view(tensor) for tensor in args[0] if tensor.numel()]
         result, view = self._make(func, described, args, kwargs)
         dim, start = described.arguments(args, kwargs)["dim"] % result.dim(), 0
         for source in sources:
@@ -284,7 +284,7 @@ class OperatorMode(_modes.DispatchMode):
         dtype = given.get("dtype") or (tensors[0].dtype if tensors else torch.get_default_dtype())
         if dtype not in _kernels.DRAWN_DTYPES:
             return False
-        if out is not None and any(each is not out for each in tensors):
+        if out is not None and any(tensor is not out for tensor in tensors):
             return False
         generator = given.get("generator")
         if not self._is_own_generator(generator):
@@ -358,7 +358,7 @@ class OperatorMode(_modes.DispatchMode):
             except (NotImplementedError, RuntimeError):
                 return self._run_now(func, described, args, kwargs)
         outputs = tensors_in(returned)
-        if any(each.layout != torch.strided or each.is_quantized for each in outputs):
+        if any(tensor.layout != torch.strided or tensor.is_quantized for tensor in outputs):
             return self._run_now(func, described, args, kwargs)
 
         # The meta kernel was given stand-ins for real tensors.
@@ -368,9 +368,9 @@ class OperatorMode(_modes.DispatchMode):
         elif outputs and not written and all(map(self.storages.find, outputs)):
             return returned  # views, by an operator whose schema does not say so
 
-        views = {id(each): self.storages.view(each, is_write=True) for each in written}
+        views = {id(target): self.storages.view(target, is_write=True) for target in written}
         place = self._place(args, kwargs)
-        results = tuple(self.storages.add(each, place) for each in outputs)
+        results = tuple(self.storages.add(tensor, place) for tensor in outputs)
         writes = [*views.values(), *results]
         if described.ignores_first and not written and results:
             args = (results[0], *args[1:])
@@ -438,8 +438,8 @@ class OperatorMode(_modes.DispatchMode):
         place = self._place(args, kwargs)
         # It runs on the CPU, for the same bits everywhere, unless it must meet real device memory.
         needs_device = is_collective or any(
-            not each.is_cpu and not each.is_meta and self.storages.find(each) is None
-            for each in tensors_in(args)
+            not tensor.is_cpu and not tensor.is_meta and self.storages.find(tensor) is None
+            for tensor in tensors_in(args)
         )
 
         def real(tensor: torch.Tensor) -> torch.Tensor:
@@ -447,7 +447,7 @@ class OperatorMode(_modes.DispatchMode):
                 return outside
             if id(tensor) not in reals:
                 view = self.storages.view(tensor)
-                may_be_blank = is_collective or any(tensor is each for each in written)
+                may_be_blank = is_collective or any(tensor is target for target in written)
                 values = self.storages.values(view, may_be_blank)
                 device = self.storages.place_of(tensor).reported if needs_device else CPU
                 reals[id(tensor)] = tensor, values.to(device)
@@ -462,14 +462,14 @@ class OperatorMode(_modes.DispatchMode):
         # The schemas of the in-place collectives do not say what they write.
         writes_all = is_collective and described.name.endswith("_")
         for tensor, values in reals.values():
-            if writes_all or any(tensor is each for each in written):
+            if writes_all or any(tensor is target for target in written):
                 if tensor.shape != values.shape:
                     tensor.resize_(values.shape)
                 source = self.storages.view(self.storages.constant(values))
                 self.storages.commit(Copy(self.storages.view(tensor, is_write=True), source))
 
         originals = {id(values): tensor for tensor, values in reals.values()}
-        originals |= {id(each): each for each in tensors_in(args)}
+        originals |= {id(tensor): tensor for tensor in tensors_in(args)}
 
         def recorded(values: torch.Tensor) -> torch.Tensor:
             if id(values) in originals:

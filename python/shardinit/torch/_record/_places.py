@@ -79,4 +79,4 @@ def of_result(operands: Iterable[tuple[torch.Tensor, Place]]) -> Place:
             return Place(place.device)
         on_cpu[tensor.dim() == 0].append(place)
     deciding = on_cpu[False] or on_cpu[True]
-    return Place(CPU) if deciding and all(each.device for each in deciding) else UNNAMED
+    return Place(CPU) if deciding and all(place.device for place in deciding) else UNNAMED

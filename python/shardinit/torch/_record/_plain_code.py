@@ -81,7 +81,7 @@ class PlainOperators(OperatorMode):
             if described.name == "empty_like" and isinstance(args[0], DeferredTensor):
                 note_emptied(result, args[0])
             return result
-        reals = [each for each in tensors if not each.is_meta]
+        reals = [tensor for tensor in tensors if not tensor.is_meta]
         if device is None and len(reals) == len(tensors):
             return func(*args, **kwargs)
         if reals:
@@ -111,7 +111,7 @@ class PlainOperators(OperatorMode):
             if type(tensor) is not T or not tensor.is_meta or tensor.layout != torch.strided:
                 return tensor
             if not is_published:
-                if any(tensor is each for each in tensors):
+                if any(tensor is operand for operand in tensors):
                     return tensor
                 self._publish(tensor)
             alias = _subclass.recorded_alias(tensor)
@@ -217,7 +217,7 @@ class PlainOperators(OperatorMode):
     def _collective(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
         """On meta it sends nothing, so its results are unknown."""
         result = func(*args, **kwargs)
-        operands = [each for each in tensors_in(args) if each.is_meta]
+        operands = [tensor for tensor in tensors_in(args) if tensor.is_meta]
         is_in_place = described.name.endswith("_")
         for tensor in tensors_in(result) + (operands if is_in_place else []):
             if tensor.is_meta and (is_in_place or self.storages.find(tensor) is None):
@@ -232,8 +232,8 @@ class PlainOperators(OperatorMode):
         if self._adopted:
             with _modes.without_modes():
                 for tensors in _holders.tensors_on(self._adopted).values():
-                    plain = [each for each in tensors if not isinstance(each, DeferredTensor)]
-                    _subclass.follow_all([each for each in plain if each.is_leaf])
+                    plain = [tensor for tensor in tensors if not isinstance(tensor, DeferredTensor)]
+                    _subclass.follow_all([tensor for tensor in plain if tensor.is_leaf])
 
 
 def _refuse_if_left_on_meta(identity: Identity, operands: Sequence[torch.Tensor]) -> None:
@@ -258,7 +258,7 @@ class _Follower:
                 _too_early.refuse_replication()
                 return _places.meta_standing_for(_places.place_of(args[0]))
             if func is _aten.CAN_TAKE_DATA:
-                return all(isinstance(each, DeferredTensor) for each in args)
+                return all(isinstance(tensor, DeferredTensor) for tensor in args)
             if func == T.grad.__set__ and isinstance(args[1], DeferredTensor):
                 _subclass.keep_gradient(args[1])
             is_attribute = func.__name__ in ("__get__", "__set__") and func not in (

@@ -37,7 +37,7 @@ def _snapshot(real: torch.Tensor) -> torch.Tensor:
 def _has_same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     if (first.dtype, first.shape, first.stride()) != (second.dtype, second.shape, second.stride()):
         return False
-    return torch.equal(*(each.unsqueeze(-1).view(torch.uint8) for each in (first, second)))
+    return torch.equal(*(tensor.unsqueeze(-1).view(torch.uint8) for tensor in (first, second)))
 
 
 def on_meta(tensor: torch.Tensor) -> torch.Tensor:
@@ -111,7 +111,7 @@ class Storages:
 
     def made(self) -> list[tuple[torch.UntypedStorage, Memory]]:
         """The storages that the code has made, and that are still alive."""
-        return [each for each in list(self._memories.items()) if each[1] not in self.given]
+        return [pair for pair in list(self._memories.items()) if pair[1] not in self.given]
 
     def place_of(self, tensor: torch.Tensor) -> Place:
         is_known = self.places and tensor.layout == torch.strided
@@ -172,7 +172,7 @@ class Storages:
 
     def keep(self) -> None:
         """Says that what was recorded here stays on the tape."""
-        _real_values.note(filter(None, (each() for each in self.real_values)))
+        _real_values.note(filter(None, (ref() for ref in self.real_values)))
 
     def roll_back(self) -> None:
         """Leaves earlier recordings as this session found them."""

@@ -26,9 +26,9 @@ def keep_gradient(grad: torch.Tensor) -> None:
 def attached_to(parameter: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
     """The recorded tensors that a recorded parameter has as attributes, its gradient included."""
     found: list[tuple[str, torch.Tensor]] = [
-        (name, each)
-        for name, each in vars(parameter).items()
-        if isinstance(each, DeferredTensor) and name != _BASE
+        (name, value)
+        for name, value in vars(parameter).items()
+        if isinstance(value, DeferredTensor) and name != _BASE
     ]
     grad = parameter.grad if parameter.is_leaf else None
     if grad is not None and _IS_KEPT in vars(grad):
@@ -70,7 +70,7 @@ class DeferredTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """DTensor reaches its local tensor only through here."""
-        if not all(issubclass(each, DeferredTensor) for each in types):
+        if not all(issubclass(kind, DeferredTensor) for kind in types):
             return NotImplemented
         if _modes.thread.follows:
             result = cls.follower.operator(func, types, args, kwargs or {})

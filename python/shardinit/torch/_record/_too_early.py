@@ -79,8 +79,8 @@ def _meets_real_inputs(args: Any, kwargs: Any) -> bool:
         return False
     # A pass on meta inputs may meet real constants, and is none of our business.
     inputs = _frames.inputs_of_forward_pass()
-    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
-    return bool(inputs) and all(each.dim() == 0 or _is_real(each) for each in tensors)
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+    return bool(inputs) and all(value.dim() == 0 or _is_real(value) for value in tensors)
 
 
 def _is_real(value: object) -> bool:

@@ -110,7 +110,7 @@ def is_dense(layout: Layout) -> bool:
 def cut(walk: Walk, dim: int, at: int) -> list[Walk]:
     size = walk[0].shape[dim]
     return [
-        tuple([each.narrow(dim, start, stop) for each in walk])
+        tuple([layout.narrow(dim, start, stop) for layout in walk])
         for start, stop in ((0, at), (at, size))
     ]
 
@@ -125,7 +125,7 @@ def chunks(walk: Walk, most: int) -> Iterator[Walk]:
     rows = max(1, most // (count // shape[dim]))
     for start in range(0, shape[dim], rows):
         stop = min(start + rows, shape[dim])
-        yield from chunks(tuple(each.narrow(dim, start, stop) for each in walk), most)
+        yield from chunks(tuple(layout.narrow(dim, start, stop) for layout in walk), most)
 
 
 def merged(walk: Walk) -> Walk:
@@ -134,18 +134,18 @@ def merged(walk: Walk) -> Walk:
     sizes: list[int] = []
     steps: list[tuple[int, ...]] = []
     for _, dim in sorted((walk[-1].strides[d], d) for d, size in enumerate(shape) if size != 1):
-        step = tuple([each.strides[dim] for each in walk])
+        step = tuple([layout.strides[dim] for layout in walk])
         if sizes and step == tuple([sizes[0] * finer for finer in steps[0]]):
             sizes[0] *= shape[dim]
         else:
             sizes.insert(0, shape[dim])
             steps.insert(0, step)
     if not sizes:
-        return tuple([Layout((1,), (1,), each.offset) for each in walk])
+        return tuple([Layout((1,), (1,), layout.offset) for layout in walk])
     return tuple(
         [
-            Layout(tuple(sizes), strides, each.offset)
-            for each, strides in zip(walk, zip(*steps, strict=True), strict=True)
+            Layout(tuple(sizes), strides, layout.offset)
+            for layout, strides in zip(walk, zip(*steps, strict=True), strict=True)
         ]
     )
 
@@ -199,7 +199,7 @@ def _untangle(walk: Walk, remainders: Layout, modulus: int) -> list[Walk]:
         if stride and size > period:
             if size % period:
                 return cut(walk, dim, size - size % period)
-            return [tuple([each.fold(dim, period) for each in walk])]
+            return [tuple([layout.fold(dim, period) for layout in walk])]
     return _cut_near(walk, remainders, modulus)
 
 
@@ -247,13 +247,13 @@ def divide(
             continue
         if rest.offset < 0 or last >= limit:
             boundary = 0 if rest.offset < 0 else limit
-            pending += [(depth, each) for each in _cut_near(part, rest, boundary)]
+            pending += [(depth, piece) for piece in _cut_near(part, rest, boundary)]
             continue
         remainders = Layout(
-            rest.shape, tuple([each % stride for each in rest.strides]), rest.offset % stride
+            rest.shape, tuple([pitch % stride for pitch in rest.strides]), rest.offset % stride
         )
         if remainders.last >= stride:
-            pending += [(depth, each) for each in _untangle(part, remainders, stride)]
+            pending += [(depth, piece) for piece in _untangle(part, remainders, stride)]
             continue
         moved = [
             Layout(
@@ -293,7 +293,9 @@ def as_blocks(walk: Walk, most: float = math.inf) -> list[tuple[Walk, tuple[int,
     dim = min(dims, key=indices.shape.__getitem__)
     if indices.shape[dim] > most:
         raise TooManyPartsError
-    rows = (tuple(each.narrow(dim, i, i + 1) for each in walk) for i in range(indices.shape[dim]))
+    rows = (
+        tuple(layout.narrow(dim, i, i + 1) for layout in walk) for i in range(indices.shape[dim])
+    )
     return [block for row in rows for block in as_blocks(row, most / indices.shape[dim])]
 
 

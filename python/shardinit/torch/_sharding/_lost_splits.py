@@ -37,7 +37,7 @@ def refuse_if_gathered(tensor: torch.Tensor) -> None:
     base = _tensors.base_of(tensor) if _tensors.is_dtensor(tensor) else None
     if base is None or not _tensors.is_dtensor(base):
         return
-    own, bases = (_tensors.unwrap_dtensor(each) for each in (tensor, base))
+    own, bases = (_tensors.unwrap_dtensor(one) for one in (tensor, base))
     if type(own) is not type(bases) or own.untyped_storage() is not bases.untyped_storage():
         raise ValueError(
             f"this slice of shape {tuple(tensor.shape)} of a DTensor of shape {tuple(base.shape)} "

@@ -36,7 +36,7 @@ class Splits:
         if not askable or not dist.is_initialized():
             return
         groups = (_tensor_parallel.group_of(module) for _, module in named)
-        self._group = next((each for each in groups if _is_several(each)), None)
+        self._group = next((group for group in groups if _is_several(group)), None)
         for _, module in askable:
             self._add_fused_experts(module)
         if self._group is None and not _tensor_parallel.is_megatron_splitting():
@@ -44,7 +44,7 @@ class Splits:
         # Megatron takes all within a plain PyTorch container to be replicated, so its word that a
         # tensor is whole does not end the search.
         for path, module in askable:
-            held = {id(each) for each in module.parameters()} - self._fused_experts
+            held = {id(weight) for weight in module.parameters()} - self._fused_experts
             if held and held.isdisjoint(self._shards):
                 self._ask(path, module)
 
@@ -120,7 +120,7 @@ class Splits:
         width = own["weight2"].shape[0] // experts
         gates = 2 if module.config.gated_linear_unit else 1
         groups = {"expert": module.ep_group, "width": module.tp_group}
-        count = math.prod(each.size() for each in groups.values())
+        count = math.prod(group.size() for group in groups.values())
         if count == 1:
             return
         views = {

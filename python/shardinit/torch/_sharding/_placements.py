@@ -66,7 +66,7 @@ def segments_of(tensor: Any) -> list[Segments] | None:
 
     local_shape = _tensors.unwrap_dtensor(tensor).shape
     for cut_up in (_as_fsdp_cuts, _in_mesh_order):
-        held = [cut_up(*each) for each in zip(tensor.shape, cuts, strict=True)]
+        held = [cut_up(*axis_cuts) for axis_cuts in zip(tensor.shape, cuts, strict=True)]
         found = [segments for segments in held if segments is not None]
         shape = tuple(sum(map(len, segments)) for segments in found)
         if len(found) == len(held) and (

@@ -53,7 +53,9 @@ class Shard(NamedTuple):
         for segments in held:
             starts = itertools.accumulate(map(len, segments), initial=0)
             pairs = zip(starts, segments, strict=False)
-            placed.append([(range(at, at + len(each)), each) for at, each in pairs if each])
+            placed.append(
+                [(range(at, at + len(segment)), segment) for at, segment in pairs if segment]
+            )
         parts = (
             Part(
                 _layouts.block(local, [place for place, _ in choice]),
@@ -151,12 +153,12 @@ def outputs(tensor: torch.Tensor, shard: Shard) -> list[tuple[torch.Tensor, Layo
 
 def _segments(entry: Any, size: int) -> Segments:
     slices: Sequence[slice] = entry if isinstance(entry, list | tuple) else [entry]
-    if not all(isinstance(each, slice) for each in slices):
+    if not all(isinstance(cut, slice) for cut in slices):
         raise TypeError(
             f"index must have a slice or a list of slices for each dimension, not {entry!r}"
         )
-    segments = [range(size)[each] for each in slices]
-    for each, segment in zip(slices, segments, strict=True):
+    segments = [range(size)[cut] for cut in slices]
+    for given, segment in zip(slices, segments, strict=True):
         if segment.step < 0:
             raise ValueError(f"index must rise, but has {each}")
     return segments

@@ -36,7 +36,7 @@ class Spans(Generic[Item]):
                 entries = bins[number]
                 found += [item for low, high, item in entries if low <= last and high >= first]
                 if remove:
-                    entries[:] = [each for each in entries if each[0] > last or each[1] < first]
+                    entries[:] = [entry for entry in entries if entry[0] > last or entry[1] < first]
                     if not entries:
                         del bins[number]
         return found

@@ -27,7 +27,7 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 def inner_tensors(wrapper: Any) -> dict[str, torch.Tensor]:
     names, _ = wrapper.__tensor_flatten__()
     found = {name: getattr(wrapper, name) for name in names}
-    return {name: each for name, each in found.items() if isinstance(each, torch.Tensor)}
+    return {name: part for name, part in found.items() if isinstance(part, torch.Tensor)}
 
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor:
@@ -45,7 +45,7 @@ def leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
     local = _tensors.unwrap_dtensor(tensor)
     if not is_wrapper(local):
         return [local]
-    return [leaf for each in inner_tensors(local).values() for leaf in leaves(each)]
+    return [leaf for part in inner_tensors(local).values() for leaf in leaves(part)]
 
 
 def _is_transparent(wrapper: Any) -> bool:
@@ -82,10 +82,10 @@ def move_to_inner_device(tensor: torch.Tensor) -> None:
     local = _tensors.unwrap_dtensor(tensor)
     if is_wrapper(local):
         inner = list(inner_tensors(local).values())
-        for each in inner:
+        for leaf in inner:
             move_to_inner_device(each)
-        devices = [each.device for each in inner] or [local.device]
-        device = next((each for each in devices if each.type == "meta"), devices[0])
+        devices = [part.device for part in inner] or [local.device]
+        device = next((device for device in devices if device.type == "meta"), devices[0])
         if local.device != device:
             _tensors.become(local, _tensors.empty_wrapper_like(local, device))
     if tensor.device != local.device:

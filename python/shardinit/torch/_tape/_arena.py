@@ -85,7 +85,7 @@ def invoke(
     generator: torch.Generator | None,
 ) -> None:
     returned = _operators.invoke(invocation, tensor_of, generator)
-    tensors = [each for each in _aten.tree_leaves(returned) if isinstance(each, torch.Tensor)]
+    tensors = [leaf for leaf in _aten.tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
     for view, tensor in zip(invocation.results, tensors, strict=False):
         if view is not None and view.layout.count:
             tensor_of(view).copy_(tensor)

@@ -85,8 +85,8 @@ def _is_portable(step: Call) -> bool:
     name, operands = _operators.operands_of(step)
     constants = [e for e in operands.values() if not isinstance(e, View) or not e.layout.shape]
     if name in CLAMPS:
-        bounds = [each for key, each in operands.items() if key != "self"]
-        if any(isinstance(each, View) or math.isnan(each) for each in bounds):
+        bounds = [bound for key, bound in operands.items() if key != "self"]
+        if any(isinstance(bound, View) or math.isnan(bound) for bound in bounds):
             return False
     elif name not in _PORTABLE:
         return False
@@ -97,8 +97,8 @@ def _is_portable(step: Call) -> bool:
         return True
     # A constant may be too large for a narrower integer, and a float changes the dtype.
     is_whole = all(
-        each.dtype in _accelerators.INTEGERS if isinstance(each, View) else isinstance(each, int)
-        for each in constants
+        value.dtype in _accelerators.INTEGERS if isinstance(value, View) else isinstance(value, int)
+        for value in constants
     )
     return dtypes <= _accelerators.INTEGERS and (
         not constants or (is_whole and torch.int64 in dtypes)
@@ -108,7 +108,7 @@ def _is_portable(step: Call) -> bool:
 def compute(step: Call, tensors: Mapping[View, torch.Tensor]) -> torch.Tensor:
     """Operands of one element may be on the CPU while the others are on a device that `can_run`
     the step. A step in place may or may not write its operand."""
-    if not all(each.is_cpu for each in tensors.values()):
+    if not all(tensor.is_cpu for tensor in tensors.values()):
         return _on_device(step, tensors)
     result: torch.Tensor = _operators.invoke(step.invocation, tensors.__getitem__)
     return result
@@ -118,7 +118,7 @@ def _on_device(step: Call, tensors: Mapping[View, torch.Tensor]) -> torch.Tensor
     """Given a number, CUDA would divide through its reciprocal, and would not first round it to a
     narrow dtype. So each constant is rounded here, and is filled into a tensor there."""
     name, operands = _operators.operands_of(step)
-    device = next(each.device for each in tensors.values() if not each.is_cpu)
+    device = next(tensor.device for tensor in tensors.values() if not tensor.is_cpu)
     dtypes = _dtypes_of(step)
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
     given: dict[str, Any] = {}

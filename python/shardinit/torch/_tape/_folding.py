@@ -74,7 +74,7 @@ def _extensions(stage: Unary | torch.dtype) -> tuple[_Extension, ...]:
     }
 
     def step(method: Callable[..., Finish | None], *constants: float) -> _Extension:
-        return method, tuple(float(each).hex() for each in constants)
+        return method, tuple(float(number).hex() for number in constants)
 
     if name == "neg":
         return (step(Finish.times, -1),)

@@ -64,7 +64,7 @@ class Labeller:
     def label(self, recipes: Sequence[tuple[str, Recipe]], others: Sequence[Recipe] = ()) -> None:
         """Labels all that reaches these named tensors, which are in the model's order. `others` are
         the rest of the model."""
-        self._label(recipes, others, lambda: Uses.of([*(each for _, each in recipes), *others]))
+        self._label(recipes, others, lambda: Uses.of([*(recipe for _, recipe in recipes), *others]))
 
     def _label(
         self,
@@ -97,7 +97,7 @@ class Labeller:
         for name, steps in fresh.items():
             labelled = self.draws.setdefault(name, [])
             inherited = list(self._inherited.get(name, ()))
-            if strangers := [each for each in namesakes.get(name, ()) if each not in inherited]:
+            if strangers := [step for step in namesakes.get(name, ()) if step not in inherited]:
                 results = [*(recipe for _, recipe in recipes), *others]
                 inherited += _sharing_words(strangers, steps, results)
             self._labelled.update(steps)
@@ -181,7 +181,7 @@ class _Claims:
             return True
         view = step.writes[0]
         was_read = self._has_a_living_original(view) or any(
-            each.has_any(view) for each in (*self._copied, self._summarized)
+            reads.has_any(view) for reads in (*self._copied, self._summarized)
         )
         if not was_read and self._tensors.keys() == {_first_memory(step)}:
             return False
@@ -206,7 +206,7 @@ class _Claims:
             return False
         if earlier.is_shared and earlier in self._inherited:
             return False
-        if any(each.has_between(view, earlier.time, step.time) for each in self._copied):
+        if any(reads.has_between(view, earlier.time, step.time) for reads in self._copied):
             return False
         if not self._summarized.has_between(view, earlier.time, step.time):
             return True
@@ -221,17 +221,17 @@ def _sharing_words(
 ) -> Sequence[Random]:
     """The earlier draws, unless what is left of them and of these steps has no index in common."""
     if not all(
-        isinstance(each, Draw) and not (each.label and each.label.repeat)
-        for each in (*earlier, *steps)
+        isinstance(step, Draw) and not (step.label and step.label.repeat)
+        for step in (*earlier, *steps)
     ):
         return earlier
-    left: dict[Step, list[Layout]] = {each: [] for each in (*earlier, *steps)}
+    left: dict[Step, list[Layout]] = {step: [] for step in (*earlier, *steps)}
     for recipe in results:
         if not left.keys().isdisjoint(recipe.steps):
             for step, positions in _needs.sources(recipe, [row_major(recipe.view.layout.shape)]):
                 if isinstance(step, Draw) and step in left:
                     left[step] += _indices(step, positions)
-    old, new = ([each for step in group for each in left[step]] for group in (earlier, steps))
+    old, new = ([indices for step in group for indices in left[step]] for group in (earlier, steps))
     return (
         earlier if any(_layouts.overlap(a, b.without_repeats()) for a in old for b in new) else ()
     )
@@ -246,5 +246,6 @@ def _indices(draw: Draw, positions: Layout | None = None) -> list[Layout]:
     assert draw.numbering is not None
     frame, index, _ = draw.numbering
     return [
-        each for (each,) in _layouts.translate((positions or draw.writes[0].layout,), frame, index)
+        indices
+        for (indices,) in _layouts.translate((positions or draw.writes[0].layout,), frame, index)
     ]

@@ -43,7 +43,9 @@ def sources(recipe: Recipe, indices: Sequence[Layout]) -> Iterator[tuple[Step, L
         found, _ = _steps.history(view.memory, time, (wanted.without_repeats(),))
         for (step, written), (part,) in found:
             yield step, written.layout if written.memory.is_reinterpreted else part
-            pending += [(read, step.time, each) for read, each in _inputs(step, written, part)]
+            pending += [
+                (read, step.time, part_read) for read, part_read in _inputs(step, written, part)
+            ]
 
 
 def _inputs(step: Step, written: View, part: Layout) -> Iterator[tuple[View, Layout]]:

@@ -95,9 +95,9 @@ def replace(value: Any, kind: type, by: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return by(value)
     if type(value) is list or type(value) is tuple:
-        return type(value)([replace(each, kind, by) for each in value])
+        return type(value)([replace(item, kind, by) for item in value])
     if type(value) is dict:
-        return {name: replace(each, kind, by) for name, each in value.items()}
+        return {name: replace(item, kind, by) for name, item in value.items()}
     return value
 
 
@@ -157,7 +157,7 @@ def _promoted(name: str, args: tuple[Any, ...], dtype: torch.dtype) -> tuple[Any
     """Integers that give a float take the default dtype, which may have changed since."""
     if not dtype.is_floating_point or dtype == torch.get_default_dtype():
         return args
-    if any(each.is_floating_point() or each.is_complex() for each in tensors_in(args)):
+    if any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors_in(args)):
         return args
     conditions = 1 if name == "where" else 0
     return (*args[:conditions], *replace(args[conditions:], torch.Tensor, lambda t: t.to(dtype)))

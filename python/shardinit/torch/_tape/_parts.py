@@ -140,7 +140,7 @@ class Parts:
         view, positions = moment.view, walk[0]
         everything = Layout((view.layout.count,), (1,), view.layout.offset)
         self._covered[moment] += positions.last - positions.offset + 1
-        held_bytes = sum(each.nbytes for each in self._held.values())
+        held_bytes = sum(held.nbytes for held in self._held.values())
         is_often = self._covered[moment] > _MOST_COVERS * everything.count
         fits = held_bytes + everything.count * view.dtype.itemsize <= _MOST_HELD_BYTES
         if moment not in self._held and is_often and fits:
@@ -328,4 +328,4 @@ def _one_of(layout: Layout) -> Layout:
 def _is_finite_float8(values: torch.Tensor) -> bool:
     """NaN and infinity have the greatest bytes of their sign, or else the byte of minus zero."""
     extremes = (*values.view(torch.int8).aminmax(), values.view(torch.uint8).max())
-    return all(math.isfinite(each.view(values.dtype).item()) for each in extremes)
+    return all(math.isfinite(byte.view(values.dtype).item()) for byte in extremes)

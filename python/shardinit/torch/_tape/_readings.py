@@ -31,7 +31,7 @@ class Readings:
 
     def has_any(self, view: View) -> bool:
         lineage = view.memory.lineage
-        return any(each in self._reads for each in lineage) or any(self._carried_away(lineage))
+        return any(memory in self._reads for memory in lineage) or any(self._carried_away(lineage))
 
     def has_between(self, view: View, start: int, stop: int) -> bool:
         lineage = view.memory.lineage

@@ -100,10 +100,10 @@ def write(
 
     parts = Parts(schedule, replay, results)
     for step, freed in schedule.whole.items():
-        spent = {each for each in freed if each not in kept}
+        spent = {old for old in freed if old not in kept}
         results[step] = _compute_whole(step, schedule, parts, replay, results, spent)
-        for each in spent:
-            del results[each]
+        for old in spent:
+            del results[old]
 
     view = schedule.result.view
     whole = None
@@ -261,15 +261,15 @@ class Replay:
         if shard is not None and shape != recorded_shape:
             walks = [
                 moved
-                for each in walks
+                for one in walks
                 for part in shard.parts
-                for moved in _layouts.translate(each, part.local, part.index)
+                for moved in _layouts.translate(one, part.local, part.index)
             ]
         key, algorithm = self._keys.of(step), step.algorithm or self._keys.algorithm
         # Only fans depend on the shape, so other draws take the one that suits the kernels.
-        blocks = [(each, shape) for each in walks]
+        blocks = [(one, shape) for one in walks]
         if not isinstance(step.dist, VarianceScaling):
-            blocks = [block for each in walks for block in _layouts.as_blocks(each, most)]
+            blocks = [block for one in walks for block in _layouts.as_blocks(one, most)]
         for (indices, positions), seen_as in blocks:
             _kernels.fill(at(out, positions), indices, seen_as, key, step.dist, algorithm, finish)
 

@@ -387,9 +387,9 @@ def history(
             continue
         for part in undecided.near(frame, remove=not updates(write.step)):
             inside, outside = _layouts.divide(part, frame, most=most)
-            found += [(write, each) for each in inside]
-            for each in () if updates(write.step) else outside:
-                undecided.add(each[0], each)
+            found += [(write, piece) for piece in inside]
+            for rest in () if updates(write.step) else outside:
+                undecided.add(rest[0], rest)
         if not undecided:
             return found[::-1], True
     return found[::-1], False

@@ -131,7 +131,7 @@ def _cut_tensors(view: View, shape: Shape) -> list[Moment]:
             layout = row_major(shape)._replace(offset=layout.offset)
         if layout.shape == shape:
             found.append(Moment(view._replace(layout=layout), time))
-    return sorted(found, key=lambda each: -each.time)
+    return sorted(found, key=lambda moment: -moment.time)
 
 
 def _holds(whole: Layout, view: View, walks: Walks) -> bool:
@@ -151,7 +151,7 @@ def _whole(local: Moment, walks: Walks, shape: Shape) -> View:
     """A view that has, at that time, the global values of which the shard has a part."""
     view, time = local
     cut = _cut_tensors(view, shape)
-    origin = next((each for each in cut if _holds(each.view.layout, view, walks)), None)
+    origin = next((moment for moment in cut if _holds(moment.view.layout, view, walks)), None)
     if origin is not None and not _parts_written_since(origin, time):
         return origin.view
     if view.layout.shape == shape and _holds(view.layout, view, walks):
@@ -260,7 +260,7 @@ class _Unsharded:
         own = read.layout.without_repeats().shape
         distinct = (1,) * (len(frame.shape) - len(own)) + own
         if distinct == frame.shape:
-            walks = [each for walk in inside for each in _layouts.translate(walk, frame, image)]
+            walks = [part for walk in inside for part in _layouts.translate(walk, frame, image)]
             return _whole(Moment(read._replace(layout=image), step.time), tuple(walks), self._shape)
 
         # An operand that is broadcast along the sharded dimensions is the same on every rank,
@@ -270,9 +270,9 @@ class _Unsharded:
         if any(size not in (1, full) for size, full in zip(distinct, self._shape, strict=True)):
             return None
         steps = Recipe(read, step.time).steps
-        is_known = not any(isinstance(each, Unknown) for each in steps)
+        is_known = not any(isinstance(step, Unknown) for step in steps)
         if is_known and any(
-            Sharding.of(view.memory).unsharded for each in steps for view in each.writes
+            Sharding.of(view.memory).unsharded for step in steps for view in step.writes
         ):
             return None
         return read._replace(layout=read.layout.without_repeats())

@@ -132,8 +132,10 @@ class Schedule:
             if (step := pending.pop()) in self._sources:
                 continue
             operands = [self.result] if step is None else self._operands(step)
-            found = self._sources[step] = {each: self._sources_of(each) for each in operands}
-            pending += [source.write.step for each in found.values() for source in each]
+            found = self._sources[step] = {
+                operand: self._sources_of(operand) for operand in operands
+            }
+            pending += [source.write.step for sources in found.values() for source in sources]
         return sorted(filter(None, self._sources), key=lambda step: step.time)
 
     def _operands(self, step: Step) -> list[Moment]:
@@ -218,7 +220,7 @@ class Schedule:
                 elif view not in step.writes and source is None:
                     needed += _bytes_of([view])
             peak = max(peak, held + needed)
-            held += _bytes_of(step.writes) - sum(_bytes_of(each.writes) for each in freed)
+            held += _bytes_of(step.writes) - sum(_bytes_of(spent.writes) for spent in freed)
         return peak
 
 
