@@ -70,12 +70,15 @@ def routes(name: str, build: Build, shard: Callable[[Any], nn.Module]) -> dict[s
     def fill(model: nn.Module) -> None:
         st.materialize(model, 0)
 
+    def reset(model: nn.Module) -> None:
+        st.materialize(model, 0, reset_parameters=True)
+
     return {
         f"meta/{name}": lambda: lambda: on_meta(build),
         f"deferred/{name}": lambda: lambda: st.deferred(build),
         f"zeroed/{name}": then(lambda: shard(on_meta(build)), zeroed),
         f"recorded/{name}": then(lambda: shard(st.deferred(build)), fill),
-        f"unrecorded/{name}": then(lambda: shard(on_meta(build)), fill),
+        f"unrecorded/{name}": then(lambda: shard(on_meta(build)), reset),
     }
 
 
@@ -100,9 +103,12 @@ def awkward(count: int) -> dict[str, Case]:
         f"rules/{count}": then(with_a_rule_each, lambda each: st.materialize(each[0], 0, each[1])),
         f"rows/{count}": then(
             lambda: nn.Linear(8, count, device="meta"),
-            lambda model: st.materialize(model, 0, init_fn=by_rows),
+            lambda model: st.materialize(model, 0, init_fn=by_rows, reset_parameters=True),
         ),
-        f"flat/{count}": then(on_one_buffer, lambda model: st.materialize(model, 0)),
+        f"flat/{count}": then(
+            on_one_buffer,
+            lambda model: st.materialize(model, 0, only_missing=False, reset_parameters=True),
+        ),
     }
 
 

@@ -11,7 +11,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-import shardinit as si
 import shardinit.torch as st
 from accelerator import (
     CPU,
@@ -27,7 +26,7 @@ from accelerator import (
     needs_two,
 )
 from fake_ranks import fake_rank
-from torch_models import Holder
+from torch_models import Holder, refused
 
 pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
 
@@ -350,7 +349,7 @@ def test_fsdp2_offloads_its_shards_and_not_its_buffers(device, is_recorded):
     with mesh_on_the_device() as mesh:
         model = st.deferred(layers) if is_recorded else under("meta")
         fsdp(model, mesh, offload_policy=CPUOffloadPolicy(pin_memory=IS_REAL))
-        st.materialize(model, 0, device=device)
+        st.materialize(model, 0, device=device, reset_parameters=not is_recorded)
     assert {local(each).device for each in model.parameters()} == {CPU}
     assert not IS_REAL or all(local(each).is_pinned() for each in model.parameters())
     assert {each.device for each in model.buffers()} == {FIRST}
@@ -362,9 +361,9 @@ def test_an_offloaded_shard_is_on_the_cpu_for_plain_code_too():
         model = st.deferred(layers)
         fsdp(model, mesh, offload_policy=CPUOffloadPolicy(pin_memory=False))
         model[1].bias.data.to_local().cpu().zero_()
-        with pytest.warns(si.LostWriteWarning):
-            model[1].weight.data.cpu().zero_()
-        assert not local(st.materialize(model, 0)[1].bias).any()
+        model[1].weight.data.cpu().zero_()
+        st.materialize(model, 0)
+    assert not local(model[1].bias).any() and not local(model[1].weight).any()
 
 
 def test_a_model_can_be_sharded_inside_build():
@@ -393,7 +392,7 @@ def test_a_sharded_model_can_be_moved():
     assert_same_values(model, sharded_on_the_cpu(fsdp))
 
 
-def test_a_write_through_a_shards_own_device_is_kept_in_init_fn_and_warns_in_plain_code():
+def test_a_write_through_a_shards_own_device_is_kept_in_init_fn_and_in_plain_code():
     def init_fn(module):
         if isinstance(module, nn.Linear):
             assert module.bias.device == FIRST
@@ -402,10 +401,9 @@ def test_a_write_through_a_shards_own_device_is_kept_in_init_fn_and_warns_in_pla
     with mesh_on_the_device() as mesh:
         model = st.deferred(layers)
         fsdp(model, mesh)
-        with pytest.warns(si.LostWriteWarning, match="moving the sharded '1.weight'"):
-            model[1].weight.data.to(TYPE).zero_()
+        model[1].weight.data.to(TYPE).zero_()
         st.materialize(model, 0, init_fn=init_fn)
-    assert not local(model[1].bias).cpu().any()
+    assert not local(model[1].bias).cpu().any() and not local(model[1].weight).cpu().any()
 
 
 def base_on(device):
@@ -420,8 +418,9 @@ def with_lora(base):
 def lora_on_meta(device):
     model = base_on(device)
     model[1].adapter = nn.Linear(8, 2, device="meta")
-    with pytest.warns(si.GuessedInitializationWarning, match="'1.adapter.bias' were added"):
-        return st.materialize(model, 0, only_missing=True)
+    with refused(model, "'1.adapter.bias': it was not recorded.*reset_parameters=True"):
+        st.materialize(model, 0, only_missing=True)
+    return st.materialize(model, 0, only_missing=True, reset_parameters=True)
 
 
 def lora_on_loaded_weights(device):

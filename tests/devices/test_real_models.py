@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import shardinit.torch as st
-import transformer
 from accelerator import CPU, FIRST, TYPE, assert_same_values, devices_of
 from zoo import catalog, sample, verdict
 from zoo.seeding import seeded
@@ -18,9 +17,7 @@ import torch_golden  # noqa: E402
 
 @pytest.mark.parametrize("case", torch_golden.CASES)
 def test_a_frozen_model_has_the_cpus_bits(case):
-    build, options = torch_golden.CASES[case]
-    make = st.deferred if case.startswith("recorded/") else transformer.on_meta
-    on_device, on_cpu = (st.materialize(make(build), 1, device=d, **options) for d in (TYPE, CPU))
+    on_device, on_cpu = (torch_golden.materialized(case, 1, device=d) for d in (TYPE, CPU))
     assert set(devices_of(on_device).values()) == {FIRST}
     assert_same_values(on_device, on_cpu)
 

@@ -1,12 +1,15 @@
 """What replay does on one of NVIDIA's GPUs: few launches, little from the host, the CPU's bits."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
 
 import shardinit.torch as st
 from accelerator import CPU, IS_REAL, TYPE, assert_same_values
-from replay_steps import assert_same_numbers, recorded, some_chain
+from replay_steps import assert_same_numbers, overflows, recorded, some_chain
+from torch_models import refused
 
 SHAPE = (1024, 1536)  # three of the CPU's pieces
 
@@ -63,11 +66,15 @@ def test_other_exact_steps_run_on_the_device(name, gpu, traffic):
     assert_same_values(model, made(NOTHING_LARGE_FROM_THE_HOST[name], CPU))
 
 
-@pytest.mark.filterwarnings("ignore::shardinit.CastOverflowWarning")
-@pytest.mark.filterwarnings("ignore::shardinit.RandomSourceWarning")
 @pytest.mark.parametrize("first", range(0, 300, 100))
 def test_a_shard_of_a_random_chain_has_the_cpus_bits(first, gpu):
     for seed in range(first, first + 100):
         compute, index = some_chain(seed)
+        uncast = functools.partial(compute, casts=False)
+        if overflows(made(uncast, CPU).w.to(compute().dtype)):
+            model = recorded(compute)
+            with refused(model, "cast of 'w' to float8.*keep it in a wider dtype"):
+                st.materialize(model, 0, device=TYPE)
+            compute = uncast
         shards = (st.materialize(recorded(compute, index), 0, device=d).w for d in (TYPE, CPU))
         assert_same_numbers(*(each.cpu() for each in shards))

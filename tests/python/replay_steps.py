@@ -148,18 +148,18 @@ def some_tensor_step(rng):
 
 
 def some_chain(seed):
-    """A function that computes a tensor, and the index of a shard."""
+    """A function that computes a tensor, and the index of a shard. It may end with a cast."""
     rng = random.Random(seed)
     kinds = [some_constant_step] if seed % 3 == 0 else [some_constant_step, some_tensor_step]
     draw = some_draw(rng)
     steps = [rng.choice(kinds)(rng) for _ in range(rng.randint(1, 5))]
     last_dtype = rng.choice((None, None, None, torch.bfloat16, torch.float16, *FLOAT8))
 
-    def compute():
+    def compute(casts=True):
         x = draw()
         for step in steps:
             x = step(x)
-        return x.to(last_dtype or x.dtype)
+        return x.to(last_dtype or x.dtype) if casts else x
 
     row, column = rng.randrange(6), rng.randrange(64)
     rows = rng.choice((slice(None), slice(row, 6), slice(row, row + 1)))
@@ -190,6 +190,10 @@ def as_written():
 def by_pytorch(compute, **options):
     with as_written():
         return st.materialize(recorded(compute), 0, **options).w
+
+
+def overflows(values):
+    return values.dtype in FLOAT8 and not values.float().isfinite().all()
 
 
 def assert_same_numbers(actual, expected):

@@ -118,7 +118,10 @@ def test_a_pytorch_model_has_the_cpus_weights(torch):
     import shardinit.torch as st
     import transformer
 
-    on_gpu, on_cpu = (st.materialize(transformer.on_meta(), 1, device=d) for d in ("cuda", "cpu"))
+    on_gpu, on_cpu = (
+        st.materialize(transformer.on_meta(), 1, device=d, reset_parameters=True)
+        for d in ("cuda", "cpu")
+    )
     for name, weight in on_gpu.named_parameters():
         assert weight.is_cuda
         assert_same_bits(weight, on_cpu.get_parameter(name))

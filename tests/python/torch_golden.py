@@ -99,10 +99,16 @@ CASES = {
 }
 
 
-def digest(name):
+def materialized(name, key=KEY, **extra):
     build, options = CASES[name]
-    make = st.deferred if name.startswith("recorded/") else transformer.on_meta
-    model = st.materialize(make(build), KEY, **options)
+    if name.startswith("recorded/"):
+        return st.materialize(st.deferred(build), key, **options, **extra)
+    model = transformer.on_meta(build)
+    return st.materialize(model, key, reset_parameters=True, **options, **extra)
+
+
+def digest(name):
+    model = materialized(name)
     state = hashlib.sha256()
     for path, weight in sorted(model.state_dict().items()):
         state.update(path.encode() + weight.reshape(-1).view(torch.uint8).numpy().tobytes())

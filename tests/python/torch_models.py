@@ -1,14 +1,17 @@
 """Small models whose constructors initialize them in ways that a guess would miss."""
 
+import contextlib
 import copy
 import math
 
+import pytest
 import torch
 from torch import nn
 
 import shardinit as si
+import shardinit.torch as st
 import transformer
-from bitwise import assert_same_bits
+from bitwise import as_numpy, assert_same_bits
 from torch_oracle import tensors
 
 
@@ -62,6 +65,29 @@ def drawn(name, dist, shape, *repeats, dtype=None):
     for repeat in repeats:
         key = key.fold_in(repeat)
     return torch.from_numpy(si.generate(key, dist, shape, dtype))
+
+
+def made(build, key=0, **options):
+    return st.materialize(st.deferred(build), key, **options)
+
+
+def _state_of(model):
+    """Which object each name holds, and its bytes if it has any."""
+    state = {}
+    for name, tensor in tensors(model).items():
+        local = getattr(tensor, "_local_tensor", tensor).detach()
+        values = None if local.is_meta else as_numpy(local.cpu().contiguous()).tobytes()
+        state[name] = id(tensor), type(tensor), tensor.shape, tensor.dtype, values
+    return state
+
+
+@contextlib.contextmanager
+def refused(model, pattern, kind=ValueError):
+    """The block must raise this error, and leave the model as it was."""
+    before = _state_of(model)
+    with pytest.raises(kind, match=pattern):
+        yield
+    assert _state_of(model) == before
 
 
 def assert_same_model(actual, expected):

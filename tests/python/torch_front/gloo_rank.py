@@ -53,7 +53,7 @@ def check_tensors(world_size):
         pair = transformer.on_meta(
             lambda: nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in "ab"))
         )
-        st.materialize(fully_shard(pair, mesh=line), 0)
+        st.materialize(fully_shard(pair, mesh=line), 0, reset_parameters=True)
         shards = [half for weight in pair.parameters() for half in weight.full_tensor().chunk(2)]
         assert torch.stack(shards).unique().numel() == 4 * 32
 
@@ -104,16 +104,15 @@ def check_model(*meshes):
     transformer.assert_trains_a_step(model)
 
     model = sharded_transformer(*meshes)
-    planned = st.plan(model, init_fn=write_parts)
+    options = {"init_fn": write_parts, "reset_parameters": True}
+    planned = st.plan(model, **options)
     with CommDebugMode() as communication:
-        st.materialize(model, 3, init_fn=write_parts)
+        st.materialize(model, 3, **options)
     assert communication.get_total_counts() == 0
     assert [each.local_shape for each in planned] == [
         p.to_local().shape for p in model.parameters()
     ]
-    for name, weight in st.materialize(
-        transformer.on_meta(), 3, init_fn=write_parts
-    ).named_parameters():
+    for name, weight in st.materialize(transformer.on_meta(), 3, **options).named_parameters():
         assert_same_bits(model.get_parameter(name).full_tensor(), weight)
 
 
@@ -125,9 +124,10 @@ def check_tied_and_uneven(data_mesh, model_mesh):
 
     model = transformer.on_meta(build)
     parallelize_module(model[2], model_mesh, ColwiseParallel())
-    st.materialize(fully_shard(model, mesh=data_mesh), 3)
+    st.materialize(fully_shard(model, mesh=data_mesh), 3, reset_parameters=True)
     assert model[0].weight is model[1].weight
-    for name, weight in st.materialize(transformer.on_meta(build), 3).named_parameters():
+    whole = st.materialize(transformer.on_meta(build), 3, reset_parameters=True)
+    for name, weight in whole.named_parameters():
         assert_same_bits(model.get_parameter(name).full_tensor(), weight)
 
 

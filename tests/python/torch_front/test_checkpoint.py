@@ -94,7 +94,7 @@ def test_what_safetensors_cannot_hold_is_refused_before_any_writing(tmp_path):
     model = nn.Module()
     model.register_buffer("phase", torch.ones(2, dtype=torch.complex128))
     with pytest.raises(TypeError, match="'phase' is complex128"):
-        save(tmp_path / "out", model)
+        save(tmp_path / "out", model, only_missing=True)
     with pytest.raises(ValueError, match="such as '5GB' or '512MiB', not '5 gigs'"):
         save(tmp_path / "out", max_shard_size="5 gigs")
     assert not list(tmp_path.iterdir())

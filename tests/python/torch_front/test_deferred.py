@@ -3,9 +3,9 @@
 import copy
 import functools
 import io
-import random
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ from bitwise import assert_same_bits
 from dtypes import FLOATS
 from processes import peak_growth
 from shardinit.torch._fill import _kernels
-from torch_models import GPT, Eccentric, Holder, assert_same_model, drawn
+from torch_models import GPT, Eccentric, Holder, assert_same_model, drawn, made, refused
 from transformer import Transformer, on_meta
 
 # PyTorch 2.11 warns of its own setting when it makes a sparse tensor.
@@ -28,10 +28,6 @@ pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning", "ignore:Sparse invariant checks are implicitly disabled"
 )
 NORMAL = si.Normal()
-
-
-def made(build, key=0, **options):
-    return st.materialize(st.deferred(build), key, **options)
 
 
 def weight_of(make):
@@ -47,8 +43,10 @@ def test_a_gpt_starts_at_the_loss_of_the_eager_one():
     torch.manual_seed(0)
     eager = torch.tensor([loss(GPT()) for _ in range(8)])
     assert abs(loss(made(GPT)) - eager.mean()) < 4 * eager.std() < 0.05
-    with pytest.warns(UserWarning, match=r"the model \(GPT\).*deferred"):
-        assert loss(st.materialize(on_meta(GPT), 0)) > 2 * eager.mean()
+    unrecorded = on_meta(GPT)
+    with refused(unrecorded, r"'embed.weight'.*not recorded.*deferred"):
+        st.materialize(unrecorded, 0)
+    assert loss(st.materialize(unrecorded, 0, reset_parameters=True)) > 2 * eager.mean()
 
 
 def test_a_model_is_on_meta_until_it_is_an_ordinary_one():
@@ -72,8 +70,8 @@ def test_replay_with_pytorchs_generator_is_the_eager_model(build):
     torch.testing.assert_close(replayed, torch_oracle.tensors(build()), rtol=0, atol=0)
 
 
-def test_where_the_guess_is_right_a_recording_has_its_bits():
-    assert_same_model(made(Transformer), st.materialize(on_meta(), 0))
+def test_where_reset_parameters_is_all_of_the_initialization_a_recording_has_its_bits():
+    assert_same_model(made(Transformer), st.materialize(on_meta(), 0, reset_parameters=True))
 
 
 def test_draws_take_the_name_of_the_first_tensor_that_they_reach():
@@ -256,44 +254,102 @@ def test_a_cast_afterwards_gives_the_cast_of_the_values(dtype):
     )
 
 
-def test_a_constructor_that_looks_at_a_draw_gets_a_fixed_one_and_a_warning():
-    def build():
-        weight = torch.randn(999)
-        while (outside := weight.abs() > 1).any():
-            weight[outside] = torch.randn(int(outside.sum()))
-        return Holder(w=weight, free=torch.randn(4))
-
-    with pytest.warns(UserWarning, match=r"test_deferred.py:\d+.*so 'w' will be the same for"):
-        first, second = made(build, 1), made(build, 2)
-    assert_same_bits(first.w, second.w)
-    assert first.w.abs().max() <= 1 and len(first.w.unique()) == 999
-    assert not torch.equal(first.free, second.free)
-
-
-def test_a_random_operator_without_a_kernel_follows_the_key_and_is_named():
-    with pytest.warns(UserWarning, match=r"'order' has no kernel in shardinit \(aten.randperm"):
-        orders = [made(lambda: Holder(order=torch.randperm(50)), key).order for key in (1, 1, 2)]
-    assert orders[0].tolist() == orders[1].tolist() != orders[2].tolist()
-    assert sorted(orders[2].tolist()) == list(range(50))
-
-
-@pytest.mark.parametrize(
-    ("draw", "words"), [(np.random.rand, "NumPy's"), (random.random, "Python")]
-)
-def test_a_global_generator_that_the_key_does_not_control_is_reported(draw, words):
-    with pytest.warns(UserWarning, match=words):
-        st.deferred(lambda: Holder(w=torch.tensor([draw()])))
-
-
-def test_the_meta_device_is_harmless_outside_build_and_reported_inside():
+def test_the_meta_device_is_harmless_outside_build():
     with torch.device("meta"):
         model = st.deferred(GPT)
     assert_same_model(st.materialize(model, 0), made(GPT))
-    with pytest.warns(
-        UserWarning, match="build itself asks for the meta device for 'embed.weight'"
-    ):
-        model = st.deferred(lambda: on_meta(GPT).double())
-    assert_same_model(st.materialize(model, 0), made(GPT).double())
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: on_meta(nn.Linear, 4, 6),
+        lambda: on_meta(nn.Linear, 4, 6).double(),
+        lambda: nn.Linear(4, 6, device="meta"),
+    ],
+    ids=["context", "context and cast", "argument"],
+)
+def test_a_build_that_asks_for_meta_is_refused(build):
+    model = st.deferred(build)
+    with refused(model, r"'weight' was made on the meta device.*remove that request.*'bias'"):
+        st.materialize(model, 0)
+
+
+class InitializedByItsTrainer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(8, 8, bias=False), nn.Linear(8, 4, bias=False)
+        self.register_buffer("positions", torch.empty(8), persistent=False)
+
+    def init_weights(self):
+        nn.init.normal_(self.body.weight, std=0.5)
+        nn.init.zeros_(self.head.weight)
+        self.positions = torch.arange(8.0)
+
+
+def test_meta_then_to_empty_then_init_weights_inside_build_is_right():
+    def build():
+        model = on_meta(InitializedByItsTrainer).to_empty(device="cpu")
+        model.init_weights()
+        return model
+
+    model = made(build)
+    assert_same_bits(model.body.weight, drawn("body.weight", si.Normal(std=0.5), (8, 8)))
+    assert not model.head.weight.any() and model.positions.tolist() == list(range(8))
+
+
+def test_what_init_weights_leaves_out_after_to_empty_is_refused():
+    def build():
+        layer = on_meta(nn.Linear, 4, 4).to_empty(device="cpu")
+        nn.init.normal_(layer.weight)
+        return layer
+
+    model = st.deferred(build)
+    with refused(model, "nothing initializes all of 'bias':.* a rule"):
+        st.materialize(model, 0)
+    assert st.materialize(model, 0, {"bias": si.Constant(2)}).bias.tolist() == [2] * 4
+
+
+class SkippingInit(torch.overrides.TorchFunctionMode):
+    """As the contexts do in which trainers build a model that a checkpoint will fill."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_context_inside_build_that_skips_initialization_is_refused():
+    def build():
+        with SkippingInit():
+            return nn.Linear(4, 6)
+
+    model = st.deferred(build)
+    with refused(model, "nothing initializes all of 'weight', 'bias'"):
+        st.materialize(model, 0)
+    st.materialize(model, 0, init_fn=nn.Linear.reset_parameters)
+    assert_same_model(model, made(lambda: nn.Linear(4, 6)))
+
+
+def test_a_context_round_deferred_that_skips_initialization_is_named():
+    words = "makes torch.nn.init do nothing.*empty_init=True.*call deferred outside that context"
+    with SkippingInit(), pytest.raises(RuntimeError, match=words):
+        st.deferred(nn.Linear, 4, 6)
+    assert_same_bits(made(lambda: nn.Embedding(4, 6)).weight, drawn("weight", NORMAL, (4, 6)))
+
+
+@pytest.mark.parametrize("is_alone", [False, True], ids=["beside a recorded one", "alone"])
+def test_a_layer_that_another_thread_constructs_for_build_is_refused(is_alone):
+    def build():
+        with ThreadPoolExecutor(1) as pool:
+            second = pool.submit(nn.Linear, 4, 4).result()
+        return nn.Sequential(nn.Identity() if is_alone else nn.Linear(4, 4), second)
+
+    model = st.deferred(build)
+    with refused(model, r"'1.weight', '1.bias' .*only_missing=True"):
+        st.materialize(model, 0)
+    theirs = model[1].weight.clone()
+    assert_same_bits(st.materialize(model, 0, only_missing=True)[1].weight, theirs)
 
 
 def test_what_a_constructor_leaves_in_a_cache_is_real():
@@ -302,9 +358,40 @@ def test_what_a_constructor_leaves_in_a_cache_is_real():
         assert weight_of(lambda: table() * 2).tolist() == [2, 4, 6, 8]
     assert table().tolist() == [1, 2, 3, 4]
 
+
+def test_a_random_tensor_that_build_keeps_outside_the_model_is_refused():
+    def build(as_buffer):
+        model = nn.Identity()
+        kept.append(torch.randn(3))
+        if as_buffer:
+            model.register_buffer("noise", kept[-1])
+        return model
+
     kept = []
-    with pytest.warns(UserWarning, match=r"outside the model stay on meta \(shapes \(3,\)"):
-        st.deferred(lambda: kept.append(torch.randn(3)) or nn.Identity())
+    with pytest.raises(
+        ValueError, match=r"outside the model.*\(shapes \(3,\)\): make them its buf"
+    ):
+        st.deferred(build, as_buffer=False)
+    kept.clear()
+    st.materialize(st.deferred(build, as_buffer=True), 0)
+    assert_same_bits(kept[0], drawn("noise", NORMAL, 3))
+
+
+def test_a_draw_into_a_real_tensor_is_refused_and_leaves_it_alone():
+    layer = nn.Linear(4, 6)
+    table = torch.zeros(5)
+
+    def build():
+        table.normal_()
+        return nn.Identity()
+
+    with pytest.raises(ValueError, match=r"real tensor of shape \(5,\).*inside build.*init_fn"):
+        st.deferred(build)
+    assert not table.any()
+    st.materialize(
+        layer, 0, init_fn=lambda m: (m.weight.normal_(), m.bias.zero_()), only_missing=False
+    )
+    assert_same_bits(layer.weight, drawn("weight", NORMAL, (6, 4)))
 
 
 def test_memory_that_the_constructor_never_writes_is_named():
@@ -312,19 +399,22 @@ def test_memory_that_the_constructor_never_writes_is_named():
         weight_of(lambda: torch.empty(3))
     with pytest.raises(ValueError, match=r"reads an empty tensor .* to compute 'w'"):
         weight_of(lambda: torch.empty(3) * 2)
-    with pytest.warns(UserWarning, match="leaves 'cache' empty"):
-        assert not made(
-            lambda: Holder(cache=nn.Buffer(torch.empty(3, dtype=torch.int32)))
-        ).cache.any()
 
 
-def test_a_constructor_that_seeds_pytorch_is_told_that_it_has_no_effect():
-    def experts(rank):
-        torch.manual_seed(torch.initial_seed() % 1000 + 1 + rank)
-        return nn.Linear(8, 8)
+@pytest.mark.parametrize("dtype", [torch.int32, torch.bool, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("persistent", [True, False])
+def test_an_empty_buffer_is_refused_until_it_has_a_rule(dtype, persistent):
+    def build():
+        cache = nn.Buffer(torch.empty(3, dtype=dtype), persistent=persistent)
+        return Holder(cache=cache, nothing=nn.Buffer(torch.empty(0)), w=torch.randn(3))
 
-    with pytest.warns(si.RandomSourceWarning, match="manual_seed before it drew 'weight', 'bias'"):
-        st.deferred(experts, rank=1)
+    model = st.deferred(build)
+    with refused(model, r"nothing initializes all of 'cache':.*Constant\(0\)"):
+        st.materialize(model, 0)
+    st.materialize(model, 0, {"cache": si.Constant(0)})
+    assert_same_bits(model.cache, torch.zeros(3, dtype=dtype))
+    assert_same_bits(model.w, drawn("w", NORMAL, 3))
+    assert not model.nothing.is_meta
 
 
 def test_statistics_of_draws_into_one_scratch_tensor_are_independent():

@@ -1,7 +1,5 @@
 """`initial_weights` gives any part of what `materialize` would, and leaves the model alone."""
 
-import warnings
-
 import pytest
 import torch
 from safetensors import safe_open
@@ -11,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 import shardinit as si
 import shardinit.torch as st
 from fake_ranks import fake_mesh
-from torch_models import GPT, Eccentric
+from torch_models import GPT, Eccentric, made, refused
 from torch_oracle import same_bits, tensors
 
 pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
@@ -34,11 +32,15 @@ def assert_gives(weights, model):
 @pytest.mark.parametrize("build", [GPT, Eccentric])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"algorithm": "threefry"}, {"prefix": "stage.1"}, {"rules": {"*t": si.Normal()}}],
+    [
+        {},
+        {"algorithm": "threefry"},
+        {"prefix": "stage.1"},
+        {"rules": {"*[pdq].weight": si.Normal()}},
+    ],
     ids=str,
 )
 def test_tensors_equal_those_of_materialize(build, options):
-    warnings.simplefilter("ignore", si.PartedCopyWarning)
     model = st.deferred(build)
     weights = st.initial_weights(model, 5, **options)
     assert all(each.is_meta for each in model.parameters())
@@ -77,13 +79,59 @@ def test_a_trained_model_gives_what_it_began_with():
     assert_gives(st.initial_weights(model, 5), st.materialize(st.deferred(GPT), 5).bfloat16())
 
 
-def test_a_loaded_tensor_is_read_from_the_model_and_warns_after_materialize():
+def partly_loaded():
     model = st.deferred(nn.Linear, 4, 3)
     model.load_state_dict({"bias": torch.ones(3)}, strict=False, assign=True)
-    before = st.initial_weights(model, 1)
-    assert_gives(before, st.materialize(model, 1))
-    with pytest.warns(si.ExistingValuesWarning, match="'bias' were loaded"):
-        assert_gives(st.initial_weights(model, 1), model)
+    return model
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda model: torch.optim.SGD(model.parameters(), lr=1).step(),
+        lambda model: torch.optim.AdamW(model.parameters(), fused=True).step(),
+        lambda model: [each.data.sub_(each.grad) for each in model.parameters()],
+    ],
+    ids=["SGD", "fused", "data"],
+)
+def test_a_loaded_tensor_is_read_from_the_model_until_it_changes(step):
+    model = partly_loaded()
+    weights = st.initial_weights(model, 1)
+    bias = weights.get_slice("bias")
+    assert_gives(weights, st.materialize(model, 1))
+    model(torch.ones(4)).sum().backward()
+    step(model)
+    for read in (lambda: weights.get_tensor("bias"), lambda: bias[:1]):
+        with refused(model, "'bias' .* has changed .* read it before training"):
+            read()
+    assert same_bits(weights.get_tensor("weight"), made(lambda: nn.Linear(4, 3), 1).weight)
+
+
+def test_after_materialize_a_loaded_tensor_is_not_passed_off_as_initial():
+    model = st.materialize(partly_loaded(), 1)
+    drawn = model.weight.clone()
+    for weight in model.parameters():
+        weight.data.add_(1)
+    weights = st.initial_weights(model, 1)
+    assert same_bits(weights.get_tensor("weight"), drawn)
+    with refused(model, "'bias' was loaded.*before materialize, or pass only_missing=True"):
+        weights.get_tensor("bias")
+    assert_gives(st.initial_weights(model, 1, only_missing=True), model)
+
+
+def test_a_checkpoint_that_was_loaded_after_materialize_is_not_the_initial_weights():
+    model = made(GPT, 5)
+    model.load_state_dict(made(GPT, 6).state_dict())
+    assert_gives(st.initial_weights(model, 5), made(GPT, 5))
+
+
+def test_an_eager_model_gives_its_own_or_new_weights_only_when_asked():
+    model = nn.Linear(4, 3)
+    with refused(model, "'weight', 'bias' are not on meta.*only_missing=False.*only_missing=True"):
+        st.initial_weights(model, 1)
+    assert_gives(st.initial_weights(model, 1, only_missing=True), model)
+    new = st.initial_weights(model, 1, only_missing=False, reset_parameters=True)
+    assert_gives(new, made(lambda: nn.Linear(4, 3), 1))
 
 
 def test_a_rule_reaches_a_tensor_that_overlaps_its_own():

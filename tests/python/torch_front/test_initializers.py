@@ -14,12 +14,12 @@ import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
 from fake_ranks import fake_mesh
-from torch_models import Holder, assert_same_model, drawn
+from torch_models import Holder, assert_same_model, drawn, made, refused
 from transformer import on_meta
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 SHAPE = (16, 64)
-DEFAULT = st.materialize(nn.Linear(64, 16, device="meta"), 0).weight.detach()
+DEFAULT = made(lambda: nn.Linear(64, 16)).weight.detach()
 NORMAL = drawn("weight", si.Normal(), SHAPE)
 OWN = torch.from_numpy(si.generate(7, si.Normal(), SHAPE))
 
@@ -29,7 +29,10 @@ def linear(device="meta"):
 
 
 def weight_after(write, model=None):
-    return st.materialize(model or linear(), 0, init_fn=lambda layer: write(layer.weight)).weight
+    """The write follows the layer's own initialization, which replaces any real values."""
+    model = model or linear()
+    options = {"reset_parameters": True, "only_missing": None if model.weight.is_meta else False}
+    return st.materialize(model, 0, init_fn=lambda layer: write(layer.weight), **options).weight
 
 
 def gathered(write):
@@ -112,7 +115,8 @@ def test_a_plan_never_writes(case):
         model.weight.data_ptr(),
         model.weight.square().sum(),
     )
-    st.plan(model, init_fn=lambda layer: WRITES[case][0](layer.weight))
+    options = {"reset_parameters": True, "only_missing": False}
+    st.plan(model, init_fn=lambda layer: WRITES[case][0](layer.weight), **options)
     assert_same_bits(model.weight, before)
     assert model.weight.data_ptr() == address
     loss.backward()
@@ -142,8 +146,7 @@ def test_code_that_needs_the_whole_weight_gets_it_on_every_rank(write):
 
 
 def test_ranks_get_their_slices_of_a_draw_that_has_no_kernel():
-    with pytest.warns(UserWarning, match="'weight' has no kernel in shardinit .aten.bernoulli_"):
-        assert_same_bits(gathered(torch.Tensor.bernoulli_), weight_after(torch.Tensor.bernoulli_))
+    assert_same_bits(gathered(torch.Tensor.bernoulli_), weight_after(torch.Tensor.bernoulli_))
 
 
 def test_code_may_work_on_the_local_shard():
@@ -173,9 +176,10 @@ def test_what_an_initializer_adds_or_hands_out_is_real():
         layer.register_buffer("initial", layer.weight.clone())
 
     model = linear()
-    assert [each.name for each in st.plan(model, init_fn=init_fn)] == ["weight", "initial"]
+    options = {"init_fn": init_fn, "reset_parameters": True}
+    assert [each.name for each in st.plan(model, **options)] == ["weight", "initial"]
     assert not hasattr(model, "initial")
-    assert_same_bits(st.materialize(model, 0, init_fn=init_fn).initial, DEFAULT)
+    assert_same_bits(st.materialize(model, 0, **options).initial, DEFAULT)
     assert deviations[-1] == DEFAULT.abs().max()
 
 
@@ -185,7 +189,7 @@ def test_a_buffer_is_read_as_it_was_before_it_is_overwritten():
         model.table.mul_(2)
 
     model = Holder(table=nn.Buffer(torch.arange(3)), w=torch.empty(3))
-    st.materialize(model, 0, init_fn=init_fn)
+    st.materialize(model, 0, init_fn=init_fn, only_missing=False)
     assert (model.w.tolist(), model.table.tolist()) == ([0, 1, 2], [0, 2, 4])
 
 
@@ -197,44 +201,68 @@ def test_after_an_error_the_model_is_as_it_was():
     model = linear()
     model.register_buffer("frequencies", torch.ones(8, device="meta"))
     for _ in range(2):
-        with pytest.raises(ValueError, match="nothing initializes all of 'frequencies'"):
-            st.materialize(model, 0)
-        with pytest.raises(KeyError, match="no such layer"):
+        with refused(model, "nothing initializes all of 'frequencies'"):
+            st.materialize(model, 0, reset_parameters=True)
+        with refused(model, "no such layer", KeyError):
             st.materialize(model, 0, init_fn=fail)
-    st.materialize(model, 0, init_fn=lambda layer: layer.frequencies.fill_(1))
+    st.materialize(
+        model, 0, init_fn=lambda layer: layer.frequencies.fill_(1), reset_parameters=True
+    )
     assert_same_bits(model.weight, DEFAULT)
 
 
 def test_threads_get_their_own_weights_and_leave_the_generator_alone():
     template = on_meta(lambda: nn.Sequential(*[nn.Linear(8, 8) for _ in range(10)]))
+
+    def materialized(key):
+        return st.materialize(copy.deepcopy(template), key, reset_parameters=True)
+
     state = torch.get_rng_state()
     with ThreadPoolExecutor(4) as pool:
-        models = list(pool.map(lambda key: st.materialize(copy.deepcopy(template), key), range(8)))
+        models = list(pool.map(materialized, range(8)))
     assert torch.equal(state, torch.get_rng_state())
     for key, model in enumerate(models):
-        assert_same_model(model, st.materialize(copy.deepcopy(template), key))
+        assert_same_model(model, materialized(key))
 
 
-def test_a_write_from_another_thread_is_reported_as_lost():
+@pytest.mark.parametrize("write", [nn.init.zeros_, lambda w: w.data.zero_()], ids=["init", "data"])
+def test_a_write_from_another_thread_is_refused(write):
     def zero(layer):
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(nn.init.zeros_, layer.weight).result()
+            pool.submit(write, layer.weight).result()
         return layer
 
-    with pytest.warns(UserWarning, match="wrote 'weight' where the recording could not see it"):
-        st.materialize(linear(), 0, init_fn=zero)
-    with pytest.warns(UserWarning, match="wrote 'weight' where the recording could not see it"):
-        st.deferred(lambda: zero(linear("cpu")))
+    words = "'weight' was written .* by another thread: initialize the model on the thread that"
+    for model in (linear(), st.deferred(linear, "cpu")):
+        with refused(model, words):
+            st.materialize(model, 0, init_fn=zero, reset_parameters=True)
+        assert not weight_after(write, model).any()
+    model = st.deferred(lambda: zero(linear("cpu")))
+    with refused(model, words):
+        st.materialize(model, 0)
 
 
-def test_a_misspelt_alias_and_an_attribute_left_on_meta_are_reported():
-    with pytest.warns(UserWarning, match="unused aliases.*'wieght'"):
-        st.materialize(linear(), 0, aliases={"wieght": "embed.weight"})
-    model = linear()
-    model.masks = {"causal": torch.ones(3, device="meta")}
-    with pytest.warns(UserWarning, match="nothing initializes 'masks.causal', so it stays on meta"):
-        st.materialize(model, 0)
-    model = linear()
-    model.unregistered = [nn.Sequential(linear())]
-    with pytest.warns(UserWarning, match=r"initializes 'unregistered\.0\..*weight'.*stays on meta"):
-        st.materialize(model, 0)
+def test_an_attribute_is_never_left_on_meta():
+    def build():
+        model = linear(None)
+        model.masks = {"causal": torch.ones(3)}
+        return model
+
+    model = on_meta(build)
+    with refused(model, "nothing initializes all of 'masks.causal':.*deferred.* a rule"):
+        st.materialize(model, 0, reset_parameters=True)
+    st.materialize(model, 0, {"masks.causal": si.Constant(1)}, reset_parameters=True)
+    assert model.masks["causal"].tolist() == made(build).masks["causal"].tolist() == [1, 1, 1]
+
+
+def test_a_layer_in_a_plain_list_is_never_left_on_meta():
+    def build():
+        model = linear(None)
+        model.unregistered = [nn.Sequential(linear(None))]
+        return model
+
+    model = on_meta(build)
+    with refused(model, r"nothing initializes all of 'unregistered\.0\..*weight':.*deferred"):
+        st.materialize(model, 0, reset_parameters=True)
+    weight = made(build).unregistered[0][0].weight
+    assert 0 < weight.abs().max() <= 64**-0.5

@@ -14,6 +14,7 @@ import transformer
 from bitwise import assert_same_bits
 from processes import run_code
 from shardinit.torch._fill import _kernels
+from torch_models import refused
 from transformer import on_meta
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -21,6 +22,10 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 def named(name, dist, shape, seed=0):
     return si.generate(si.key(seed).fold_in(name), dist, shape)
+
+
+def with_resets(model, key=0, rules=None, **options):
+    return st.materialize(model, key, rules, reset_parameters=True, **options)
 
 
 class Custom(nn.Module):
@@ -36,7 +41,7 @@ class Custom(nn.Module):
 
 
 def custom(reset):
-    return st.materialize(on_meta(Custom, reset), 0).weight
+    return with_resets(on_meta(Custom, reset)).weight
 
 
 def test_modules_keep_their_own_initialization_keyed_by_name():
@@ -44,7 +49,7 @@ def test_modules_keep_their_own_initialization_keyed_by_name():
         return nn.Sequential(nn.Linear(16, 8), nn.Embedding(5, 4, padding_idx=2), nn.BatchNorm1d(3))
 
     state = torch.get_rng_state()
-    model = st.materialize(on_meta(layers), 0)
+    model = with_resets(on_meta(layers))
     assert torch.equal(torch.get_rng_state(), state)
     assert_same_bits(model[0].bias, named("0.bias", si.Uniform(-0.25, 0.25), 8))
     embedding = named("1.weight", si.Normal(), (5, 4))
@@ -65,7 +70,7 @@ def test_modules_keep_their_own_initialization_keyed_by_name():
 def test_stock_modules_get_their_stock_distributions(make):
     torch.manual_seed(0)
     for ours, theirs in zip(
-        st.materialize(on_meta(make), 0).parameters(), make().parameters(), strict=True
+        with_resets(on_meta(make)).parameters(), make().parameters(), strict=True
     ):
         torch.testing.assert_close(ours.aminmax()[:], theirs.aminmax()[:], rtol=0.15, atol=0)
 
@@ -86,7 +91,7 @@ def test_init_fn_follows_the_defaults_and_only_the_last_fill_is_computed(monkeyp
         if isinstance(module, nn.Linear):
             trunc_normal_(module.weight, std=0.5, a=-1, b=1)
 
-    model = st.materialize(
+    model = with_resets(
         on_meta(lambda: nn.Sequential(nn.Linear(4, 6, bias=False), nn.LayerNorm(6))),
         0,
         init_fn=init_fn,
@@ -139,7 +144,7 @@ def test_a_parameter_left_without_values_is_an_error_that_names_it(words, reset)
     with pytest.raises(ValueError, match=words):
         custom(reset)
     with pytest.raises(ValueError, match=words):
-        st.plan(on_meta(Custom, reset))
+        st.plan(on_meta(Custom, reset), reset_parameters=True)
 
 
 @pytest.mark.parametrize(
@@ -151,9 +156,9 @@ def test_a_parameter_left_without_values_is_an_error_that_names_it(words, reset)
         lambda self: setattr(self.weight, "data", torch.randperm(48).view(6, 8).float()),
     ],
 )
-def test_a_fill_that_has_no_kernel_is_reported_and_still_repeats(reset):
-    with pytest.warns(UserWarning, match="the random fill of 'weight' has no kernel in shardinit"):
-        assert_same_bits(custom(reset), custom(reset))
+def test_a_fill_that_has_no_kernel_follows_the_key(reset):
+    assert_same_bits(custom(reset), custom(reset))
+    assert not torch.equal(custom(reset), with_resets(on_meta(Custom, reset), 1).weight)
 
 
 @pytest.mark.parametrize(
@@ -171,10 +176,10 @@ def test_a_draw_into_a_temporary_has_the_key_of_the_tensor_that_it_reaches(reset
 def test_parameters_that_share_one_flat_storage_keep_their_own_names():
     layer, flat = nn.Linear(16, 4), torch.empty(68)
     layer.weight.data, layer.bias.data = flat[4:].view(4, 16), flat[:4]
-    st.materialize(checkpoint_wrapper(layer), 0)
+    with_resets(checkpoint_wrapper(layer), only_missing=False)
     torch.testing.assert_close(
         layer.state_dict(),
-        st.materialize(on_meta(nn.Linear, 16, 4), 0).state_dict(),
+        with_resets(on_meta(nn.Linear, 16, 4)).state_dict(),
         rtol=0,
         atol=0,
     )
@@ -188,19 +193,19 @@ def tied_transformer():
 
 
 def test_tied_weights_stay_tied_and_take_their_first_owners_values():
-    model = st.materialize(on_meta(tied_transformer), 0)
+    model = with_resets(on_meta(tied_transformer))
     assert model.head.weight is model.embed.weight
     assert model.embed.weight.tag == "kept"
-    assert_same_bits(model.head.weight, st.materialize(on_meta(), 0).embed.weight)
+    assert_same_bits(model.head.weight, with_resets(on_meta()).embed.weight)
 
 
 def test_a_pipeline_stage_built_alone_has_its_weights_of_the_whole():
-    whole = st.materialize(on_meta(), 0)
+    whole = with_resets(on_meta())
     pruned = on_meta()
     del pruned.embed, pruned.layers["0"]
     pruned.layers["1"] = checkpoint_wrapper(pruned.layers["1"])
-    alone = st.materialize(on_meta(transformer.Layer, 32), 0, prefix="layers.1")
-    for stage in (st.materialize(pruned, 0).layers["1"], alone):
+    alone = with_resets(on_meta(transformer.Layer, 32), prefix="layers.1")
+    for stage in (with_resets(pruned).layers["1"], alone):
         torch.testing.assert_close(
             stage.state_dict(), whole.layers["1"].state_dict(), rtol=0, atol=0
         )
@@ -215,7 +220,7 @@ def test_an_alias_ties_a_weight_to_one_in_another_stage():
 
 
 def test_rules_cover_parameters_and_leave_buffers_to_the_modules():
-    model = st.materialize(
+    model = with_resets(
         on_meta(nn.BatchNorm1d, 3),
         0,
         {"weight": si.Uniform(), "bias": si.Constant(2), "num_*": si.Constant(7)},
@@ -226,14 +231,15 @@ def test_rules_cover_parameters_and_leave_buffers_to_the_modules():
 
 def test_bad_rules_fail_before_anything_is_allocated():
     model = on_meta(nn.Linear, 4, 4)
-    with pytest.raises(ValueError, match="no rule matches 'bias'"):
+    with refused(model, "nothing initializes all of 'bias':.* a rule"):
         st.materialize(model, 0, {"weight": si.Normal()})
-    with pytest.raises(ValueError, match="parameter 'bias': in_axis"):
+    with refused(model, "parameter 'bias': in_axis"):
         st.materialize(model, 0, {"*": si.VarianceScaling(1, "fan_in", "normal")})
-    assert model.weight.is_meta
-    with pytest.warns(UserWarning, match="unused rules.*'scale'") as caught:
+    with refused(model, "unused rules: 'scale'.*the names that plan prints"):
         st.materialize(model, 0, {"scale": si.Constant(1), "*": si.Normal()})
-    assert caught[0].filename == __file__
+    assert_same_bits(
+        st.materialize(model, 0, {"*": si.Normal()}).bias, named("bias", si.Normal(), 4)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -250,7 +256,7 @@ def test_a_hugging_face_llama_has_its_own_deviations_and_rotary_buffers(dtype):
     )
     build = transformers.AutoModelForCausalLM.from_config
     model, stock = (
-        st.materialize(on_meta(build, copy.copy(config), dtype=dtype), 0),
+        with_resets(on_meta(build, copy.copy(config), dtype=dtype)),
         build(config, dtype=dtype),
     )
     torch.testing.assert_close(
@@ -269,7 +275,7 @@ def test_a_hugging_face_llama_has_its_own_deviations_and_rotary_buffers(dtype):
 
 def test_a_plan_shows_the_modules_own_distributions_and_allocates_nothing():
     model = on_meta(nn.Linear, 2**20, 2**20, dtype=torch.bfloat16)
-    plan = st.plan(model)
+    plan = st.plan(model, reset_parameters=True)
     assert plan[1] == si.TensorPlan(
         "bias", (2**20,), (2**20,), "bfloat16", 2, si.Uniform(-(2**-10), 2**-10)
     )
@@ -280,12 +286,12 @@ def test_a_plan_shows_the_modules_own_distributions_and_allocates_nothing():
 def test_a_plan_leaves_a_real_model_as_it_is():
     model = Custom(lambda self: setattr(self.weight, "data", torch.eye(6, 8)))
     nn.init.zeros_(model.weight), nn.init.zeros_(model.other)
-    st.plan(model)
+    assert len(st.plan(model, only_missing=False, reset_parameters=True)) == 2
     assert not model.weight.any() and not model.other.any()
 
 
 def test_progress_is_shown_and_ctrl_c_acts_between_tensors(capsys, monkeypatch):
-    st.materialize(on_meta(nn.Linear, 15, 16), 0, progress=True)
+    with_resets(on_meta(nn.Linear, 15, 16), progress=True)
     assert "1.00k/1.00k" in capsys.readouterr().err
 
     fills = []
@@ -294,7 +300,7 @@ def test_progress_is_shown_and_ctrl_c_acts_between_tensors(capsys, monkeypatch):
     )
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
-        st.materialize(on_meta(), 0)
+        with_resets(on_meta())
     signal.signal(signal.SIGINT, previous)
     assert len(fills) == 1
 
@@ -304,10 +310,10 @@ def test_memory_peaks_at_the_weights_and_stays_flat_over_fifty_rounds():
     import processes, transformer, shardinit.torch as st
     sizes = []
     for seed in range(55):
-        st.materialize(transformer.on_meta(width=256), seed)
+        st.materialize(transformer.on_meta(width=256), seed, reset_parameters=True)
         sizes.append(processes.memory_bytes("VmRSS"))
     model = transformer.on_meta(layers=8, width=1024)
-    peak = processes.peak_growth(lambda: st.materialize(model, 0))
+    peak = processes.peak_growth(lambda: st.materialize(model, 0, reset_parameters=True))
     print(max(sizes[-5:]) - min(sizes[5:10]), peak / sum(p.nbytes for p in model.parameters()))
     """
     # Fixing glibc's threshold makes it give freed tensors back, so that only a leak remains.

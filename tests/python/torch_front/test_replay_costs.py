@@ -19,10 +19,12 @@ from shardinit.torch._tape._steps import Values
 pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
 
 EDITS = {
-    "listed rows": lambda w: w.__setitem__([0, 1], 0.0),
+    "a slice of rows": lambda w: w.__setitem__(slice(2), 0.0),
+    "a number through a mask": lambda w: w.__setitem__(w < 0, 0.0),
+    "where": lambda w: w.copy_(torch.where(w < 0, 0, w)),
     "a mask": lambda w: w.masked_fill_(w < 0, 0),
     "a computed divisor": lambda w: w.div_(torch.sqrt(torch.tensor(64.0))),
-    "alpha": lambda w: w.add_(torch.randn_like(w), alpha=0.1),
+    "scaled noise": lambda w: w.add_(torch.randn_like(w) * 0.1),
     "a factor for each column": lambda w: w.mul_(torch.linspace(1, 2, 64)),
 }
 
@@ -38,6 +40,21 @@ def test_a_shard_of_a_billion_rows_is_computed_alone(edit):
     model = recorded(lambda: table(EDITS[edit], 10**9), (slice(1, 5), slice(None)))
     assert st.plan(model).peak_bytes < 2**20
     assert_same_bits(st.materialize(model, 0).w, by_pytorch(lambda: table(EDITS[edit], 8))[1:5])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda w: w.__setitem__([0, 1], 0.0),
+        lambda w: w.__setitem__(torch.arange(len(w)) % 2 == 0, torch.arange(64.0)),
+        lambda w: w.add_(torch.randn_like(w), alpha=0.1),
+    ],
+    ids=["listed rows", "through a mask", "alpha"],
+)
+def test_a_step_that_is_computed_whole_shows_in_the_plan_and_gives_a_shard_its_slice(edit):
+    model = recorded(lambda: table(edit, 1000), (slice(1, 5), slice(None)))
+    assert st.plan(model).peak_bytes >= 1000 * 64 * 4
+    assert_same_bits(st.materialize(model, 0).w, by_pytorch(lambda: table(edit, 1000))[1:5])
 
 
 def test_computing_more_than_a_gibibyte_whole_warns_first_and_names_the_step():

@@ -1,18 +1,19 @@
 """A step that is done on a shard, or by a draw's kernel, has the bits that PyTorch gives it."""
 
+import functools
 import os
 
 import pytest
 import torch
 
+import shardinit as si
 import shardinit.torch as st
-from replay_steps import assert_same_numbers, by_pytorch, recorded, some_chain
-from shardinit.torch._tape import _accelerators, _alpha, _parts
+from replay_steps import assert_same_numbers, by_pytorch, overflows, recorded, some_chain
+from shardinit.torch._tape import _accelerators, _parts
+from torch_models import drawn, refused
 
 SEEDS = range(int(os.getenv("SHARDINIT_PROGRAMS", "600")))
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::shardinit.CastOverflowWarning", "ignore::shardinit.RandomSourceWarning"
-)
+pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -20,11 +21,18 @@ def test_a_shard_of_a_random_chain_is_its_slice_of_pytorchs_whole(seed, monkeypa
     compute, index = some_chain(seed)
     is_threefry = seed % 7 == 0
     options = {"algorithm": "threefry" if is_threefry else "philox"}
+    uncast = functools.partial(compute, casts=False)
     try:
-        expected = by_pytorch(compute, **options)
+        wide = by_pytorch(uncast, **options)
     except ValueError:
         assert is_threefry  # It has no float64.
-        expected, options = by_pytorch(compute), {}
+        wide, options = by_pytorch(uncast), {}
+    if overflows(wide.to(compute().dtype)):
+        model = recorded(compute)
+        with refused(model, "cast of 'w' to float8.*keep it in a wider dtype"):
+            st.materialize(model, 0, **options)
+        compute = uncast
+    expected = by_pytorch(compute, **options)
     if seed % 2:
         monkeypatch.setattr(_accelerators, "_HOST_PIECE", 50)
         monkeypatch.setattr(_parts, "_FEW_PARTS", seed // 2 % 3)
@@ -43,12 +51,15 @@ def test_a_constant_is_rounded_as_pytorch_rounds_it(name, dtype, is_first):
     assert_same_numbers(st.materialize(recorded(compute), 0).w, by_pytorch(compute))
 
 
-@pytest.mark.parametrize(("columns", "is_whole"), [(64, False), (60, True)])
-def test_alpha_stays_on_the_shard_only_where_vector_code_does_all(columns, is_whole, monkeypatch):
-    """As in a build of PyTorch whose scalar code rounds twice, and ends each run."""
-    monkeypatch.setattr(_alpha, "_agreement", lambda dtype: _alpha._Agreement(False, False))
-    model = recorded(lambda: torch.randn(5, columns).add_(torch.randn(columns), alpha=0.3))
-    assert bool(st.plan(model)[0].peak_bytes) == is_whole
+@pytest.mark.parametrize("columns", [64, 60])
+def test_a_shard_of_a_sum_with_alpha_has_the_bits_of_pytorchs_whole(columns):
+    """PyTorch's vector code and its scalar code, which ends each run, may round differently."""
+    index = slice(1, 4), slice(7, None, 3)
+    model = recorded(
+        lambda: torch.randn(5, columns).add_(torch.linspace(1, 2, columns), alpha=0.3), index
+    )
+    whole = drawn("w", si.Normal(), (5, columns)).add_(torch.linspace(1, 2, columns), alpha=0.3)
+    assert_same_numbers(st.materialize(model, 0).w, whole[index])
 
 
 @pytest.mark.parametrize("row", [6, -7])
