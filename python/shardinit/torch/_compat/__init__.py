@@ -9,27 +9,24 @@ import torch
 from torch.utils import _device, _python_dispatch  # noqa: F401 (so that their names can be found)
 
 PRIVATE_NAMES = (
-    "_C.DisableTorchFunction", "_C.DisableTorchFunctionSubclass", "_C._DisableAutocast",
-    "_C._DisableTorchDispatch", "_C._TorchDispatchModeKey.FAKE",
-    "_C._dispatch_has_kernel_for_dispatch_key", "_C._dynamo.eval_frame.set_eval_frame",
-    "_C._is_any_autocast_enabled",
-    "_C._get_dispatch_mode", "_C._get_privateuse1_backend_name", "_C._get_torch_function_state",
-    "_C._nn._parse_to", "_C._len_torch_dispatch_stack",
-    "_C._len_torch_function_stack", "_C._set_torch_function_state", "_C._storage_Use_Count",
-    "_C._swap_tensor_impl", "Tensor._backward_hooks", "Tensor._base", "Tensor._make_subclass",
-    "Tensor._make_wrapper_subclass",
-    "Tensor._post_accumulate_grad_hooks", "Tensor._reduce_ex_internal", "Tensor._use_count",
-    "Tensor._version", "_has_compatible_shallow_copy_type", "_neg_view",
-    "_library.custom_ops.OPDEFS", "_sobol_engine_draw", "ops.aten.detach.default._op_dk",
-    "autograd._unsafe_preserve_version_counter", "nn.Module._apply", "nn.Module._call_impl",
-    "nn.MultiheadAttention._reset_parameters", "nn.Transformer._reset_parameters",
-    "nn.init._calculate_correct_fan", "nn.init._calculate_fan_in_and_fan_out",
-    "nn.init._no_grad_trunc_normal_", "TypedStorage._setitem",
-    "overrides._get_current_function_mode_stack",
-    "overrides._pop_mode", "overrides._push_mode",
-    "utils._python_dispatch._get_current_dispatch_mode_stack",
-    "utils._device._device_constructors",
-    "utils._python_dispatch._disable_current_modes", "utils._python_dispatch._pop_mode",
+    "Tensor._backward_hooks", "Tensor._base", "Tensor._make_subclass",
+    "Tensor._make_wrapper_subclass", "Tensor._post_accumulate_grad_hooks", "Tensor._use_count",
+    "Tensor._version", "TypedStorage._setitem", "_C.DisableTorchFunction",
+    "_C.DisableTorchFunctionSubclass", "_C._DisableAutocast", "_C._DisableTorchDispatch",
+    "_C._TorchDispatchModeKey.FAKE", "_C._dispatch_has_kernel_for_dispatch_key",
+    "_C._dynamo.eval_frame.set_eval_frame", "_C._get_dispatch_mode",
+    "_C._get_privateuse1_backend_name", "_C._get_torch_function_state",
+    "_C._is_any_autocast_enabled", "_C._len_torch_dispatch_stack", "_C._len_torch_function_stack",
+    "_C._nn._parse_to", "_C._set_torch_function_state", "_C._storage_Use_Count",
+    "_C._swap_tensor_impl", "_has_compatible_shallow_copy_type", "_library.custom_ops.OPDEFS",
+    "_neg_view", "_sobol_engine_draw", "autograd._unsafe_preserve_version_counter",
+    "nn.Module._apply", "nn.Module._call_impl", "nn.MultiheadAttention._reset_parameters",
+    "nn.Transformer._reset_parameters", "nn.init._calculate_correct_fan",
+    "nn.init._calculate_fan_in_and_fan_out", "nn.init._no_grad_trunc_normal_",
+    "ops.aten.detach.default._op_dk", "overrides._get_current_function_mode_stack",
+    "overrides._pop_mode", "overrides._push_mode", "utils._device._device_constructors",
+    "utils._python_dispatch._disable_current_modes",
+    "utils._python_dispatch._get_current_dispatch_mode_stack", "utils._python_dispatch._pop_mode",
     "utils._python_dispatch._push_mode",
 )  # fmt: skip
 
@@ -51,6 +48,5 @@ def check_private_names() -> None:
 
 
 check_private_names()
-
 
 FSDP, DTENSOR = "torch.distributed.fsdp", "torch.distributed.tensor"

@@ -107,9 +107,7 @@ def sharder_of(frame: FrameType | None) -> str | None:
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
         if module not in ("torch.overrides", "torch._tensor", "torch.nn.functional"):
-            return next(
-                (package for package in (FSDP, DTENSOR) if module.startswith(package)), None
-            )
+            return next(filter(module.startswith, (FSDP, DTENSOR)), None)
         frame = frame.f_back
     return None
 
@@ -148,9 +146,8 @@ def skipped_move(frame: FrameType) -> torch.device | None:
 
 def is_starting_fsdp(frame: FrameType) -> bool:
     """FSDP2 asks here whether a shard is on meta, just before it would advise `to_empty`."""
-    return frame.f_code.co_name == "reset_sharded_param" and _callers.is_inside(
-        "torch", "lazy_init", 8
-    )
+    is_resetting = frame.f_code.co_name == "reset_sharded_param"
+    return is_resetting and _callers.is_inside("torch", "lazy_init", 8)
 
 
 def is_an_init_function(frame: FrameType) -> bool:
@@ -158,10 +155,7 @@ def is_an_init_function(frame: FrameType) -> bool:
 
 
 def skipped_scatter(frame: FrameType) -> torch.Tensor | None:
-    """If this is DTensor's scatter, which does nothing on meta: what this rank would receive.
-
-    Should that function change, its output stays unwritten, and `materialize` refuses it by name.
-    """
+    """If this is DTensor's scatter, which does nothing on meta: what this rank would receive."""
     if frame.f_code.co_name != "mesh_scatter":
         return None
     given = frame.f_locals
@@ -170,10 +164,7 @@ def skipped_scatter(frame: FrameType) -> torch.Tensor | None:
 
 
 def coming_scatter(frame: FrameType) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """If DTensor is here about to scatter: the part that it models its output on, and this rank's.
-
-    Should that function change, its output stays unwritten, and `materialize` refuses it by name.
-    """
+    """If DTensor is here about to scatter: the part that its output is like, and this rank's."""
     if frame.f_code.co_name != "_shard_tensor" or "scatter_list" not in frame.f_locals:
         return None
     given = frame.f_locals

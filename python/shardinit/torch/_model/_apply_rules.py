@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from shardinit import Constant, _rules
 from shardinit._rules import Rule
 from shardinit.torch._fill import _kernels
-from shardinit.torch._model import _megatron
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._names import Names
 from shardinit.torch._model._slots import Kind
@@ -26,7 +25,7 @@ def apply_rules(
 
     def is_for_another_stage(pattern: str) -> bool:
         here = {name for entry in entries for name in (entry.name, *(s.path for s in entry.slots))}
-        return names.is_for_another_stage(pattern, here) or _megatron.is_a_part(names.named)
+        return names.is_for_another_stage(pattern, here)
 
     matched = _rules.first_rules(ordered, map(_name_of, eligible), (), is_for_another_stage)
     for entry in eligible:

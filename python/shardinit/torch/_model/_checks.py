@@ -15,21 +15,12 @@ from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._slots import Kind, Wrapping
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._sharding._shards import Shard
-from shardinit.torch._tape import _needs, _steps, _unshard, _whole
+from shardinit.torch._tape import _needs, _unshard, _whole
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Draw, Memory
 from shardinit.torch._tape._unshard import Sharding
 
 _MOST_WHOLE_BYTES = 2**30
-
-
-class UninitializedError(ValueError):
-    def __init__(self, names: Sequence[str], cure: str) -> None:
-        super().__init__(names, cure)
-        self.names, self._cure = names, cure
-
-    def __str__(self) -> str:
-        return f"nothing initializes all of {_rules.listed(self.names)}: {self._cure}"
 
 
 def refuse(entries: Sequence[TensorEntry], algorithm: Algorithm) -> None:
@@ -54,7 +45,8 @@ def refuse(entries: Sequence[TensorEntry], algorithm: Algorithm) -> None:
                 "is all of its initialization; or cover it with init_fn or a rule. Tensors that "
                 "have values are kept, unless only_missing=False"
             )
-        raise UninitializedError([entry.name for entry in blank], cure)
+        names = _rules.listed([entry.name for entry in blank])
+        raise ValueError(f"nothing initializes all of {names}: {cure}")
 
     for entry in entries:
         for slot in entry.slots:
@@ -89,24 +81,6 @@ def _is_blank(entry: TensorEntry) -> bool:
     if entry.is_kept or math.prod(entry.shape) == 0:
         return False
     return entry.kind is Kind.PARAMETER or not entry.is_real
-
-
-def refuse_lost_checkpoint(entries: Sequence[TensorEntry]) -> None:
-    """`torch.distributed.checkpoint.load` makes new tensors for those on meta, and fills them."""
-    names = [
-        entry.name
-        for entry in entries
-        if entry.is_on_tape
-        and entry.identity is not None
-        and (emptied := entry.identity.emptied) is not None
-        and not _steps.was_written(emptied.view, emptied.time)
-    ]
-    if names:
-        raise ValueError(
-            f"a checkpoint seems to have been loaded into new tensors in the place of "
-            f"{_rules.listed(names, 5)}, which are still deferred: load after materialize, or pass "
-            "that state dict to load_state_dict. If there was none, pass only_missing=False"
-        )
 
 
 def refuse_part_built_alone(root: Module) -> None:

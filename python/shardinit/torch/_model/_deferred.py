@@ -1,9 +1,7 @@
 """Builds a model on meta, with all that its constructor does recorded."""
 
 import contextlib
-import gc
 import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -12,9 +10,9 @@ from torch.nn import Module
 
 from shardinit.torch._compat import _modes, _tensors
 from shardinit.torch._compat._process import paused_collector
-from shardinit.torch._model import _hugging_face, _megatron, _names, _probe, _slots
+from shardinit.torch._model import _equal_keys, _hugging_face, _megatron, _names, _probe, _slots
 from shardinit.torch._model._looks import Looks
-from shardinit.torch._model._slots import Held, Kind, ModuleRecord, Slot, SlotRecord
+from shardinit.torch._model._slots import Held, ModuleRecord, SlotRecord
 from shardinit.torch._record import (
     _edit_keys,
     _holders,
@@ -61,7 +59,7 @@ def deferred(
     Raises:
         TypeError: `build` did not return a module.
         ValueError: It draws with invalid parameters or into a real tensor, needs values that were
-            never recorded, or leaves random tensors outside the model.
+            never recorded, or keeps random tensors outside the model.
         NotImplementedError: It calls a random operator that has no meta kernel.
 
     Examples:
@@ -111,24 +109,22 @@ class Construction:
                     "put several in a ModuleList or a ModuleDict"
                 )
         except Exception:
-            with _modes.without_modes():
+            with _modes.without_modes(), _holders.lock:
                 # The traceback holds all of a half-built model, which is not worth computing.
                 _left_outside.make_real(self._storages, (), _left_outside.is_small_constant)
             raise
         _plain_code.allow_data_assignments()
         paused_collector.hold(self)
-        with _modes.without_modes():
+        with _modes.without_modes(), _holders.lock:
             self._finish(model)
         return model
 
     def close(self) -> None:
-        self._looks.end_trial()
         self.session.close()
         paused_collector.release(self)
 
     def _finish(self, model: Module) -> None:
         """Ties the tensors to the tape, and names them."""
-        self._looks.end_trial()
         self._recording.model = weakref.ref(model)
         named = _slots.modules(model)
         _hugging_face.record_resizing((module for _, module in named), deferred)
@@ -136,6 +132,7 @@ class Construction:
             self._recording.namespace = earlier.recording.namespace
         is_edit = _slots.is_recorded(named)
         for path, module in named:
+            vars(module).pop(_megatron.SHARE, None)
             if _slots.record_of(module) is None:
                 vars(module)[_slots.RECORD] = ModuleRecord(self._recording, path)
         _names.remember_renaming(self._recording, named)
@@ -143,6 +140,7 @@ class Construction:
         others: list[Held] = []
         for held in _slots.tensors(named, search_all=True).values():
             (ours if self._is_ours(held.tensor) else others).append(held)
+        self._recording.taken = _equal_keys.taken_by(others)
         # If PyTorch's generator has moved, another thread may have made these layers just now.
         if others and not is_edit and self._generator_state == _modes.generator_state():
             for slot in (slot for held in others for slot in held.slots):
@@ -154,19 +152,21 @@ class Construction:
             self._storages.part_from_twins(local)
             if was_bypassed:
                 _steps.append(Unknown(self._storages.add(local), Fault.OTHER_THREAD))
-        owned = set(self._follow(locals_))
+        owned = set(map(self._storages.publish, locals_))
+        # A tensor comes twice if one module holds it, and another a wrapper round it.
+        plain = {id(local): local for local in locals_ if not isinstance(local, DeferredTensor)}
+        _subclass.follow_all(list(plain.values()))
         for held in ours:
             _wrappers.move_to_inner_device(held.outermost)
-        ours += self._follow_aliases(ours)
         self.session.cast_doubts(self._name(ours, others))
 
         left = _left_outside.make_real(self._storages, owned, lambda recipe: not recipe.random)
         self._storages.keep()
-        if left:
+        if left := left + _left_outside.aliases_of(list(plain.values())):
             shapes = ", ".join(str(tuple(tensor.shape)) for tensor in left[:5])
             raise ValueError(
-                f"build keeps random tensors outside the model, where they would never get values "
-                f"(shapes {shapes}): make them its buffers or attributes, or let go of them"
+                f"build keeps random tensors or views of weights outside the model, where they get "
+                f"no values (shapes {shapes}): make them its buffers or attributes, or drop them"
             )
 
     def _is_ours(self, tensor: torch.Tensor) -> bool:
@@ -187,53 +187,6 @@ class Construction:
             identity = identity_of(local)
             return identity is None or identity.shape != tensor.shape
         return memory not in self._storages.given
-
-    def _follow(self, tensors: list[torch.Tensor]) -> list[Memory]:
-        memories = list(map(self._storages.publish, tensors))
-        # A tensor comes twice if one module holds it, and another a wrapper round it.
-        plain = {id(tensor): tensor for tensor in tensors if not isinstance(tensor, DeferredTensor)}
-        _subclass.follow_all(list(plain.values()))
-        return memories
-
-    @_holders.searching()
-    def _follow_aliases(self, ours: list[Held]) -> list[Held]:
-        """Views of the model's tensors that the code keeps elsewhere, as in a closure, become
-        attributes of a kind, so that they get their memory too."""
-        owners: dict[torch.UntypedStorage, list[Held]] = defaultdict(list)
-        for held in ours:
-            if not _tensors.is_dtensor(held.tensor):
-                owners[_wrappers.unwrap(held.tensor).untyped_storage()].append(held)
-
-        def shared() -> list[torch.UntypedStorage]:
-            return [
-                storage
-                for storage in owners
-                if _tensors.holder_count(storage) > len(owners[storage])
-            ]
-
-        if not shared():
-            return []
-        gc.collect()
-        found = [
-            tensor
-            for tensors in _holders.tensors_on(shared()).values()
-            for tensor in tensors
-            if not isinstance(tensor, DeferredTensor)
-        ]
-        self._follow(found)
-        # The base of a view was alive only for the view's sake, and goes now.
-        references = list(map(weakref.ref, found))
-        found.clear()
-        aliases = []
-        for reference in references:
-            if (alias := reference()) is not None:
-                path, module, attribute, *_ = owners[alias.untyped_storage()][0].slots[0]
-                record = vars(module)[_slots.RECORD]
-                suffix = f".<alias {len(record.aliases)}>"
-                record.aliases[attribute + suffix] = reference
-                slot = Slot(path + suffix, module, attribute + suffix, Kind.ATTRIBUTE)
-                aliases.append(Held(alias, [slot]))
-        return aliases
 
     def _name(self, ours: list[Held], others: list[Held]) -> list[Recipe]:
         earlier = [identity_of(_wrappers.unwrap(held.tensor)) for held in others]

@@ -1,12 +1,13 @@
 """Refuses tensors that are meant to be independent, but would be drawn with one key."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from shardinit import Key, _rules
-from shardinit.torch._model import _recordings
+from shardinit.torch._model import _slots
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._names import Names
+from shardinit.torch._model._slots import Held
 from shardinit.torch._record._identities import Recording
 from shardinit.torch._record._twins import CopyBeforeWrite
 from shardinit.torch._tape._steps import Draw, Random
@@ -42,22 +43,24 @@ def _refuse_two_recordings(entries: Sequence[TensorEntry], names: Names) -> None
         known.setdefault(recording, reached)
 
 
+def taken_by(real: Iterable[Held | TensorEntry]) -> dict[tuple[Key, str], Recording]:
+    records = filter(None, (_slots.slot_record_of(tensor.slots) for tensor in real))
+    return {record.drawn_as: record.identity.recording for record in records if record.drawn_as}
+
+
 def _refuse_key_of_kept(entries: Sequence[TensorEntry], key: Key) -> None:
     """A layer that is inserted into a materialized model has the name that another once had."""
-    taken = {
-        earlier.drawn_as: (entry, earlier.identity.recording)
-        for entry in entries
-        if entry.is_kept and (earlier := _recordings.slot_record_of(entry)) and earlier.drawn_as
-    }
-    for entry in entries if taken else ():
-        if not (entry.recipe and entry.recipe.random and (key, entry.name) in taken):
-            continue
-        old, recording = taken[key, entry.name]
-        if entry.identity is None or entry.identity.recording is not recording:
-            raise ValueError(
-                f"{old.slots[0].path!r} was drawn with this key under the name {entry.name!r}, "
-                "which a new tensor has now, and the two would be equal: pass another key"
-            )
+    taken, clashing = taken_by(entry for entry in entries if entry.is_kept), []
+    for entry in entries:
+        own = entry.identity.recording if entry.identity else Recording()
+        earlier = taken.get((key, entry.name)) or own.taken.get((key, entry.name), own)
+        if earlier is not own and entry.recipe and entry.recipe.random:
+            clashing.append(entry.name)
+    if clashing:
+        raise ValueError(
+            f"older tensors of this model were drawn with this key under the names "
+            f"{_rules.listed(clashing, 5)}, and the new ones would be equal: pass another key"
+        )
 
 
 def _refuse_repeated_draws(entries: Sequence[TensorEntry]) -> None:

@@ -12,6 +12,7 @@ from shardinit import _callers
 from shardinit.torch._model._slots import Slot, join
 from shardinit.torch._record import _session
 from shardinit.torch._record._subclass import DeferredTensor
+from shardinit.torch._record._too_early import NotMaterializedError
 
 InitWeights = Callable[[Module], object]
 Record = Callable[[Callable[[], Module]], object]
@@ -41,11 +42,6 @@ def is_loading() -> bool:
     return _callers.is_inside("transformers", "from_pretrained")
 
 
-def is_resizing_by_the_mean() -> bool:
-    """Whether new tokens are getting rows from the mean and the covariance of the old ones."""
-    return _callers.is_inside("transformers", "_init_added_embeddings_weights_with_mean")
-
-
 def record_resizing(modules: Iterable[Module], deferred: Record) -> None:
     """From now on, these models' classes run `resize_token_embeddings` inside `deferred` if the
     table is deferred. It makes a new layer on meta, whose draws plain code cannot see."""
@@ -68,7 +64,13 @@ def _inside(deferred: Record, resize: Callable[..., Any]) -> Callable[..., Any]:
             results.append(resize(model, *args, **kwargs))
             return model
 
-        deferred(edit)
+        try:
+            deferred(edit)
+        except NotMaterializedError as error:
+            raise RuntimeError(
+                "resize_token_embeddings would take the new rows from statistics of the old ones, "
+                "which are random and not drawn yet: pass mean_resizing=False"
+            ) from error
         return results[0]
 
     return run

@@ -46,8 +46,6 @@ def entries_of(
             entry.recipe = entry.recorded
         entries.append(entry)
     _name(entries, names, splits)
-    if not all(entry.is_kept for entry in entries):
-        splits.refuse_failures()
     return entries
 
 

@@ -123,7 +123,7 @@ class Job:
             is_recorded = _slots.is_recorded(self.named) or any(e.is_on_tape for e in entries)
             _existing.refuse_doubtful(entries, is_recorded)
         if request.only_missing is not False:
-            _checks.refuse_lost_checkpoint(entries)
+            _existing.refuse_lost_checkpoint(entries)
         _edit_keys.settle([entry.recorded for entry in entries if entry.recorded])
         if request.rules is not None:
             apply_rules(entries, request.rules, self._names, bool(request.only_missing))

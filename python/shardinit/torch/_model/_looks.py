@@ -1,18 +1,14 @@
 """Gives values to the draws that `build` looks at, before the key is known."""
 
-import torch
-
 import shardinit
 from shardinit import _callers
-from shardinit._warnings import WholeTensorWarning, warn
-from shardinit.torch._model import _hugging_face
 from shardinit.torch._record._session import Session
 from shardinit.torch._record._too_early import NotMaterializedError
 from shardinit.torch._tape import _labels
 from shardinit.torch._tape._faults import Doubt
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._replay import OWN_KEYS, Keys
-from shardinit.torch._tape._steps import Draw, Numbering, Random
+from shardinit.torch._tape._steps import Draw
 
 # The n-th draw that a constructor looks at has this key with n folded in.
 _FIXED_KEY = shardinit.key(0).fold_in("deferred")
@@ -22,14 +18,9 @@ class Looks:
     def __init__(self, session: Session) -> None:
         self._start, self._outside_numbers = session.start, session.outside_numbers
         self._count = 0
-        self._on_trial: list[tuple[Random, Numbering | None]] = []
-        """The draws that have a key only for one look, and how they were numbered before."""
 
     def keys_for(self, recipe: Recipe) -> Keys:
-        self.end_trial()
         unkeyed = [step for step in recipe.random if step.key is None]
-        if unkeyed and recipe.view.dtype == torch.bool and _hugging_face.is_resizing_by_the_mean():
-            return self._start_trial(unkeyed)
         if any(step.time < self._start for step in unkeyed):
             raise NotMaterializedError(recipe)
         for step in unkeyed:
@@ -48,29 +39,6 @@ class Looks:
                 "and they could not follow the key: make that tensor inside build, or write it in "
                 "materialize's init_fn, with only_missing=False"
             )
-
-    def _start_trial(self, steps: list[Random]) -> Keys:
-        """For a question whose answer is the same for nearly every key, such as whether a
-        covariance is positive definite. The draws go on to follow the real key."""
-        warn(
-            WholeTensorWarning,
-            "resize_token_embeddings takes the new rows from statistics of the old ones, which are "
-            "random and not drawn yet. So the whole table is computed on the CPU, now with another "
-            "key and again in materialize: pass mean_resizing=False",
-        )
-        for number, step in enumerate(steps):
-            self._on_trial.append((step, step.numbering if isinstance(step, Draw) else None))
-            step.key = _FIXED_KEY.fold_in("trial").fold_in(number)
-            if isinstance(step, Draw):
-                step.numbering = step.numbering or _labels.own_numbering(step)
-        return OWN_KEYS
-
-    def end_trial(self) -> None:
-        for step, numbering in self._on_trial:
-            step.key = None
-            if isinstance(step, Draw):
-                step.numbering = numbering
-        self._on_trial.clear()
 
 
 def _looked_at() -> Doubt:

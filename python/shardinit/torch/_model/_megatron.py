@@ -24,9 +24,10 @@ from shardinit.torch._compat._process import ProcessWide
 from shardinit.torch._model import _slots
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._slots import join
+from shardinit.torch._record import _session
 
 _EMBEDDING = "embedding.word_embeddings.weight"
-_SHARE = "setup_embeddings_and_output_layer"
+SHARE = "setup_embeddings_and_output_layer"
 
 
 @dataclass
@@ -65,7 +66,7 @@ def renaming_of(named: Sequence[tuple[str, Module]]) -> Renaming:
         elif path == root and "num_local_experts" in attributes and _is_megatrons(module):
             rank = attributes["ep_group"].rank() if "ep_group" in attributes else 0
             _number_experts(renaming, path, module, rank * attributes["num_local_experts"])
-        if "vp_stage" in attributes and hasattr(module, _SHARE):
+        if "vp_stage" in attributes and hasattr(module, SHARE):
             _name_stage(renaming, path, root, module)
     return renaming
 
@@ -80,11 +81,11 @@ def _first_expert(layer: Module) -> int:
     return int(indices[0]) if has_experts and indices else 0
 
 
-def is_a_part(named: Sequence[tuple[str, Module]]) -> bool:
-    """Whether other ranks have layers or experts that this one has never built."""
-    configs = (vars(module).get("config") for _, module in named if _is_megatrons(module))
-    sizes = ("pipeline_model_parallel_size", "expert_model_parallel_size")
-    return any(getattr(config, size, 1) > 1 for config in configs for size in sizes)
+def may_lie_on_other_ranks(pattern: str, named: Sequence[tuple[str, Module]]) -> bool:
+    """Whether it may match layers or experts that this rank has never built."""
+    configs = [vars(module).get("config") for _, module in named if _is_megatrons(module)]
+    kinds = ("pipeline", "expert") if re.search(r"\d", pattern) else ("pipeline",)
+    return any(getattr(c, f"{kind}_model_parallel_size", 1) > 1 for c in configs for kind in kinds)
 
 
 def refuse_other_experts(named: Sequence[tuple[str, Module]]) -> None:
@@ -184,18 +185,12 @@ def drawing_shared_embeddings() -> Iterator[None]:
     Megatron would send it the values, which nobody has before the key is known. The hook finds
     the models as they are built, since `build` may be what imports their class.
     """
-    if not _is_installed():
-        yield
-        return
-    models = _noticed[threading.get_ident()] = []
     try:
-        _noticing.hold(threading.get_ident())
+        if _is_installed():
+            _noticing.hold(threading.get_ident())
         yield
     finally:
         _noticing.release(threading.get_ident())
-        del _noticed[threading.get_ident()]
-        for model in models:
-            vars(model).pop(_SHARE, None)
 
 
 class _Notice:
@@ -208,20 +203,17 @@ class _Notice:
         self._handle.remove()
 
     def __call__(self, model: Module, name: str, child: Module | None) -> None:
-        models = _noticed.get(threading.get_ident())
-        if models is not None and hasattr(type(model), _SHARE) and _SHARE not in vars(model):
-            models.append(model)
-            vars(model)[_SHARE] = functools.partial(_share_by_drawing, model)
+        if hasattr(type(model), SHARE) and _session.is_recording():
+            vars(model).setdefault(SHARE, functools.partial(_share_by_drawing, model))
 
 
-_noticed: dict[int, list[Module]] = {}  # by the thread that records them
 _noticing = ProcessWide(_Notice())
 
 
 def _share_by_drawing(model: Any) -> None:
     vars(model)["_is_in_embd_group"] = lambda: False
     try:
-        getattr(type(model), _SHARE)(model)
+        getattr(type(model), SHARE)(model)
     finally:
         del vars(model)["_is_in_embd_group"]
     for weight in filter(_is_embedding_copy, model.parameters()):

@@ -92,6 +92,8 @@ class Names:
         A part of a recorded model knows the names of the whole. One that was built alone does not,
         and can tell only that a pattern is meant for itself.
         """
+        if _megatron.may_lie_on_other_ranks(pattern, self.named):
+            return True
         if self._prefix:
             is_ours = fnmatch.filter(here, join(self._prefix, pattern))
             return not is_ours and not pattern.startswith(f"{self._prefix}.")
@@ -101,9 +103,13 @@ class Names:
 
     def check_aliases(self, known: Mapping[str, str]) -> None:
         """`known` has each name that a tensor goes by, and the one that keys it."""
-        if not self._aliases:
-            return
-        known = {self._renaming.whole_name(name): keyed for name, keyed in known.items()}
+        whole_name = self._renaming.whole_name
+        if local := [name for name in self._aliases if name in known and whole_name(name) != name]:
+            raise ValueError(
+                f"the aliases for {_rules.listed(local, 3)} may go by this rank's own numbers. "
+                "Megatron's tensors have their names in the whole model already, so remove them"
+            )
+        known = {whole_name(name): keyed for name, keyed in known.items() if self._aliases}
         unused = [name for name, alias in self._aliases.items() if known.get(name) != alias]
         if misspelt := [n for n in unused if n in known or not self.is_for_another_stage(n, known)]:
             raise ValueError(

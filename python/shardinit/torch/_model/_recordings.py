@@ -8,7 +8,7 @@ from shardinit import Key
 from shardinit.torch._compat import _tensors
 from shardinit.torch._model import _slots
 from shardinit.torch._model._entry import TensorEntry
-from shardinit.torch._model._slots import ModuleRecord, SlotRecord
+from shardinit.torch._model._slots import ModuleRecord, SlotRecord, slot_record_of
 from shardinit.torch._record import _edit_keys, _initial_values, _published
 from shardinit.torch._record._identities import Identity, Recording, identity_of
 from shardinit.torch._sharding._tensor_parallel import says_it_is_split
@@ -27,13 +27,13 @@ def attach_recipe(entry: TensorEntry, time: int) -> None:
         entry.recorded = _unshard.recipe_of(Moment(view, time), entry.shard)
         entry.identity = _own_identity(entry) or identity_of_slot(entry)
         was_marked = (
-            entry.shard is None and (earlier := slot_record_of(entry)) and earlier.is_marked
+            entry.shard is None and (earlier := slot_record_of(entry.slots)) and earlier.is_marked
         )
         if was_marked and entry.recorded.random and not says_it_is_split(entry.tensor):
             entry.recorded = _faulty(entry, Fault.SPLIT_LOST)
         if entry.recorded.steps or not is_marked:
             return
-    if (slot_record := slot_record_of(entry)) is None:
+    if (slot_record := slot_record_of(entry.slots)) is None:
         if view is None and not entry.is_real and entry.slots[0].wrapping is not None:
             entry.recorded = _faulty(entry, Fault.NOT_RECORDED)  # No default makes such a tensor.
         return
@@ -52,28 +52,22 @@ def attach_recipe(entry: TensorEntry, time: int) -> None:
         entry.recorded = Recipe(slot_record.view, slot_record.time or time)
 
 
-def slot_record_of(entry: TensorEntry) -> SlotRecord | None:
-    records = ((_slots.record_of(slot.module), slot.attribute) for slot in entry.slots)
-    found = (record.tensors.get(name) for record, name in records if record is not None)
-    return next(filter(None, found), None)
-
-
 def was_emptied(entry: TensorEntry) -> bool:
     """Whether `to_empty` has made this real tensor of a recorded one, and it is still empty."""
-    slot_record = slot_record_of(entry)
+    slot_record = slot_record_of(entry.slots)
     is_emptied = slot_record is not None and slot_record.identity.emptied is not None
     return is_emptied and not _tensors.version(entry.tensor)
 
 
 def was_loaded(entry: TensorEntry) -> bool:
     """Whether this real tensor has taken the place of a recorded one."""
-    slot_record = slot_record_of(entry)
+    slot_record = slot_record_of(entry.slots)
     return entry.is_real and slot_record is not None and not slot_record.is_materialized
 
 
 def was_added(entry: TensorEntry) -> bool:
     """Whether it is neither in the place of a recorded tensor, nor was there before them."""
-    if (slot_record := slot_record_of(entry)) is not None:
+    if (slot_record := slot_record_of(entry.slots)) is not None:
         return not slot_record.is_materialized and slot_record.identity.shape != entry.shape
     records = ((_slots.record_of(slot.module), slot.attribute) for slot in entry.slots)
     return not any(record and attribute in record.given for record, attribute in records)
@@ -81,7 +75,7 @@ def was_added(entry: TensorEntry) -> bool:
 
 def was_materialized(entry: TensorEntry) -> bool:
     """Whether `materialize` has given this real tensor, or one in its place, recorded values."""
-    slot_record = slot_record_of(entry)
+    slot_record = slot_record_of(entry.slots)
     return entry.is_real and slot_record is not None and slot_record.is_materialized
 
 
@@ -122,7 +116,7 @@ def remember(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]
             drawn_as = (key, entry.name) if entry.recipe and entry.recipe.random else None
             view, time = entry.recorded.view, entry.recorded.time
             slot_record = SlotRecord(identity, view, time, drawn_as=drawn_as)
-        elif (earlier := slot_record_of(entry)) is not None:
+        elif (earlier := slot_record_of(entry.slots)) is not None:
             slot_record = earlier
         else:
             continue
@@ -133,4 +127,4 @@ def remember(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]
         if (record := _slots.record_of(module)) is None and module in kept:
             record = vars(module)[_slots.RECORD] = ModuleRecord(Recording(), path)
         if record is not None:
-            record.tensors, record.aliases = kept.get(module, {}), {}
+            record.tensors = kept.get(module, {})

@@ -12,7 +12,7 @@ from shardinit.torch._model._entry import TensorEntry, is_dense
 from shardinit.torch._model._names import Names
 from shardinit.torch._model._slots import Kind, Slot, Snapshot
 from shardinit.torch._model._stand_ins import StandIn
-from shardinit.torch._record import _initial_values, _left_outside, _places
+from shardinit.torch._record import _holders, _initial_values, _left_outside, _places
 from shardinit.torch._record._session import Session
 from shardinit.torch._record._storages import Writes, on_meta
 from shardinit.torch._sharding import _shards, _wrappers
@@ -76,7 +76,7 @@ class Reinit:
         if self._is_dry:
             for generator, state in self._session.operators.generators.items():
                 generator.set_state(state)
-        with _modes.without_modes():
+        with _modes.without_modes(), _holders.lock:
             for entry in self._entries:
                 edited_at = Writes.of(self._storages.add(entry.local).memory).last_in_plain_code
                 if edited_at > start or self._session.was_bypassed(entry.local):
@@ -196,8 +196,8 @@ class Reinit:
         if dropped := [entry.name for entry in kept if was_dropped(entry)]:
             raise ValueError(
                 f"init_fn writes {_rules.listed(dropped, 5)}, which already have values and are "
-                "kept: change them after materialize, or pass only_missing=True if init_fn is not "
-                "meant to replace them, or False if it is"
+                "kept: change them after materialize, or pass only_missing=False to initialize "
+                "them. With only_missing=True, a write that replaces all of a tensor is skipped"
             )
 
     def _call(self, path: str, module: Module, code: InitFn) -> None:

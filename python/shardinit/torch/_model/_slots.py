@@ -3,7 +3,6 @@
 import copy
 import enum
 import types
-import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -46,8 +45,6 @@ class ModuleRecord:
     recording: Recording
     path: str
     tensors: dict[str, SlotRecord] = field(default_factory=dict)
-    aliases: dict[str, "weakref.ref[torch.Tensor]"] = field(default_factory=dict)
-    """Views of its tensors that the constructor keeps where no search finds them."""
     given: frozenset[str] = frozenset()
     """The attributes that had real values before the model was first recorded."""
 
@@ -56,7 +53,7 @@ class ModuleRecord:
             name: kept._replace(identity=copy.deepcopy(kept.identity, memo))
             for name, kept in self.tensors.items()
         }
-        return replace(self, tensors=tensors, aliases={})
+        return replace(self, tensors=tensors)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only built-in types, so that loading a model does not need this package."""
@@ -105,6 +102,13 @@ class Slot(NamedTuple):
             return vars(self.module)
         getter = _modules.parameters if self.kind is Kind.PARAMETER else _modules.buffers
         return getter(self.module)
+
+
+def slot_record_of(slots: Sequence[Slot]) -> SlotRecord | None:
+    for slot in slots:
+        if (record := record_of(slot.module)) and slot.attribute in record.tensors:
+            return record.tensors[slot.attribute]
+    return None
 
 
 def join(path: str, name: str) -> str:
@@ -193,8 +197,6 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
                 inner.append((f"{name}.grad", parameter.grad))
             if isinstance(parameter, DeferredTensor):
                 inner += [(f"{name}.{at}", tensor) for at, tensor in attached_to(parameter)]
-        if record is not None:
-            inner += [(name, alias()) for name, alias in record.aliases.items()]
         for name, tensor in inner:
             if tensor is not None and id(tensor) not in found:
                 add(tensor, path, module, name, Kind.ATTRIBUTE)

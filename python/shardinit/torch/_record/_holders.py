@@ -1,24 +1,18 @@
 """Finds the tensor objects on some storages, wherever code has put them."""
 
-import contextlib
 import gc
 import itertools
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import torch
 
 from shardinit.torch._compat import _tensors
 from shardinit.torch._record import _subclass
 
-_lock = threading.RLock()
-
-
-@contextlib.contextmanager
-def searching() -> Iterator[None]:
-    """A search keeps every thread's tensors alive for a moment, so only one runs at a time."""
-    with _lock:
-        yield
+lock = threading.RLock()
+"""A search keeps every thread's tensors alive for a moment. Hold this for one, and for as long as
+it matters that a tensor is dead."""
 
 
 def _tensor_classes(kind: type[torch.Tensor]) -> set[type]:
@@ -32,7 +26,7 @@ def tensors_on(
     """Searches Python's heap, the youngest objects first. Call it with PyTorch's hooks off."""
     found: dict[torch.UntypedStorage, list[torch.Tensor]] = {storage: [] for storage in storages}
     kinds, seen = _tensor_classes(torch.Tensor), set()
-    with _lock:
+    with lock:
         for generation in range(3):
             if all(len(found[storage]) >= _tensors.holder_count(storage) for storage in found):
                 break

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardinit import Key
 from shardinit.torch._tape._steps import Label, Moment, Random
 
 ATTRIBUTE = "_shardinit_identity"
@@ -29,6 +30,8 @@ class Recording:
     """How many draws plain code has made under each name. Later recordings share the count."""
     materialized: set[str] = field(default_factory=set)
     """The names whose tensors have been given values, in the model or in a copy of it."""
+    taken: dict[tuple[Key, str], "Recording"] = field(default_factory=dict)
+    """The key and the name that each real tensor of its model was drawn with, and its recording."""
 
 
 @dataclass(eq=False, slots=True)

@@ -1,10 +1,12 @@
 """Tensors that recorded code has left outside the model, as in a cache.
 
-They would stay on meta for ever.
+They would stay on meta for ever. Call these functions with `_holders.lock` held.
 """
 
 import gc
-from collections.abc import Callable, Collection
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
@@ -25,7 +27,6 @@ def is_small_constant(recipe: Recipe) -> bool:
     return view.layout.count * view.dtype.itemsize <= SMALL_BYTES and not recipe.random
 
 
-@_holders.searching()
 def make_real(
     storages: Storages, owned: Collection[Memory], is_wanted: Callable[[Recipe], bool]
 ) -> list[torch.Tensor]:
@@ -55,6 +56,17 @@ def make_real(
         if (wrapper := reference()) is not None:
             _wrappers.move_to_inner_device(wrapper)
     return left
+
+
+def aliases_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The views of a model's tensors that the code keeps elsewhere, as in a closure."""
+    counts = Counter(tensor.untyped_storage() for tensor in tensors)
+    if not any(_tensors.holder_count(storage) > count for storage, count in counts.items()):
+        return []
+    gc.collect()
+    found = itertools.chain.from_iterable(_holders.tensors_on(counts).values())
+    plain = (alias for alias in found if not isinstance(alias, DeferredTensor))
+    return [alias for alias in plain if not _tensors.is_held_by_pytorch(alias)]
 
 
 def _recipes(storages: Storages, owned: Collection[Memory]) -> dict[torch.UntypedStorage, Recipe]:

@@ -44,7 +44,7 @@ def refuse_to_look(recipe: Recipe) -> _replay.Keys:
 def refuse_export(func: Any, args: Any) -> None:
     if func in _EXPORTS or (func is T.__format__ and args[1]):
         raise UsedTooEarlyError(f"{func.__name__} needs a tensor's values")
-    if func in (T.to, T.cpu, T.data_ptr) and _frames.is_writing_a_checkpoint():
+    if func in (T.to, T.cpu) and _frames.is_writing_a_checkpoint():
         raise UsedTooEarlyError("a checkpoint is being saved")
 
 

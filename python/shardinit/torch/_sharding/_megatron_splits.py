@@ -5,7 +5,6 @@ they are often wrong. A module's `sharded_state_dict` is what Megatron trusts to
 """
 
 import math
-import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +29,6 @@ class Splits:
         self._shards: dict[int, Shard] = {}
         self._whole: dict[int, Module] = {}  # with the innermost module that says so
         self._fused_experts: set[int] = set()
-        self._failures: dict[str, str] = {}
         self._group: Any = None  # the tensor-parallel group of the outermost module that has one
         askable = [(path, module) for path, module in named if _can_be_asked(module)]
         if not askable or not dist.is_initialized():
@@ -82,13 +80,6 @@ class Splits:
         """Whether its shard, and not its name, says which experts it has."""
         return id(tensor) in self._fused_experts
 
-    def refuse_failures(self) -> None:
-        for path, failure in reversed(self._failures.items()):
-            raise ValueError(
-                f"sharded_state_dict of {path or 'the model'!r} fails, with {failure}, so it is "
-                f"not known how its weights are split: mend that method, or for each {HOW_TO_MARK}"
-            )
-
     def _ask(self, path: str, module: Any) -> None:
         pieces: dict[torch.Tensor, list[Piece]] = defaultdict(list)
         try:
@@ -100,9 +91,12 @@ class Splits:
                 if (tensor := _parameter_of(entry)) is not None and id(tensor) not in self._shards:
                     pieces[tensor] += _pieces_of(entry)
         except Exception as error:  # It is the model's code, which may need what is not here yet.
-            if not all(map(_shards.has_mark, module.parameters())):
-                self._failures[path] = textwrap.shorten(repr(error), 200)
-            return
+            if all(map(_shards.has_mark, module.parameters())):
+                return
+            raise ValueError(
+                f"sharded_state_dict of {path or 'the model'!r} fails, so it is not known how its "
+                f"weights are split: mend that method, or for each {HOW_TO_MARK}"
+            ) from error
         for tensor, its_pieces in pieces.items():
             shard = _shard_from(tuple(tensor.shape), its_pieces)
             if shard is not None and shard.global_shape != shard.local_shape:

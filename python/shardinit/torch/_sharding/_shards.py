@@ -160,7 +160,7 @@ def _segments(entry: Any, size: int) -> Segments:
     segments = [range(size)[cut] for cut in slices]
     for given, segment in zip(slices, segments, strict=True):
         if segment.step < 0:
-            raise ValueError(f"index must rise, but has {each}")
+            raise ValueError(f"index must rise, but has {given}")
     return segments
 
 

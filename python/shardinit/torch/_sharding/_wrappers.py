@@ -83,7 +83,7 @@ def move_to_inner_device(tensor: torch.Tensor) -> None:
     if is_wrapper(local):
         inner = list(inner_tensors(local).values())
         for leaf in inner:
-            move_to_inner_device(each)
+            move_to_inner_device(leaf)
         devices = [part.device for part in inner] or [local.device]
         device = next((device for device in devices if device.type == "meta"), devices[0])
         if local.device != device:
