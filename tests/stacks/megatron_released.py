@@ -1,11 +1,17 @@
-"""Prints the lines of tests/golden_megatron.txt: models with the aliases that a release needed."""
+"""Prints the lines of tests/golden_megatron.txt.
+
+A release made them with aliases that renumber layers and experts. Those are refused, and the model
+must have the same bits without them.
+"""
 
 import hashlib
 import re
 import warnings
 
+import pytest
 import torch
 
+import shardinit as si
 import shardinit.torch as st
 from megatron_sweep import KEY, Layout, on_rank, prepare
 
@@ -29,6 +35,11 @@ def digest(make, layout, on_cpu, for_experts=True):
         with on_rank(rank, layout):
             model = st.deferred(make, None, layout.settings(on_cpu))
             aliases = global_aliases(model, for_experts=for_experts)
+            whole_names = global_aliases(model, for_experts=True)
+            if any(name != whole for name, whole in whole_names.items()):
+                with pytest.raises(ValueError, match=r"aliases.*remove"):
+                    st.materialize(model, KEY, aliases=aliases, device="cpu")
+                aliases = None
             for weight in st.materialize(model, KEY, aliases=aliases, device="cpu").parameters():
                 hashed.update(weight.detach().view(torch.uint8).numpy())
     return hashed.hexdigest()[:32]
@@ -38,7 +49,7 @@ def main():
     prepare("none")
     import megatron_models as models
 
-    warnings.filterwarnings("error", category=UserWarning, module="__main__")
+    warnings.simplefilter("error", si.ShardinitWarning)
     dense = models.kind(models.gpt, **models.GATED, num_query_groups=2)
     experts = models.kind(models.gpt, **models.EXPERTS)
     cases = {

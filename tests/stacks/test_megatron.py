@@ -27,7 +27,7 @@ def test_every_layout_has_the_weights_of_one_process(release, engine):
         assert not result["faults"] and result["passed"] >= 8, result
 
 
-def test_programs_that_pass_the_released_aliases_keep_their_bits():
+def test_programs_that_drop_their_renumbering_aliases_keep_their_bits():
     lines = (ROOT / "tests/golden_megatron.txt").read_text().splitlines()
     made = run_python(HERE / "megatron_released.py").splitlines()
     assert set(made) == {line for line in lines if not line.startswith("#")}

@@ -1,4 +1,4 @@
-"""torchao's conversions give what they give for the materialized model, wherever they are made."""
+"""torchao's conversions give what they give for the materialized model, or an error."""
 
 import pytest
 import torch
@@ -43,6 +43,7 @@ ROUTES = {
     "in plain code": lambda convert: convert(st.deferred(layers)),
     "in a second deferred": lambda convert: st.deferred(convert, st.deferred(layers)),
 }
+REFUSED = ("quantization-aware", "in plain code")
 
 
 def layers():
@@ -51,12 +52,15 @@ def layers():
     return model
 
 
+def cases(conversions):
+    return [(name, route) for name in conversions for route in ROUTES if (name, route) != REFUSED]
+
+
 def tensors_of(model):
     return [leaf.detach() for each in model.parameters() for leaf in leaves(each)]
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("name", CONVERSIONS)
+@pytest.mark.parametrize(("name", "route"), cases(CONVERSIONS))
 def test_a_converted_model_is_the_materialized_one_converted(name, route):
     model = st.materialize(ROUTES[route](CONVERSIONS[name]), 0)
     expected = CONVERSIONS[name](st.materialize(st.deferred(layers), 0))
@@ -66,11 +70,23 @@ def test_a_converted_model_is_the_materialized_one_converted(name, route):
     assert_same_bits(model(torch.ones(16, 64)).detach(), expected(torch.ones(16, 64)).detach())
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize(("name", "route"), cases(TRAINED))
 def test_a_shard_of_a_converted_model_is_its_slice(name, route):
     expected = tensors_of(st.materialize(st.deferred(layers), 0))
     with fake_mesh(1, 2) as mesh:
         model = st.materialize(fully_shard(ROUTES[route](TRAINED[name]), mesh=mesh), 0)
         for ours, whole in zip(tensors_of(model), expected, strict=True):
             assert_same_bits(ours, whole.chunk(2)[1])
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_conversion_that_drops_meta_weights_is_refused_in_plain_code(is_sharded):
+    """The two routes inside `deferred`, above, are the cure."""
+    name, route = REFUSED
+    model = ROUTES[route](CONVERSIONS[name])
+    with fake_mesh(1, 2) as mesh:
+        if is_sharded:
+            fully_shard(model, mesh=mesh)
+        with pytest.raises(ValueError, match=r"'0\.weight'.* inside shardinit\.torch\.deferred"):
+            st.materialize(model, 0)
+    assert all(weight.is_meta for weight in model.parameters())
