@@ -78,9 +78,9 @@ def test_the_checkpoint_tutorial_prints_what_it_shows(tmp_path, monkeypatch, cap
 
 
 def test_troubleshooting_has_each_kind_of_warning_and_quotes_real_messages():
-    warned, _, errors = (ROOT / "docs/troubleshooting.md").read_text().partition("## Common errors")
+    errors, _, warned = (ROOT / "docs/troubleshooting.md").read_text().partition("## Warnings")
     kinds = shardinit.ShardinitWarning.__subclasses__()
-    assert set(re.findall(r"^### `(\w+)`", warned, re.M)) == {kind.__name__ for kind in kinds}
+    assert set(re.findall(r"^\| `(\w+)`", warned, re.M)) == {kind.__name__ for kind in kinds}
     texts = [
         node.value
         for path in Path(shardinit.__file__).parent.rglob("*.py")

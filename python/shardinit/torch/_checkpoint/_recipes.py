@@ -62,9 +62,13 @@ def is_in_state_dict(slot: Slot) -> bool:
 def _weights_of(job: Job, only_initial: bool) -> list[Weight]:
     drawn = {entry: entry.recipe for entry in job.entries if entry.recipe is not None}
     detached = dict(zip(drawn, _detach.detached(list(drawn.values()), job.keys), strict=True))
-    recipes = {entry: _recipe_of(entry, detached.get(entry)) for entry in job.entries}
-    if only_initial and any(map(_recordings.was_materialized, job.entries)):
-        recipes |= {entry: _MAY_BE_TRAINED for entry in job.entries if entry.is_kept}
+    may_be_trained = only_initial and any(map(_recordings.was_materialized, job.entries))
+    recipes = {
+        entry: _MAY_BE_TRAINED
+        if may_be_trained and entry.is_kept
+        else _recipe_of(entry, detached.get(entry), copies=only_initial)
+        for entry in job.entries
+    }
 
     on_storage: dict[torch.UntypedStorage, dict[TensorEntry, Recipe]] = defaultdict(dict)
     for entry, recipe in recipes.items():
@@ -82,7 +86,8 @@ def _weights_of(job: Job, only_initial: bool) -> list[Weight]:
     ]
 
 
-def _recipe_of(entry: TensorEntry, recipe: Recipe | None) -> Recipe | Unreadable:
+def _recipe_of(entry: TensorEntry, recipe: Recipe | None, copies: bool) -> Recipe | Unreadable:
+    """With `copies`, the values of a tensor that is kept outlast changes to it."""
     if recipe is not None:
         if entry.was_recorded_as_shard or any(isinstance(s, OtherRanks) for s in recipe.steps):
             return Unreadable("is known only as this rank's shard: build the model unsharded")
@@ -100,7 +105,8 @@ def _recipe_of(entry: TensorEntry, recipe: Recipe | None) -> Recipe | Unreadable
                 "has values of its own, of which this rank holds a shard: use the model before it "
                 "is sharded, or pass only_missing=False to draw it"
             )
-        _steps.append(Values(view, entry.local.detach()))
+        values = entry.local.detach()
+        _steps.append(Values(view, values.to("cpu", copy=True) if copies else values))
     return Recipe(view, _steps.now())
 
 

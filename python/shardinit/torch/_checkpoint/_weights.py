@@ -1,7 +1,7 @@
 """A model's initial weights, behind the interface of a safetensors file."""
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import torch
@@ -12,25 +12,17 @@ from shardinit import Algorithm, _index, _rules
 from shardinit._key import KeyLike
 from shardinit.torch._checkpoint import _recipes, _safetensors
 from shardinit.torch._checkpoint._recipes import Reader, Unreadable, Weight
-from shardinit.torch._compat import _tensors
 from shardinit.torch._model._job import Patterns, Request
 from shardinit.torch._model._reinit import InitFn
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._steps import Step, Values
-
-
-def _versions_in(recipes: Iterable[Recipe | Unreadable]) -> dict[Step, int]:
-    """Autograd's count of the writes to each real tensor that the recipes read."""
-    steps = (step for recipe in recipes if isinstance(recipe, Recipe) for step in recipe.steps)
-    return {step: _tensors.version(step.values) for step in steps if isinstance(step, Values)}
 
 
 class Slice:
     """One tensor, of which indexing computes a part."""
 
-    def __init__(self, name: str, recipe: Recipe, versions: Mapping[Step, int]) -> None:
-        self._name, self._recipe, self._versions = name, recipe, versions
+    def __init__(self, name: str, recipe: Recipe) -> None:
+        self._name, self._recipe = name, recipe
 
     def get_shape(self) -> list[int]:
         """The global shape."""
@@ -41,11 +33,6 @@ class Slice:
         return _safetensors.dtype_code(self._name, self._recipe.view.dtype)
 
     def __getitem__(self, index: _index.Index) -> torch.Tensor:
-        if not _versions_in([self._recipe]).items() <= self._versions.items():
-            raise ValueError(
-                f"{self._name!r} is read from the model's own memory, which has changed since "
-                "initial_weights was called: read it before training"
-            )
         shape = self._recipe.view.layout.shape
         with _rules.naming(self._name):
             selection = _index.select(index, shape)
@@ -61,7 +48,6 @@ class InitialWeights:
 
     def __init__(self, weights: Sequence[Weight]) -> None:
         self._recipes = {slot.path: recipe for slots, recipe in weights for slot in slots}
-        self._versions = _versions_in(self._recipes.values())
         self._keys = [
             slot.path for slots, _ in weights for slot in slots if _recipes.is_in_state_dict(slot)
         ]
@@ -93,7 +79,7 @@ class InitialWeights:
         recipe = self._recipes[name]
         if isinstance(recipe, Unreadable):
             raise ValueError(f"{name!r} {recipe.reason}")
-        return Slice(name, recipe, self._versions)
+        return Slice(name, recipe)
 
     def get_tensor(self, name: str) -> torch.Tensor:
         """All of a tensor."""
@@ -116,8 +102,8 @@ def initial_weights(
     """The weights that `materialize` gives a model, computed on demand.
 
     The model is left as it is. It may be sharded, and it may have been materialized and trained.
-    Later changes to it do not reach the result. Tensors that `materialize` would keep are read from
-    the model's own memory, so reading one that has changed since is an error.
+    Later changes to it do not reach the result: tensors that `materialize` would keep are copied.
+    With `only_missing=True` they are instead read from the model's own memory, as they are then.
 
     The arguments and errors are those of `materialize`, without `device` and `progress`, and with
     these differences.

@@ -103,7 +103,7 @@ class Installation:
                 tensor = _wrappers.unwrap(tensor)
             self._data[id(tensor)] = tensor, local
         self._storages = {key: local.untyped_storage() for key, (_, local) in self._data.items()}
-        # Another part of the model may still need a storage. FSDP's own views of a shard do not.
+        # A meta storage stays published while other tensors use it, except FSDP's own views.
         users = Counter(entry.local.untyped_storage() for entry in made)
         shards = {
             entry.local.untyped_storage() for entry in made if _tensors.is_dtensor(entry.tensor)

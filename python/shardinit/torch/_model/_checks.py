@@ -13,11 +13,12 @@ from shardinit.torch._fill import _kernels
 from shardinit.torch._model import _hugging_face, _slots
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._slots import Kind, Wrapping
+from shardinit.torch._record._published import recorded_view
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._sharding._shards import Shard
 from shardinit.torch._tape import _needs, _unshard, _whole
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._steps import Draw, Memory
+from shardinit.torch._tape._steps import Draw
 from shardinit.torch._tape._unshard import Sharding
 
 _MOST_WHOLE_BYTES = 2**30
@@ -167,23 +168,18 @@ def _fan(shape: tuple[int, ...], mode: str) -> int:
 
 
 def _check_fans(entries: Sequence[TensorEntry]) -> None:
-    shards: dict[Memory, TensorEntry] = {
-        entry.recipe.view.memory: entry
-        for entry in entries
-        if entry.recipe is not None and entry.was_recorded_as_shard
-    }
+    views = ((recorded_view(entry.local), entry.shape) for entry in entries if entry.shard)
+    shapes = {view.memory: shape for view, shape in views if view}
 
     def is_off(step: object) -> bool:
-        if not isinstance(step, Draw) or not step.fans or step.fans.memory not in shards:
+        if not isinstance(step, Draw) or not step.fans or step.fans.memory not in shapes:
             return False
-        shard = shards[step.fans.memory]
-        local = tuple(shard.local.shape)
-        return any(_fan(local, mode) != _fan(shard.shape, mode) for mode in step.fans.modes)
+        memory, used, modes = step.fans
+        return any(_fan(used, mode) != _fan(shapes[memory], mode) for mode in modes)
 
-    drawn = (entry for entry in entries if shards)
-    if names := [one.name for one in drawn if one.recipe and any(map(is_off, one.recipe.steps))]:
+    if names := [e.name for e in entries if e.recipe and any(map(is_off, e.recipe.origin))]:
         raise ValueError(
-            f"the constructor scaled {_rules.listed(names)} by the fans of a shard, which are not "
+            f"the model's code scaled {_rules.listed(names)} by the fans of a shard, which are not "
             "those of the unsplit weight: initialize it in init_fn, which sees the global shape, "
             "or give it a rule"
         )

@@ -73,7 +73,7 @@ def deferred(
     """
     if _session.is_recording():
         return build(*args, **kwargs)
-    _probe.check_pytorch(_record)
+    _session.then_always(lambda: _probe.check_pytorch(_record), lambda: None)
     return _record(lambda: build(*args, **kwargs))
 
 
@@ -197,7 +197,7 @@ class Construction:
         }
 
         def name_of(label: Label) -> str | None:
-            """If a tensor of another model still has the name, `materialize` will rename one."""
+            """None if another model's tensor still has that name: `materialize` renames it."""
             return None if (label.recording, label.name) in still_named else label.name
 
         labeller, time = Labeller(self._recording, name_of), _steps.now()
@@ -224,20 +224,15 @@ class Construction:
                 record.tensors[slot.attribute] = SlotRecord(identity, recipe.view, None, is_marked)
         untouched = list(filter(None, (self._recipe_of(held.tensor, time) for held in others)))
         # This recording may have read any earlier tensor, before another thread drew that again.
-        before = [
-            *(Provenance.of(memory).identity for memory in self._storages.inherited),
-            *earlier,
-        ]
-        for old in filter(None, reversed(before)):
+        met = [Provenance.of(memory).identity for memory in self._storages.inherited]
+        for old in filter(None, reversed(met + earlier)):
             old.first_read = min(old.first_read, self.session.start)
             self._recording.edits = old.recording.edits
         _edit_keys.settle([*(recipe for _, recipe in recipes), *untouched])
         labeller.label(recipes, untouched)
         self._recording.names = [name for name, _ in recipes]
-        self._recording.draws, self._recording.builds_on = (
-            labeller.draws,
-            labeller.earlier_recordings,
-        )
+        self._recording.draws = labeller.draws
+        self._recording.builds_on = labeller.earlier_recordings
 
         self._prepare_for_edits(identities)
         return [recipe for _, recipe in recipes]
@@ -252,11 +247,7 @@ class Construction:
             is_shared = provenance.identity is not None or any(s.is_shared for s in identity.draws)
             if self._storages.inherited or is_shared or memory in read:
                 identity.first_read = -1
-            provenance.identity, provenance.backs_named_tensor, provenance.is_in_model = (
-                identity,
-                True,
-                True,
-            )
+            memory.attachments[Provenance] = Provenance(identity, backs_named_tensor=True)
 
     def _recipe_of(self, tensor: torch.Tensor, time: int) -> Recipe | None:
         local = _wrappers.unwrap(tensor)

@@ -16,8 +16,7 @@ def refuse_doubtful(entries: Sequence[TensorEntry], is_recorded: bool) -> None:
     if names := [entry.name for entry in kept if is_all_real or _recordings.was_emptied(entry)]:
         raise ValueError(
             f"{_rules.listed(names, 5)} are not on meta, and may have been loaded or trained: pass "
-            "only_missing=False to give them initial values, as after to_empty, or "
-            "only_missing=True to keep what they have"
+            "only_missing=False to give them initial values, or True to keep what they have"
         )
     added = (entry for entry in kept if is_recorded and not entry.may_be_unkeyed)
     if names := [entry.name for entry in added if _is_beyond_the_key(entry)]:

@@ -29,7 +29,7 @@ def entries_of(
         if torch.nn.parameter.is_lazy(tensor):
             raise ValueError(
                 f"{entry.name!r} is lazy: make its layer and run the model once inside the "
-                "function that deferred calls, or build it on meta and run it on meta inputs first"
+                "function that deferred calls"
             )
         entry.is_kept = entry.is_real and (
             keeps(entry) or (entry.kind is not Kind.PARAMETER and not is_dense(entry.local))
@@ -140,7 +140,7 @@ def _name(entries: list[TensorEntry], names: Names, splits: Splits) -> None:
 
 
 def _not_owners(group: list[TensorEntry]) -> list[TensorEntry]:
-    """Of tensors that would share a name, those that must have their own, as a copied layer must.
+    """Of tensors that would share a name, those that need a new one, such as a copied layer's.
 
     The parts of a tie that a cast or sharding has undone go on sharing it.
     """

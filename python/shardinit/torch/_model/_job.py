@@ -136,7 +136,7 @@ class Job:
 
     def _accept_unkeyed(self) -> None:
         unkeyed = self._request.unkeyed
-        for pattern in [unkeyed] if isinstance(unkeyed, str) else unkeyed:
+        for pattern in [unkeyed] if isinstance(unkeyed, str) else unkeyed or ():
             for entry in self.entries:
                 names = [entry.name, *(slot.path for slot in entry.slots)]
                 entry.may_be_unkeyed |= bool(fnmatch.filter(names, pattern))

@@ -66,7 +66,7 @@ def plan(
     reset_parameters: bool = False,
     unkeyed: Patterns = (),
 ) -> ModelPlan:
-    """What `materialize` would write on this rank, with the same errors and warnings.
+    """What `materialize` would write on this rank, with the errors that it finds before writing.
 
     It takes the arguments of `materialize` except `key`, `algorithm` and `progress`, and checks the
     request as for `philox`. The model is neither allocated nor changed: `init_fn` is called and

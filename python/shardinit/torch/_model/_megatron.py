@@ -54,7 +54,7 @@ class Renaming:
 
 
 def renaming_of(named: Sequence[tuple[str, Module]]) -> Renaming:
-    """The outermost module's own path stands, since it is what the caller has said."""
+    """The outermost module's own path is not renumbered, because the caller has given it."""
     renaming = Renaming()
     root = named[0][0]
     for path, module in named:
@@ -141,7 +141,7 @@ def _name_stage(renaming: Renaming, path: str, root: str, model: Any) -> None:
 
 
 def _name_chunk(renaming: Renaming, path: str, root: str, model: Any) -> None:
-    """A list has a rank's chunks of a virtual pipeline, and in one process it has one chunk."""
+    """Numbers a chunk of a virtual pipeline 0, since one process has a single chunk."""
     outside = root.count(".") + 1 if root else 0
     paths = list(itertools.accumulate(path.split("."), join))[outside:] if path else []
     # Under a prefix, names follow the present paths in one process too.

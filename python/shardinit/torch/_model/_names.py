@@ -17,7 +17,7 @@ _renamings: "weakref.WeakKeyDictionary[Recording, Renaming]" = weakref.WeakKeyDi
 
 
 def remember_renaming(recording: Recording, named: Sequence[tuple[str, Module]]) -> None:
-    """A part of a model that is materialized alone cannot see the layer that it lies in."""
+    """Keeps Megatron's numbers for a part that is later materialized without its parents."""
     if (renaming := _megatron.renaming_of(named)) != Renaming():
         _renamings[recording] = renaming
 
@@ -33,7 +33,7 @@ def root_path(model: Module, prefix: str) -> str:
 
 
 class Names:
-    """A recorded name stands, unless a prefix or a clash makes it follow its module's path."""
+    """A tensor has its recorded name, or with a prefix or after a clash, its present path."""
 
     def __init__(
         self, named: Sequence[tuple[str, Module]], aliases: Mapping[str, str], prefix: str

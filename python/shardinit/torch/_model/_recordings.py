@@ -19,7 +19,7 @@ from shardinit.torch._tape._steps import Moment, Unknown
 
 
 def attach_recipe(entry: TensorEntry, time: int) -> None:
-    """A recorded tensor has its own history. Real memory has none, so its module remembers."""
+    """From the tape for a deferred tensor, and from its module's record for a real one."""
     view = None if entry.is_real else _published.recorded_view(entry.local)
     is_marked = entry.shard is not None and not _tensors.is_dtensor(entry.tensor)
     if view is not None:

@@ -101,7 +101,7 @@ class Reinit:
         return self._keys
 
     def _put_on_tape(self, entry: TensorEntry) -> None:
-        """With what the tensor holds before any code runs."""
+        """Gives the tensor a first step, for what it holds before any code runs."""
         if not entry.is_real:
             self._storages.part_from_twins(entry.local)
             self._storages.places[entry.local.untyped_storage()] = entry.place

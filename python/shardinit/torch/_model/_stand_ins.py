@@ -60,7 +60,7 @@ class StandIn:
         )
 
     def check(self, start: int) -> None:
-        """Raises if code has written the shard's memory since, and the stand-in knows nothing."""
+        """Raises if code has written the shard's own memory, and not the stand-in."""
         if not _tensors.is_dtensor(self._entry.tensor) and _steps.was_written(self.local, start):
             fault = Fault.SHARD_THROUGH_ALIAS.value
             raise ValueError(f"the code that initializes {self._entry.name!r} {fault}")

@@ -27,7 +27,7 @@ class Writer:
             groups.setdefault(step or entry, []).append(entry)
         self.entries = [entry for group in groups.values() for entry in group]
         self._keys = keys
-        # What was recorded on a shard alone has its draws numbered in a way of its own.
+        # A tensor that was recorded as a shard numbers its draws otherwise, so it shares nothing.
         self._recipes = {
             entry: entry.recipe
             for entry in self.entries

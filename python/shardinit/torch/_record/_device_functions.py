@@ -46,7 +46,7 @@ def _device_index(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> int:
 
 @handles(torch.device, _aten.PARSE_TO)
 def _pass_the_default_on(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """They would answer with another object, and that would name the CPU."""
+    """Keeps `DEFAULT_CPU`'s identity: an equal copy would count as naming the CPU."""
     result, given = func(*args, **kwargs), [*args, *kwargs.values()]
     devices = [self.device_of(tensor) for tensor in _operators.tensors_in(given)]
     if func is _aten.PARSE_TO and devices:
@@ -99,7 +99,7 @@ def _type(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
 
 @handles(T.to, T.type_as, in_plain_code=True)
 def _convert(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """Leaving meta is always a copy, but a tensor that is on that device already is not copied."""
+    """PyTorch copies whatever leaves meta, but eagerly a move to the same device is no copy."""
     tensor, options = args[0], [*args[1:], *kwargs.values()]
     like = next(iter(_operators.tensors_in(options)), None)
     asked = CPU if func is T.cpu else kwargs.get("device", args[1] if args[1:] else None)
@@ -113,7 +113,7 @@ def _convert(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
             asked = followed.device
             args, kwargs = _operators.replace((args, kwargs), torch.device, lambda _: asked)
     elif like is not None and self.device_of(like) != self.device_of(tensor):
-        # PyTorch would read "meta" off it.
+        # PyTorch would take that tensor's device to be meta.
         func, asked = T.to, self.device_of(like)
         args = tensor, asked, like.dtype, *args[2:]
         kwargs = {name: value for name, value in kwargs.items() if value is not like}
@@ -128,7 +128,7 @@ def _convert(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     if kwargs.get("copy") or (func is T.to and args[-1] is True and isinstance(args[-2], bool)):
         result = result.clone() if _has_twins(self, result) else result
     elif is_same and (_is_on_meta(result) == _is_on_meta(tensor) or _modes.thread.session):
-        # A tensor's own `.cpu()` is mostly a step to looking at it, but a module's places it.
+        # `module.cpu()` names the CPU. `tensor.cpu()` does not: it mostly precedes a look.
         if names_the_cpu and _frames.is_converting_a_module():
             self.place_new(tensor, Place(CPU), ())
         return tensor
@@ -178,7 +178,7 @@ def _from_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
 
 @handles(T.new_tensor, T.new, in_plain_code=True)
 def _from_data_like(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """A meta tensor would make another, and drop the data."""
+    """Called on a meta tensor, these would make a meta tensor and drop the data."""
     if args[1:] and isinstance(args[1], torch.Tensor | torch.Size):
         return func(*args, **kwargs)
     with _modes.without_modes():

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardinit.torch._compat import _modes
-from shardinit.torch._record._identities import Identity, Recording
+from shardinit.torch._record._identities import Identity
 from shardinit.torch._record._published import recorded_view
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Attachment, Draw, Memory, Random, Replacement
@@ -32,21 +32,12 @@ class Source(NamedTuple):
 class Provenance(Attachment):
     identity: Identity | None = None  # the tensor whose name keys plain code's draws into it
     backs_named_tensor: bool = False  # It is that very tensor's memory, or a shard of it.
-    is_in_model: bool = False
+    has_entered_model: bool = False
     sources: list[Source] = field(default_factory=list)  # those that do not count yet
 
-
-@dataclass
-class _Pending:
-    """What may still change the keys of one recording's draws."""
-
-    copies: list[tuple[weakref.ref[torch.nn.Module], Memory]] = field(default_factory=list)
-    """The tensors of each deep copy of the whole model. They count if the copy is kept."""
-    written_draws: dict[str, int] = field(default_factory=dict)
-    """By name, the time of a draw that has been materialized with the key that it took over."""
-
-
-_pending: weakref.WeakKeyDictionary[Recording, _Pending] = weakref.WeakKeyDictionary()
+    @property
+    def is_in_model(self) -> bool:
+        return self.backs_named_tensor or self.has_entered_model
 
 
 def label(step: Random, identity: Identity) -> None:
@@ -82,8 +73,7 @@ def note_copied_parameter(made: torch.Tensor, memo: dict[int, Any]) -> None:
         return
     model = identity.recording.model and identity.recording.model()
     if id(model) in memo:
-        copies = _pending.setdefault(identity.recording, _Pending()).copies
-        copies.append((weakref.ref(memo[id(model)]), view.memory))
+        identity.recording.copies.append((weakref.ref(memo[id(model)]), view.memory))
     else:
         enter_model([view.memory])
 
@@ -99,20 +89,16 @@ def enter_model(memories: Iterable[Memory]) -> None:
                 seen.add(source.memory)
                 reached.append(source.memory)
     for _, identity, time in sources:
-        if identity is not None and time < identity.first_read:
-            _refuse_if_too_late(identity, time)
-            identity.first_read = time
+        if identity is not None and time < identity.materialized_draw:
+            raise ValueError(
+                f"this needs the values that {identity.name!r} had before it was drawn again, but "
+                "it has been materialized with their key, and the two would be equal: materialize "
+                "both in one call, or make the draw inside deferred(edit, model)"
+            )
+        if identity is not None:
+            identity.first_read = min(identity.first_read, time)
     for memory in reached:
-        Provenance.of(memory).is_in_model, Provenance.of(memory).sources = True, []
-
-
-def _refuse_if_too_late(identity: Identity, time: int) -> None:
-    if time < _pending.get(identity.recording, _Pending()).written_draws.get(identity.name, -1):
-        raise ValueError(
-            f"this needs the values that {identity.name!r} had before it was drawn again, but it "
-            "has been materialized with their key, and the two would be equal: materialize both "
-            "in one call, or make the draw inside deferred(edit, model)"
-        )
+        Provenance.of(memory).has_entered_model, Provenance.of(memory).sources = True, []
 
 
 def settle(recipes: Sequence[Recipe]) -> None:
@@ -120,7 +106,7 @@ def settle(recipes: Sequence[Recipe]) -> None:
     enter_model(view.memory for recipe in recipes for step in recipe.steps for view in step.writes)
     replacing = list(_replacing(recipes))
     for recording in {replaces.identity.recording for _, replaces in replacing}:
-        if copies := _pending.get(recording, _Pending()).copies:
+        if copies := recording.copies:
             gc.collect()
             enter_model(memory for model, memory in copies if model() is not None)
             copies.clear()
@@ -131,7 +117,7 @@ def settle(recipes: Sequence[Recipe]) -> None:
 
 def note_materialized(recipes: Sequence[Recipe]) -> None:
     for step, (identity, _) in _replacing(recipes):
-        _pending.setdefault(identity.recording, _Pending()).written_draws[identity.name] = step.time
+        identity.materialized_draw = step.time
 
 
 def _replacing(recipes: Sequence[Recipe]) -> Iterable[tuple[Draw, Replacement]]:

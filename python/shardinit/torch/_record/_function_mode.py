@@ -37,9 +37,9 @@ _FACTORIES = _modes.factories()
 _handlers: dict[Any, Handler] = {}
 
 needed_in_plain_code: set[Any] = set()
-"""The functions that would lose a step on any meta tensor. The others only make one look real."""
+"""The functions whose handlers plain code needs too. The others only make a tensor look real."""
 
-# What concerns a tensor object and not its values is never passed on to a stand-in.
+# These concern the tensor object and not its values, so they never go to a stand-in.
 _OF_THE_OBJECT = frozenset(
     [T.requires_grad_, T.register_hook, T.is_leaf.__get__, T.grad_fn.__get__, T.__hash__]
     + [T.__deepcopy__]
@@ -147,7 +147,7 @@ class FunctionMode(TorchFunctionMode):
         self.place_new(result, _places.of_result((t, self.place_of(t)) for t in operands), args)
 
     def note_if_on_the_cpu(self, result: Any, asked: Any, args: tuple[Any, ...]) -> None:
-        """To an operator, a default CPU looks like one that the code has asked for."""
+        """Only a function mode can tell a CPU that the code names from the default one."""
         if self.names_the_cpu(asked):
             self.place_new(result, Place(CPU), args)
 
@@ -229,7 +229,7 @@ class FunctionMode(TorchFunctionMode):
                 self._swap_in(tensor, self._on_tape(value) if is_lifted else value)
             if (memory := self.storages.find(tensor)) is not None:
                 Writes.of(memory).expected_version += _tensors.version(tensor)  # It brings a count.
-                if was_a_part:  # The other parts of its old memory go on adding to that.
+                if was_a_part:  # Its count is shared with other views, so cannot be checked.
                     Writes.of(memory).expected_version = sys.maxsize
 
     def _on_tape(self, real: torch.Tensor) -> torch.Tensor:
@@ -303,7 +303,7 @@ def _data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
 
 @handles(_aten.CAN_TAKE_DATA)
 def _can_take_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> bool:
-    """If not, a cast would replace a parameter and undo its ties."""
+    """Answers as for plain tensors, or a cast would replace a parameter and undo its ties."""
     if all(_subclass.has_own_memory(type(tensor)) for tensor in args):
         args = map(_subclass.plain_alias, args)
     return bool(func(*args))

@@ -12,6 +12,7 @@ import torch
 from shardinit.torch._compat import _aten, _modes, _tensors
 from shardinit.torch._compat._process import Override, ProcessWide, Redirect
 from shardinit.torch._fill import _init
+from shardinit.torch._record import _edit_keys
 from shardinit.torch._record._operator_mode import OperatorMode
 from shardinit.torch._record._plain_code import PlainOperators
 from shardinit.torch._record._published import fake_address, published
@@ -90,7 +91,8 @@ def _skipping_meta(original: Original, tensor: torch.Tensor, *args: Any, **kwarg
     _refuse_opaque(tensor, original.__name__)
     if _is_refused(tensor):
         # A later draw may replace the values, and its key depends on the draws before it.
-        original(_wrappers.unwrap(tensor).new_empty(tensor.shape), *args, **kwargs)
+        spare = _wrappers.unwrap(tensor).new_empty(tensor.shape)
+        _edit_keys.note_new_weight(original(spare, *args, **kwargs))
     elif _wrappers.is_wrapper(tensor) and isinstance(
         inner := _wrappers.unwrap(tensor), DeferredTensor
     ):
@@ -104,14 +106,14 @@ def _both_fans(original: Original, tensor: torch.Tensor) -> Any:
     if (operators := _operators_for(tensor)) is not None:
         with _modes.without_function_hooks():
             memory = operators.storages.find(_wrappers.unwrap(tensor))
-        _modes.thread.fans = None if memory is None else Fans(memory, ("fan_in", "fan_out"))
+        _modes.thread.fans = memory and Fans(memory, tuple(tensor.shape), ("fan_in", "fan_out"))
     return original(tensor)
 
 
 def _one_fan(original: Original, tensor: torch.Tensor, mode: str) -> Any:
     fan = original(tensor, mode)
     if not torch.compiler.is_compiling() and (both := _modes.thread.fans) is not None:
-        _modes.thread.fans = Fans(both.memory, (mode.lower(),))
+        _modes.thread.fans = both._replace(modes=(mode.lower(),))
     return fan
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardinit import Key
-from shardinit.torch._tape._steps import Label, Moment, Random
+from shardinit.torch._tape._steps import Label, Memory, Moment, Random
 
 ATTRIBUTE = "_shardinit_identity"
 
@@ -20,6 +20,8 @@ class Recording:
     """One call of `deferred`."""
 
     model: weakref.ref[torch.nn.Module] | None = None
+    copies: list[tuple[weakref.ref[torch.nn.Module], Memory]] = field(default_factory=list)
+    """Each deep copy of all of that model, once for each of its parameters."""
     names: Sequence[str] = ()  # of all its tensors, which a part of the model no longer has
     draws: dict[str, list[Random]] = field(default_factory=dict)  # by the name that keys them
     namespace: object = field(default_factory=object)
@@ -46,6 +48,7 @@ class Identity:
     """What it held when real, empty memory was made in its place, as by `to_empty`."""
     first_read: float = math.inf
     """When its values were first read for the sake of a weight. See `_edit_keys`."""
+    materialized_draw: int = -1  # the time of a draw that took over its key, once that is written
 
     def label_for_edit(self) -> Label:
         self.recording.edits[self.name] += 1

@@ -70,7 +70,7 @@ _UNNAMED = contextlib.nullcontext()
 
 @functools.lru_cache(maxsize=256)
 def _distribution(family: type[Uniform | Normal], first: float, second: float) -> Distribution:
-    """A model repeats a few of them. Adding 0.0 keeps the sign of a zero out of the cache."""
+    """Cached, as a model has few. Adding 0.0 makes -0.0 the 0.0 that the cache takes it for."""
     return family(first + 0.0, second + 0.0)
 
 
@@ -87,7 +87,7 @@ class OperatorMode(_modes.DispatchMode):
         self.is_autocasting = False
         """The function mode sets this, because PyTorch hides autocast from a dispatch mode."""
         self.has_lost_a_device = False
-        """PyTorch has made a tensor on the device of one of ours, and told us only "meta"."""
+        """Set when PyTorch makes a tensor on an operand's device, which it takes to be meta."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -139,7 +139,7 @@ class OperatorMode(_modes.DispatchMode):
             self.storages.commit(Fill(view, given.get(value, value)))
             return result
         if name in ("copy_", "fill_"):
-            args[1].expand(args[0].shape)  # for its error
+            args[1].expand(args[0].shape)  # It raises if the shapes do not fit.
             source = self.storages.view(args[1])
             self._copy(self.storages.view(args[0], is_write=True), source, described)
             return args[0]

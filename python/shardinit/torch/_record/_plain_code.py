@@ -178,7 +178,7 @@ class PlainOperators(OperatorMode):
         return sources
 
     def _place(self, args: Args, kwargs: Kwargs) -> Place:
-        """Our tensors say meta here, so a CPU is never just their own device passed on."""
+        """In plain code our tensors report meta, so code that passes the CPU has named it."""
         place = super()._place(args, kwargs)
         return place._replace(device=CPU) if kwargs.get("device") == CPU else place
 
@@ -202,11 +202,9 @@ class PlainOperators(OperatorMode):
         memory = view.memory
         if self._is_sharding:
             Sharding.of(memory).cut_from = source
-            shard, whole = Provenance.of(memory), Provenance.of(source.memory)
-            shard.backs_named_tensor, shard.is_in_model = (
-                whole.backs_named_tensor,
-                whole.is_in_model,
-            )
+            Provenance.of(memory).backs_named_tensor = Provenance.of(
+                source.memory
+            ).backs_named_tensor
         if described.name != "copy_":
             Sharding.of(memory).gathers = Sharding.of(source.memory).gathers
         is_carried = view.layout == memory.layout and (
@@ -261,11 +259,8 @@ class _Follower:
                 return all(isinstance(tensor, DeferredTensor) for tensor in args)
             if func == T.grad.__set__ and isinstance(args[1], DeferredTensor):
                 _subclass.keep_gradient(args[1])
-            is_attribute = func.__name__ in ("__get__", "__set__") and func not in (
-                GET_DATA,
-                SET_DATA,
-            )
-            if is_attribute or func in _DESCRIPTIONS:
+            is_attribute = func.__name__ in ("__get__", "__set__")
+            if func in _DESCRIPTIONS or (is_attribute and func not in (GET_DATA, SET_DATA)):
                 return func(*args, **kwargs)  # `operator` sees the views among the attributes.
 
             # The mode also sees the tensors that PyTorch makes inside the call, as for a scalar.
@@ -312,7 +307,7 @@ def _with_skipped_scatter(caller: Any, func: Any, args: Any, kwargs: Any) -> tup
 
 
 def _is_meta(caller: Any, tensor: torch.Tensor) -> bool:
-    """PyTorch asks in some places only so as to skip a step, which the tape must have."""
+    """Where PyTorch asks so as to skip a step, this has it run the step, or records it."""
     _note_skipped_move(caller, tensor)
     if _frames.is_starting_fsdp(caller):
         raise _too_early.UsedTooEarlyError("FSDP2 is starting a forward pass")

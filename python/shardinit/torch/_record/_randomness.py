@@ -12,6 +12,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 
+from shardinit import _callers
 from shardinit.torch._tape._faults import Doubt
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Copy, Draw, Fill, Random, Step
@@ -33,14 +34,16 @@ def _host_generators() -> dict[str, object]:
 
 
 def _has_no_outside_numbers(step: Step) -> bool:
-    """Whether it is an everyday initialization of a whole tensor: a copy, zeros, ones, or a draw
-    whose scale comes from the fans or is a short decimal, as no random number is."""
-    if step.writes[0].layout != step.writes[0].memory.layout:
-        return False
-    if isinstance(step, Draw):
-        numbers = (getattr(step.dist, name, 0) for name in ("mean", "std", "low", "high"))
-        return step.fans is not None or all(round(number, 6) == number for number in numbers)
-    return isinstance(step, Copy) or (isinstance(step, Fill) and step.value in (0, 1))
+    """Whether it is a stock layer's own step, or gives all of a tensor an everyday value: another
+    whole tensor, zeros, ones, or a draw whose numbers are short decimals, as no random float is."""
+    if all(view.layout == view.memory.layout for view in (*step.writes, *step.reads)):
+        if isinstance(step, Copy) or (isinstance(step, Fill) and step.value in (0, 1)):
+            return True
+        if isinstance(step, Draw):
+            numbers = (getattr(step.dist, name, 0) for name in ("mean", "std", "low", "high"))
+            if all(round(number, 6) == number for number in numbers):
+                return True
+    return _callers.is_inside("torch", "reset_parameters", within=32)
 
 
 class OutsideNumbers:
@@ -57,8 +60,9 @@ class OutsideNumbers:
         for owner, state in {} if self.doubt else _host_generators().items():
             if state != self._at_start[owner]:
                 self.doubt = Doubt(
-                    f"may have values from {owner} global generator, which the model's code has "
-                    "used, and which may differ between ranks: draw with PyTorch instead",
+                    f"may have values from {owner} global generator, which the model's code used "
+                    "before it, and which may differ between ranks: draw with PyTorch, move an "
+                    "unrelated use to the end",
                     is_unkeyed=True,
                 )
         step.doubt = self.doubt

@@ -134,7 +134,7 @@ class Storages:
         if not tensor.is_meta or self.real_behind(tensor) is not None:
             return None
         memory = self.view(tensor).memory
-        # `init_fn`'s session, which names memories, and an export both hold on to this very one.
+        # A memory that `init_fn`'s session has named, or that is exported, must not be shared.
         if memory.name or memory in self._mirrors or not _twins.keeps_layout(tensor):
             return None
         storage = torch.UntypedStorage(tensor.untyped_storage().nbytes(), device=META)
@@ -171,7 +171,7 @@ class Storages:
                 _steps.append(Carry(view, view))
 
     def keep(self) -> None:
-        """Says that what was recorded here stays on the tape."""
+        """For steps that stay on the tape: lets their real values be released when possible."""
         _real_values.note(filter(None, (ref() for ref in self.real_values)))
 
     def roll_back(self) -> None:
@@ -291,7 +291,7 @@ class Storages:
             del self._mirrors[memory]
 
     def close(self) -> None:
-        """Puts on the tape what has happened behind its back."""
+        """Records the writes that went to exported or proxied memory."""
         for memory in list(self._mirrors):
             self._take_back(memory)
         self._mirrors.clear()

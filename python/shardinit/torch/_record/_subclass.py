@@ -19,7 +19,7 @@ _BASE, _IS_KEPT = "_shardinit_base", "_shardinit_is_kept"
 
 
 def keep_gradient(grad: torch.Tensor) -> None:
-    """For one that the model's code has set. That of a backward pass on meta is dropped."""
+    """Marks a gradient that the model's code has set. One from a pass on meta is dropped."""
     vars(grad)[_IS_KEPT] = True
 
 
@@ -56,7 +56,7 @@ class DeferredTensor(torch.Tensor):
         """Code such as accelerate's makes a new parameter as `type(old)(data, requires_grad)`."""
         kind: Any = cls.own_class or torch.nn.Parameter
         made = kind.__new__(kind, *args, **kwargs)
-        if not isinstance(made, cls) and type(made) is kind:  # Else Python calls it.
+        if not isinstance(made, cls) and type(made) is kind:  # Otherwise Python calls `__init__`.
             made.__init__(*args, **kwargs)
         return made
 

@@ -49,7 +49,7 @@ def refuse_export(func: Any, args: Any) -> None:
 
 
 def refuse_training(operator_name: str) -> None:
-    """What these keep for each parameter would stay on meta after `materialize`."""
+    """An optimizer's state would stay on meta after `materialize`."""
     if operator_name.endswith("_like") and _is_called_by(torch.optim.Optimizer):
         raise UsedTooEarlyError("an optimizer is making its state")
 

@@ -64,7 +64,7 @@ class Splits:
         return _shards.shard_of(tensor, owner)
 
     def _is_surely_whole(self, tensor: torch.Tensor, owner: Module) -> bool:
-        """Megatron also says so of a tensor that it knows nothing about, so it takes a reason."""
+        """Megatron also calls a tensor whole that it does not know, so this needs more proof."""
         if id(tensor) not in self._whole:
             return False
         if _tensor_parallel.is_unsplit_engine_layer(owner):

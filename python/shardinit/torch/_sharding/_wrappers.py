@@ -63,7 +63,7 @@ def _is_transparent(wrapper: Any) -> bool:
 
 
 def _shows_a_sample_unchanged(wrapper: Any) -> bool:
-    """Only trying tells such a class from one that scales its inner tensor, or permutes it."""
+    """Wraps a sample and reads it back, in case the class scales or permutes its tensor."""
     (name,), context = wrapper.__tensor_flatten__()
     shape = (2,) * wrapper.dim()
     sample = (torch.arange(2 ** wrapper.dim()) * 1.25 - 3).reshape(shape).to(wrapper.dtype)

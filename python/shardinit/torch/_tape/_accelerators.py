@@ -14,7 +14,7 @@ INTEGERS = frozenset({torch.bool, torch.uint8, torch.int8, torch.int16, torch.in
 
 
 def casts_like_the_cpu(source: torch.dtype, target: torch.dtype) -> bool:
-    """For one of NVIDIA's GPUs.
+    """Whether one of NVIDIA's GPUs gives this cast the CPU's bits.
 
     Casts to float8 use CUDA's own in some releases of PyTorch, float64 may reach 16 bits in one
     rounding or two, and a float out of an integer's range is undefined.

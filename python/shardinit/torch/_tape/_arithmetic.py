@@ -36,7 +36,7 @@ Tail = tuple[Unary | torch.dtype, ...]
 
 
 def varying_operand(step: Call) -> View | None:
-    """That of a step which is `Unary`."""
+    """The one operand that is no constant, if the step is `Unary`."""
     result = step.writes[0]
     operands = {*step.reads, result} if step.updates else set(step.reads)
     if any(view.layout.shape and view.dtype != result.dtype for view in operands):

@@ -55,7 +55,7 @@ def _longest(
 
 
 def _extensions(stage: Unary | torch.dtype) -> tuple[_Extension, ...]:
-    """None for a stage that a finish has no step for."""
+    """The finish's steps for a stage, or nothing if it has none for it."""
     if isinstance(stage, torch.dtype):
         return ((Finish.cast, (dtype_name(stage),)),)
     name, operands = _operators.operands_of(stage.step)

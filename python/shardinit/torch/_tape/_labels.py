@@ -192,7 +192,7 @@ class _Claims:
         )
 
     def _has_a_living_original(self, view: View) -> bool:
-        """As a deep copy has, which continues a tensor that is still in the model."""
+        """Whether it is a deep copy of a tensor that is still in the model."""
         return not self._results.isdisjoint(view.memory.lineage[1:])
 
     def _replaces(self, step: Draw, earlier: Draw) -> bool:
@@ -238,7 +238,7 @@ def _sharing_words(
 
 
 def _first_memory(draw: Draw) -> Memory:
-    """It stands for the tensor, through casts and later recordings."""
+    """The tensor's first memory, which identifies it through casts and later recordings."""
     return draw.writes[0].memory.lineage[-1]
 
 

@@ -184,7 +184,7 @@ class Parts:
             self.evaluate(source, part, out, tail)
 
     def _call(self, step: Call, walk: Walk, out: torch.Tensor, tail: Tail, most: float) -> None:
-        """One that updates finds the earlier values in `out`, and has no tail."""
+        """Runs an exact step. An update finds the earlier values in `out`, and has no tail."""
         (written,) = step.writes
         images = [read.layout.broadcast(written.layout.shape) for read in step.reads]
         device = self._device_for(out, written.dtype, (step, *tail))
@@ -211,7 +211,7 @@ class Parts:
         tail: Tail,
         most: float = math.inf,
     ) -> None:
-        """From real values, which stand for the positions of `frame`."""
+        """Copies from real values, which stand for the positions of `frame`."""
 
         def produce(part: Walk, out: torch.Tensor) -> None:
             pieces = [part] if held.device == out.device else self._pieces(part, CPU)

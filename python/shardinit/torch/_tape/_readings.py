@@ -11,7 +11,7 @@ from shardinit.torch._tape._steps import Call, Carry, Memory, Step, View
 
 
 class Readings:
-    """The questions cover a view's memory and those that it continues."""
+    """The reads of some steps. A query covers a view's memory and those that it continues."""
 
     def __init__(self, steps: Iterable[Step] = ()) -> None:
         self._reads: dict[Memory, Spans[tuple[int, Layout]]] = {}
@@ -44,7 +44,7 @@ class Readings:
         )
 
     def _carried_away(self, lineage: Sequence[Memory]) -> Iterator[Carry]:
-        """A tensor's own move to a new memory takes nothing out of it, but a twin's does."""
+        """The carries into other tensors. A tensor's own move to a new memory is no read."""
         for memory in lineage:
             for step in self._carries.get(memory, ()):
                 if step.writes[0].memory not in lineage:

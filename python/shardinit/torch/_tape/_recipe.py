@@ -150,7 +150,7 @@ def _chain_of(last: Copy) -> Chain:
 
 
 def everything_in(view: View) -> Walk:
-    """For `history`. A reshaped view would cut across the rows of earlier writes."""
+    """A walk through the view for `history`, flattened if the view has been reshaped."""
     positions = view.footprint.without_repeats()
     is_reshaped = positions != view.memory.layout and _layouts.is_dense(positions)
     return _layouts.merged((positions,)) if is_reshaped else (positions,)

@@ -160,7 +160,7 @@ def _compute_whole(
     results: Results,
     spent: Container[Step],
 ) -> dict[View, torch.Tensor]:
-    """It may write over the results of the spent steps."""
+    """Computes all of one step. It may reuse the memory of the `spent` steps' results."""
     if schedule.is_divisible[step]:
         (view,) = step.writes
         tensor = _laid_out_as(view)
@@ -204,7 +204,7 @@ class Replay:
     def write_directly(
         self, step: Step, casts: tuple[torch.dtype, ...], out: torch.Tensor, index: Layout
     ) -> bool:
-        """Whether it could, for a step that writes all of a tensor."""
+        """Tries to do a step that writes all of a tensor in one call, and says if it could."""
         (view,) = step.writes
         if isinstance(step, Fill) and out.is_cpu and not casts:
             out.fill_(step.value)

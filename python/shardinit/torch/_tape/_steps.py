@@ -264,6 +264,7 @@ class Fans(NamedTuple):
     """Whose shape set a draw's scale, and which of its fans."""
 
     memory: Memory
+    shape: tuple[int, ...]
     modes: tuple[str, ...]
 
 

@@ -166,7 +166,7 @@ def _whole(local: Moment, walks: Walks, shape: Shape) -> View:
 
 
 def _parts_written_since(whole: Moment, time: int) -> bool:
-    """As when the shard is a view of the whole, and not a copy."""
+    """Whether only a part of it has been written, as when the shard is a view of the whole."""
     for write in whole.view.memory.writes_before(time, whole.view.layout):
         if write.step.time < whole.time:
             break
@@ -206,7 +206,7 @@ class _Unsharded:
         # A mislaid shard is a slice of a whole, but not the slice that its placement says.
         self._is_opaque = local.memory.is_reinterpreted or (is_mislaid and origin is None)
 
-        # Sharding copies nothing into an empty shard, so only its making tells where it is from.
+        # Sharding copies nothing into an empty shard, so follow the tensor it was made like.
         made_from = Sharding.of(local.memory).made_from
         if origin is None and not walks and made_from is not None:
             origin = Moment(_whole(made_from, (), shape), made_from.time)
@@ -306,7 +306,7 @@ class _Unsharded:
             return Fill(self.whole, step.value)
         if isinstance(step, Unknown):
             return Unknown(self.whole, step.fault)
-        # A session labels a draw for the tensor that it sees, but plain code for any shape.
+        # A session has numbered its draw for the shard's shape. Plain code's can be renumbered.
         if isinstance(step, Random) and (step.key or (step.label and not _is_plain_codes(step))):
             return None
         if isinstance(step, Draw):

@@ -139,7 +139,7 @@ class Schedule:
         return sorted(filter(None, self._sources), key=lambda step: step.time)
 
     def _operands(self, step: Step) -> list[Moment]:
-        """Those that are followed back."""
+        """The operands whose own steps are traced."""
         if step in self._known:
             self.reused.add(step)
             return []
@@ -245,7 +245,7 @@ def _is_divisible(step: Step) -> bool:
 
 
 def _overlaps_itself(step: Step) -> bool:
-    """The order in which PyTorch visits the elements then decides the result."""
+    """Whether it reads what it writes, so that PyTorch's order of elements matters."""
     return any(
         read.memory is written.memory
         and read != written
@@ -256,7 +256,7 @@ def _overlaps_itself(step: Step) -> bool:
 
 
 def _bytes_of(views: Iterable[View]) -> int:
-    """From the first element of each to its last."""
+    """The bytes that the views span, each from its first element to its last."""
     layouts = [(view.layout, view.dtype.itemsize) for view in views if view.layout.count]
     return sum((layout.last - layout.offset + 1) * itemsize for layout, itemsize in layouts)
 
@@ -272,7 +272,7 @@ def _name_of(step: Step) -> str:
 
 
 def largest_whole_step(recipe: Recipe) -> Step | None:
-    """Among those of which no part can be computed alone."""
+    """The largest step of which no part can be computed alone, if there is one."""
     calls = [step for step in recipe.origin if isinstance(step, (Call, Foreign, Seeded))]
     return max((step for step in calls if not _is_divisible(step)), key=_size_of, default=None)
 
