@@ -1,6 +1,7 @@
 """Runs random programs eagerly, recorded and sharded: python -m edits.compare [COUNT [FIRST]]"""
 
 import contextlib
+import re
 import sys
 import warnings
 from collections import Counter
@@ -37,9 +38,9 @@ def eager(program, draws, seed):
     return weights_of(model)
 
 
-def recorded(program, draws, key, shard=lambda model: None):
+def recorded(program, draws, key, shard=lambda model: None, looks=False):
     def run(route, model):
-        return program.run(route, model, draws, shard)
+        return program.run(route, model, draws, shard, looks)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -64,7 +65,8 @@ def distribute(model, mesh, placement, source):
         for name, weight in layer.named_parameters(remove_duplicate=False):
             if weight not in made:
                 chosen = Shard(0) if weight.dim() == 1 and placement == Shard(1) else placement
-                shard = distribute_tensor(weight.data, mesh, [chosen], src_data_rank=source)
+                sender = source if weight.is_meta else None  # A fake group sends nothing.
+                shard = distribute_tensor(weight.data, mesh, [chosen], src_data_rank=sender)
                 made[weight] = nn.Parameter(shard)
             setattr(layer, name, made[weight])
 
@@ -137,8 +139,11 @@ def fault_of_independence(program, weights):
 
 
 def fault_of_sharding(program, whole):
+    """A rank, which may make stray reads, has its part of the whole, or is refused as that is."""
     with some_sharding(program.rng) as (shard, how):
-        part = recorded(program, Draws(1), 0, shard)
+        looks = program.rng.random() < 0.5
+        how += " with stray reads" if looks else ""
+        part = recorded(program, Draws(1), 0, shard, looks)
         if part.said != whole.said:
             return f"{how} gives {part.said!r}, not {whole.said!r}"
         for name, weight in (part.weights or {}).items():
@@ -168,7 +173,7 @@ def main(count=10_000, first=0):
     verdicts = Counter()
     for seed in range(first, first + count):
         try:
-            verdicts[verdict(seed)[:100]] += 1
+            verdicts[re.sub(r"'[^ ]*'", "X", verdict(seed))[:80]] += 1
         except Exception as error:
             verdicts["wrong, or crashed"] += 1
             print(

@@ -3,12 +3,15 @@
 import copy
 import random
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
 LAYERS = "abc"
+LOADED = "d"  # This layer may become real. A draw into it would then be PyTorch's own.
 ROUTES = ("build", "plain", "second", "plain again", "init_fn")
 
 
@@ -182,24 +185,65 @@ def some_write(rng, first, second, c):
     return Statement(f"{name} on {view_name} of {first}, {second}", run, is_whole and is_pointwise)
 
 
+def some_load(rng, first, second, c):
+    """Real values, as from a checkpoint, are copied into a layer. Or they take the place of the
+    loaded layer's, and are added to another."""
+    assign = rng.random() < 0.5
+
+    def run(model, draws):
+        layer, state = getattr(model, LOADED if assign else first), {}
+        for name, weight in layer.named_parameters():
+            values = np.arange(weight.numel()).reshape(weight.shape) / 16 + 40 * len(name) + c
+            state[name] = torch.from_numpy(values).to(weight.dtype)
+        layer.load_state_dict(state, assign=assign)
+        if assign:
+            getattr(model, first).weight.add_(layer.weight)
+
+    return Statement(f"load for {first}, assign={assign}", run, works_in_init_fn=False)
+
+
+def in_another_thread(statement):
+    def run(model, draws):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(torch.no_grad()(statement.run), model, draws).result()
+
+    return statement._replace(name=f"{statement.name} in a thread", run=run)
+
+
+# Each looks at a model and one of its layers, and its result reaches no weight.
+STRAY_READS = {
+    "a sum": lambda model, layer: layer.weight.sum(),
+    "a clone": lambda model, layer: layer.weight.detach().clone().mul_(2),
+    "a cast": lambda model, layer: layer.weight.half(),
+    "a square": lambda model, layer: layer.weight * layer.weight,
+    "the state": lambda model, layer: [each.abs() for each in model.state_dict().values()],
+    "a copy": lambda model, layer: hasattr(model, "unshard") or copy.deepcopy(model),
+}
+
+
+def some_statement(rng):
+    chance = rng.random()
+    kind = some_load if chance < 0.04 else some_edit if chance < 0.42 else some_write
+    return kind(rng, rng.choice(LAYERS), rng.choice(LAYERS), rng.randint(2, 24) / 8)
+
+
 class Program:
     """`steps` has each route's statements, and None where the model is sharded."""
 
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
         self.size = rng.choice((5, 6, 8))
-        statements = [
-            (some_edit if rng.random() < 0.4 else some_write)(
-                rng, rng.choice(LAYERS), rng.choice(LAYERS), rng.randint(2, 24) / 8
-            )
-            for _ in range(rng.randint(1, 10))
-        ]
+        statements = [some_statement(rng) for _ in range(rng.randint(1, 10))]
         routes = sorted(rng.choices(range(len(ROUTES)), k=len(statements)))
         for i in reversed(range(len(statements))):
             if not statements[i].works_in_init_fn:
                 routes[: i + 1] = [min(route, 3) for route in routes[: i + 1]]
         self.steps = {name: [] for name in ROUTES}
         for route, statement in zip(routes, statements, strict=True):
+            # Where another thread's write is refused, many would leave few programs to compare.
+            chance = 0.005 if ROUTES[route] in ("build", "init_fn") else 0.05
+            if rng.random() < chance and (ROUTES[route] != "init_fn" or statement.works_on_shards):
+                statement = in_another_thread(statement)
             self.steps[ROUTES[route]].append(statement)
 
         # It is sharded in plain code, anywhere after the last step that a DTensor could not take.
@@ -216,15 +260,26 @@ class Program:
         route, position = rng.choice(places)
         self.steps[route].insert(position, None)
 
-    def __str__(self):
-        return "; ".join(
-            f"{route}: {[each.name if each else 'SHARD' for each in steps]}"
+        self.stray_reads = {
+            (route, position): (rng.choice(list(STRAY_READS)), rng.choice(LAYERS))
             for route, steps in self.steps.items()
+            for position in range(len(steps))
+            if rng.random() < 0.3
+        }
+        """By the step that each comes before. Only one rank makes them."""
+
+    def __str__(self):
+        return (
+            "; ".join(
+                f"{route}: {[each.name if each else 'SHARD' for each in steps]}"
+                for route, steps in self.steps.items()
+            )
+            + f"; stray reads: {self.stray_reads}"
         )
 
     def construct(self, draws):
         model, size = nn.Module(), self.size
-        for i, name in enumerate(LAYERS):
+        for i, name in enumerate(LAYERS + LOADED):
             weight = draws.normal_(torch.empty(size, size), i)
             if not draws.spread:  # Else a misplaced element would not show.
                 weight += torch.arange(size * size).view(size, size) / 64
@@ -233,9 +288,12 @@ class Program:
         return model
 
     @torch.no_grad()
-    def run(self, route, model, draws, shard):
-        is_tied = len(list(model.parameters())) < 2 * len(LAYERS)
-        for statement in self.steps[route]:
+    def run(self, route, model, draws, shard, looks=False):
+        is_tied = len(list(model.parameters())) < 2 * len(LAYERS + LOADED)
+        for position, statement in enumerate(self.steps[route]):
+            if looks and (route, position) in self.stray_reads:
+                read, layer = self.stray_reads[route, position]
+                STRAY_READS[read](model, getattr(model, layer))
             if statement is None:
                 give_own_memory(model)
                 shard(model)

@@ -1,5 +1,6 @@
 """A quick, varied part of the census, and a check that the census can fail."""
 
+import tomllib
 import warnings
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 
 import shardinit
 import shardinit.torch as st
+from processes import ROOT
 from torch_models import Holder
 from zoo import census, gradients, pinned, sample, verdict
 
@@ -15,16 +17,19 @@ CANNOT_RUN = {"transformers:swin"}  # Its heads do not divide the shrunken width
 
 
 @pytest.mark.parametrize("model", sample.MODELS)
-def test_a_real_model_is_right_when_recorded_and_never_silently_wrong(model):
+def test_a_real_model_is_right_when_recorded_and_has_its_released_bits(model):
     row = verdict.judge(model)
     assert row["deferred"] == (verdict.RIGHT, "")
-    assert row["unrecorded"][0] not in verdict.FAILURES, row["unrecorded"]
+    assert row["unrecorded"][0] == verdict.REFUSED, row["unrecorded"]
+    assert row["reset"][0] != verdict.CRASHED, row["reset"]
     assert row["gradients"] == verdict.COMPARED or model in CANNOT_RUN, row["gradients"]
-    assert model in pinned.read()[1]
-    bits, reason = row["bits"]
-    if bits == pinned.NOT_COMPARED:
-        pytest.skip(f"the model is right, but its bits could not be compared: {reason}")
-    assert bits == pinned.SAME, reason
+    assert row["bits"] == (pinned.SAME, "")
+
+
+def test_the_tests_install_the_releases_whose_models_are_pinned():
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]
+    assert dict(each.split("==") for each in groups["census"]) == pinned.read()[0]
+    assert {"include-group": "census"} in groups["test"]
 
 
 @pytest.mark.parametrize(
@@ -129,14 +134,14 @@ def warn_as_the_eager_build_did():
     ("action", "faults", "expected"),
     [
         (refuse, [], verdict.REFUSED),
-        (refuse, ["a fault"], verdict.SILENTLY_WRONG),
+        (refuse, ["a fault"], verdict.WRONG),
         (fail_in_a_constructor, [], verdict.CRASHED),
         (fail_in_shardinit_without_a_raise, [], verdict.CRASHED),
         (raise_another_type, [], verdict.CRASHED),
         (warn, [], verdict.RIGHT_WARNED),
-        (warn, ["a fault"], verdict.WRONG_WARNED),
+        (warn, ["a fault"], verdict.WRONG),
         (warn_as_the_eager_build_did, [], verdict.RIGHT),
-        (warn_as_the_eager_build_did, ["a fault"], verdict.SILENTLY_WRONG),
+        (warn_as_the_eager_build_did, ["a fault"], verdict.WRONG),
     ],
 )
 def test_refusals_crashes_and_warnings_are_told_apart(action, faults, expected):
@@ -153,15 +158,18 @@ def test_refusals_crashes_and_warnings_are_told_apart(action, faults, expected):
     [
         (1, {"deferred": (verdict.RIGHT_WARNED, "")}, True),
         (2, {"deferred": (verdict.RIGHT_WARNED, "")}, False),
-        (9, {"unrecorded": (verdict.WRONG_WARNED, "")}, True),
-        (1, {"unrecorded": (verdict.SILENTLY_WRONG, "")}, False),
+        (9, {"reset": (verdict.WRONG, "")}, True),
+        (1, {"reset": (verdict.CRASHED, "")}, False),
+        (1, {"deferred": (verdict.WRONG, "")}, False),
+        (1, {"unrecorded": (verdict.WRONG, "")}, False),
         (1, {"unrecorded": (verdict.CRASHED, "")}, False),
         (1, {"bits": (pinned.CHANGED, "")}, False),
-        (9, {"bits": (pinned.NOT_COMPARED, "")}, True),
+        (9, {"bits": (pinned.NOT_PINNED, "")}, True),
+        (1, {"model": "torch.nn:LSTM", "left out": "too large"}, False),
     ],
 )
 def test_what_fails_a_census_of_a_hundred(count, change, passes):
-    good = dict.fromkeys(pinned.ROUTES, (verdict.RIGHT, ""))
+    good = dict.fromkeys(verdict.FAILURES, (verdict.RIGHT, ""))
     good |= {"model": "timm:any", "gradients": verdict.COMPARED, "bits": (pinned.SAME, "")}
     assert census.summarize([good | change] * count + [good] * (100 - count)) is passes
 
@@ -198,19 +206,18 @@ def test_a_digest_covers_the_frozen_tensors_and_no_others(pin, name, expected):
     assert pinned.compare("torch.nn:any", by_route)[0] == expected
 
 
-def test_refusing_a_pinned_model_changes_its_bits_unless_the_version_is_another(pin):
+def test_refusing_a_pinned_model_changes_its_bits_in_any_version(pin):
     line, refused = "torch.nn:any 0123456789abcdef -", dict.fromkeys(pinned.ROUTES)
     pin(line)
     assert pinned.compare("torch.nn:any", refused)[0] == pinned.CHANGED
     pin(line, version="1.0")
     bits, reason = pinned.compare("torch.nn:any", refused)
-    assert bits == pinned.NOT_COMPARED
+    assert bits == pinned.CHANGED
     assert "digests are of 1.0" in reason
 
 
-def test_a_new_line_is_the_one_that_the_release_gave(capsys):
+def test_a_new_line_is_the_one_that_the_release_gave(capsys, monkeypatch):
     model = "torch.nn:Transformer"
-    if reasons := list(pinned.other_versions("torch.nn")):
-        pytest.skip(reasons[0])
+    monkeypatch.setattr(pinned, "other_versions", lambda library: ())  # for ./dev older-torch
     census.print_new_line(model)
     assert capsys.readouterr().out in pinned.FILE.read_text().splitlines(keepends=True)

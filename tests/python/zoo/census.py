@@ -1,7 +1,7 @@
 """The census: python -m zoo.census [--jobs N] [--new-lines] [LIBRARY | LIBRARY:MODEL ...]
 
-Writes each verdict to build/zoo.jsonl. Fails if any model is silently wrong, crashes or has lost
-its released bits, or if fewer than 99% are right through `deferred` with no warning.
+Writes each verdict to build/zoo.jsonl. Fails if any model is wrong under default settings,
+crashes or has lost its released bits, or if fewer than 99% are right through `deferred`.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import multiprocessing
 import os
 import sys
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
@@ -19,15 +19,14 @@ from tqdm import tqdm
 
 from processes import ROOT
 from zoo import catalog, pinned, verdict
-from zoo.pinned import ROUTES
+from zoo.verdict import FAILURES
 
 VERDICTS = (
     verdict.RIGHT,
     verdict.RIGHT_WARNED,
     verdict.REFUSED,
     verdict.NOT_ON_META,
-    verdict.WRONG_WARNED,
-    verdict.SILENTLY_WRONG,
+    verdict.WRONG,
     verdict.CRASHED,
 )
 
@@ -54,42 +53,36 @@ def print_table(title, rows, columns, column_of):
 
 def report_verdicts(judged):
     """Returns whether they pass."""
-    for route in ROUTES:
+    for route in FAILURES:
         print_table(route, judged, VERDICTS, lambda row, route=route: row[route][0])
     print_table("gradients", judged, [verdict.COMPARED], lambda row: row["gradients"])
     print()
+    failures = 0
     for row in judged:
-        for route in ROUTES:
+        for route, failing in FAILURES.items():
             kind, reason = row[route]
-            if kind in verdict.FAILURES or (route == "deferred" and kind != verdict.RIGHT):
+            failures += kind in failing
+            if kind in failing or (route == "deferred" and kind != verdict.RIGHT):
                 print(f"{row['model']}, {route}, {kind}: {reason}")
-    counts = Counter(row[route][0] for row in judged for route in ROUTES)
     right = sum(row["deferred"][0] == verdict.RIGHT for row in judged)
-    print(
-        f"{counts[verdict.SILENTLY_WRONG]} silently wrong; {counts[verdict.CRASHED]} crashed; "
-        f"{right / len(judged):.1%} right through deferred"
-    )
-    return not any(counts[each] for each in verdict.FAILURES) and right >= 0.99 * len(judged)
+    print(f"{failures} wrong or crashed; {right / len(judged):.1%} right through deferred")
+    return not failures and right >= 0.99 * len(judged)
 
 
 def report_bits(rows):
-    """Returns whether no digest has changed."""
-    counts, not_compared = Counter(), defaultdict(list)
+    """Returns whether every pinned model has its digests."""
+    counts = Counter()
     for row in rows:
         if "left out" not in row:
             kind, reason = row["bits"]
         elif row["model"] in pinned.read()[1]:
-            kind, reason = pinned.NOT_COMPARED, "pinned, but left out of this census"
+            kind, reason = pinned.CHANGED, f"it is left out now: {row['left out']}"
         else:
             continue
         counts[kind] += 1
         if kind == pinned.CHANGED:
             print(f"{row['model']} has lost its released bits: {reason}")
-        elif kind == pinned.NOT_COMPARED:
-            not_compared[reason].append(row["model"])
-    for reason, models in not_compared.items():
-        print(f"Could not compare the bits of {len(models)}, such as {models[0]}: {reason}")
-    kinds = (pinned.SAME, pinned.CHANGED, pinned.NOT_COMPARED)
+    kinds = (pinned.SAME, pinned.CHANGED, pinned.NOT_PINNED)
     print("Released bits:", ", ".join(f"{counts[kind]} {kind}" for kind in kinds))
     return counts[pinned.CHANGED] == 0
 
@@ -112,12 +105,13 @@ def print_new_line(model):
         if "left out" in row:
             reasons = [row["left out"]]
         else:
-            reasons = [": ".join(row[r]) for r in ROUTES if row[r][0] in verdict.FAILURES]
+            reasons = [": ".join(row[r]) for r in FAILURES if row[r][0] in FAILURES[r]]
     if reasons:
         print(f"No line for {model}: {reasons[0]}", file=sys.stderr)
         return
     (build, _), _ = verdict.fitting(catalog.models_of(library)[name])
-    routes = [r for r in ROUTES if row[r][0] not in (verdict.REFUSED, verdict.NOT_ON_META)]
+    kinds = {"deferred": row["deferred"][0], "unrecorded": row["reset"][0]}
+    routes = [r for r, kind in kinds.items() if kind not in (verdict.REFUSED, verdict.NOT_ON_META)]
     print(pinned.new_line(model, build, routes), flush=True)
 
 

@@ -1,23 +1,28 @@
 """The released bits of the census's models, as tests/golden_census.txt pins them."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
 import re
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 import shardinit.torch as st
 from processes import ROOT
+from shardinit.torch._model import _checks
 from torch_oracle import tensors
 from zoo.seeding import seeded
 
 FILE = ROOT / "tests/golden_census.txt"
 KEY = 7
 ROUTES = ("deferred", "unrecorded")
+RESET = {"reset_parameters": True, "only_missing": False}
+"""The options under which an unrecorded model has its pinned bits."""
 NO_DIGEST = "-"
-SAME, CHANGED, NOT_COMPARED = "same", "changed", "not compared"
+SAME, CHANGED, NOT_PINNED = "same", "changed", "not pinned"
 
 # The packages that build a library's models, where that is not just the library itself.
 PACKAGES = {"torch.nn": ["torch"], "peft": ["peft", "transformers"]}
@@ -76,20 +81,48 @@ def other_versions(library):
             yield f"{package} is {installed}, and the digests are of {versions[package]}"
 
 
+def despite_refusals(model, build, by_route):
+    """A pinned model that is refused must still have its bits behind that refusal."""
+    line, cures = (
+        read()[1].get(model),
+        {"deferred": _accepting_unkeyed, "unrecorded": _leaving_attributes_on_meta},
+    )
+    for route, cure in cures.items() if line else ():
+        if by_route[route] is None and line.digests[route] != NO_DIGEST:
+            with seeded(0), contextlib.suppress(ValueError):
+                by_route = by_route | {route: cure(build)}
+    return by_route
+
+
+def _accepting_unkeyed(build):
+    return tensor_digests(st.materialize(st.deferred(build), KEY, unkeyed="*"))
+
+
+def _leaving_attributes_on_meta(build):
+    """The digests are of models whose other tensors were written, though nothing initializes some
+    attributes. Those are refused now, so this passes over that one check."""
+    is_blank = _checks._is_blank
+    with torch.device("meta"):
+        model = build()
+    with mock.patch.object(
+        _checks, "_is_blank", lambda e: e.kind.name != "ATTRIBUTE" and is_blank(e)
+    ):
+        return tensor_digests(st.materialize(model, KEY, **RESET))
+
+
 def compare(model, by_route):
     """Whether a model has its released bits, and the reason. Takes `tensor_digests` by route."""
     line = read()[1].get(model)
     if line is None:
-        return NOT_COMPARED, "no line yet, which --new-lines prints"
-    if reasons := list(other_versions(model.partition(":")[0])):
-        return NOT_COMPARED, "; ".join(reasons)
+        return NOT_PINNED, "no line yet, which --new-lines prints"
     changes = []
     for route, released in line.digests.items():
         found = digest(by_route[route], line.left_out)
         # A route that the release refused has no bits to keep.
         if released not in (found, NO_DIGEST):
             changes.append(f"{route} gives {found}, not {released}")
-    return (CHANGED, "; ".join(changes)) if changes else (SAME, "")
+    reasons = [*changes, *other_versions(model.partition(":")[0])]
+    return (CHANGED, "; ".join(reasons)) if changes else (SAME, "")
 
 
 def is_table(tensor):
@@ -101,14 +134,14 @@ def is_table(tensor):
     return bool(values.min() != values.max() and (values != values.round()).any())
 
 
-def survey(make):
+def survey(make, options):
     """The `tensor_digests` of the model that `make` gives on meta, and the names not frozen."""
 
     def materialized(key, seed):
         with seeded(seed):
             model = make()
-            whole = {each.name for each in st.plan(model) if each.peak_bytes}
-            return st.materialize(model, key), whole
+            whole = {each.name for each in st.plan(model, **options) if each.peak_bytes}
+            return st.materialize(model, key, **options), whole
 
     model, whole = materialized(KEY, seed=0)
     named, found = tensors(model), tensor_digests(model)
@@ -143,6 +176,6 @@ def new_line(model, build, routes):
     makers = {"deferred": lambda: st.deferred(build), "unrecorded": on_meta}
     by_route, not_frozen = dict.fromkeys(ROUTES), set()
     for route in routes:
-        by_route[route], names = survey(makers[route])
+        by_route[route], names = survey(makers[route], RESET if route == "unrecorded" else {})
         not_frozen |= names
     return format_line(model, by_route, not_frozen)

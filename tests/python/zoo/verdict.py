@@ -1,4 +1,4 @@
-"""Builds one model eagerly and through shardinit, by both routes, and compares."""
+"""Builds one model eagerly and through shardinit, by each route, and compares."""
 
 import dis
 import math
@@ -27,11 +27,12 @@ SAMPLE = 20_000
 RIGHT = "right"
 RIGHT_WARNED = "right, warned"
 REFUSED = "refused"
-WRONG_WARNED = "wrong, warned"
-SILENTLY_WRONG = "silently wrong"
+WRONG = "wrong"
 CRASHED = "crashed"
 NOT_ON_META = "not on meta"  # The constructor fails on plain meta, before shardinit is called.
-FAILURES = (SILENTLY_WRONG, CRASHED)
+FAILURES = {"deferred": (WRONG, CRASHED), "unrecorded": (WRONG, CRASHED), "reset": (CRASHED,)}
+"""By route. The first two have default settings. The last asks for `reset_parameters=True`, which
+leaves out whatever else a constructor does."""
 COMPARED = "compared"
 
 
@@ -221,13 +222,16 @@ def check_recorded(findings, build, first, second, inputs_of):
         findings.gradients = comparison.why_not or COMPARED
 
 
-def check_guessed(findings, build, first, second):
+def on_meta(build):
     try:
         with torch.device("meta"):
-            model = build()
+            return build()
     except Exception as error:
         raise NotOnMetaError(repr(error)) from error
-    st.materialize(model, KEY)
+
+
+def check_unrecorded(findings, model, first, second, **options):
+    st.materialize(model, KEY, **options)
     findings.digests = pinned.tensor_digests(model)
     findings.faults += faults(model, first, second, keeps_copies=False)
 
@@ -265,7 +269,7 @@ def outcome(check, eager_warnings):
         if issubclass(each.category, UserWarning) and str(each.message) not in eager_warnings
     ]
     if wrong := "; ".join(findings.faults[:3]):
-        result = (WRONG_WARNED, f"{wrong} [{ours[0]}]") if ours else (SILENTLY_WRONG, wrong)
+        result = WRONG, wrong
     elif refusal:
         result = REFUSED, refusal
     else:
@@ -285,13 +289,20 @@ def judge(model):
     deferred, recorded = outcome(
         lambda findings: check_recorded(findings, build, first, second, inputs_of), eager_warnings
     )
-    unrecorded, guessed = outcome(
-        lambda findings: check_guessed(findings, build, first, second), eager_warnings
-    )
-    digests = {"deferred": recorded.digests, "unrecorded": guessed.digests}
+
+    def unrecorded(**options):
+        return outcome(
+            lambda findings: check_unrecorded(findings, on_meta(build), first, second, **options),
+            eager_warnings,
+        )
+
+    by_default, _ = unrecorded()
+    reset, after_reset = unrecorded(**pinned.RESET)
+    digests = {"deferred": recorded.digests, "unrecorded": after_reset.digests}
     return {
         "deferred": deferred,
-        "unrecorded": unrecorded,
+        "unrecorded": by_default,
+        "reset": reset,
         "gradients": recorded.gradients,
-        "bits": pinned.compare(model, digests),
+        "bits": pinned.compare(model, pinned.despite_refusals(model, build, digests)),
     }
