@@ -33,6 +33,8 @@ class Allocator:
 
     def allocate(self, entry: TensorEntry) -> torch.Tensor:
         tensor = self._allocate(entry)
+        if entry.shard and sum(part.local.count for part in entry.shard.parts) < tensor.numel():
+            tensor.zero_()  # for its padding
         return tensor.share_memory_() if entry.place.is_shared and tensor.is_cpu else tensor
 
     def _allocate(self, entry: TensorEntry) -> torch.Tensor:
