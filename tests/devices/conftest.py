@@ -15,7 +15,7 @@ def gpu(monkeypatch):
     For the stand-in they are the CPU's kernels, on the memory behind it.
     """
     state = types.SimpleNamespace(on_device=0, on_cpu=[], fault=lambda out: None)
-    launch, export = _kernels.Request.launch, _arrays.export
+    launch, export = _kernels.KernelCall.launch, _arrays.export
 
     def noting(request, out, index):
         launch(request, out, index)
@@ -25,7 +25,7 @@ def gpu(monkeypatch):
             state.on_device += 1
             state.fault(out.detach())
 
-    monkeypatch.setattr(_kernels.Request, "launch", noting)
+    monkeypatch.setattr(_kernels.KernelCall, "launch", noting)
     monkeypatch.setattr(_devices, "_trusted", set())
     monkeypatch.setattr(_devices, "_without_kernels", set())
     if IS_REAL and torch.version.hip:

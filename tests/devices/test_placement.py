@@ -229,7 +229,7 @@ def test_a_draw_never_repeats_what_a_moved_copy_has_kept():
     model = st.deferred(lambda: Holder(weight=torch.randn(5)))
     model.old = nn.Buffer(model.weight.detach().to(TYPE))
     nn.init.normal_(model.weight)
-    with pytest.raises(ValueError, match=r"'old' has the values that 'weight' had .* clone it"):
+    with pytest.raises(ValueError, match=r"'old' is a moved .* that 'weight' had .* clone the"):
         st.materialize(model, 0)
 
 
@@ -356,12 +356,17 @@ def test_fsdp2_offloads_its_shards_and_not_its_buffers(device, is_recorded):
     assert_same_values(model, sharded_on_the_cpu(fsdp))
 
 
+MOVED_SHARD = "moving the sharded '1.weight'.*write to the tensor itself"
+
+
 def test_an_offloaded_shard_is_on_the_cpu_for_plain_code_too():
     with mesh_on_the_device() as mesh:
         model = st.deferred(layers)
         fsdp(model, mesh, offload_policy=CPUOffloadPolicy(pin_memory=False))
         model[1].bias.data.to_local().cpu().zero_()
-        model[1].weight.data.cpu().zero_()
+        with refused(model, MOVED_SHARD):
+            model[1].weight.data.cpu().zero_()
+        model[1].weight.data.zero_()
         st.materialize(model, 0)
     assert not local(model[1].bias).any() and not local(model[1].weight).any()
 
@@ -392,7 +397,7 @@ def test_a_sharded_model_can_be_moved():
     assert_same_values(model, sharded_on_the_cpu(fsdp))
 
 
-def test_a_write_through_a_shards_own_device_is_kept_in_init_fn_and_in_plain_code():
+def test_a_write_through_a_shards_own_device_is_kept_in_init_fn_and_refused_in_plain_code():
     def init_fn(module):
         if isinstance(module, nn.Linear):
             assert module.bias.device == FIRST
@@ -401,7 +406,9 @@ def test_a_write_through_a_shards_own_device_is_kept_in_init_fn_and_in_plain_cod
     with mesh_on_the_device() as mesh:
         model = st.deferred(layers)
         fsdp(model, mesh)
-        model[1].weight.data.to(TYPE).zero_()
+        with refused(model, MOVED_SHARD):
+            model[1].weight.data.to(TYPE).zero_()
+        model[1].weight.data.zero_()
         st.materialize(model, 0, init_fn=init_fn)
     assert not local(model[1].bias).cpu().any() and not local(model[1].weight).cpu().any()
 

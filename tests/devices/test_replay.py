@@ -26,7 +26,7 @@ ONE_LAUNCH = {
 NOTHING_LARGE_FROM_THE_HOST = {
     "a cast constant": lambda: torch.full(SHAPE, 0.1).bfloat16(),
     "two draws": lambda: torch.randn(SHAPE) * torch.rand(SHAPE) / 3,
-    "listed rows": lambda: torch.randn(SHAPE).index_fill_(0, torch.tensor([0, 7]), 0),
+    "a slice of rows": lambda: (x := torch.randn(SHAPE), x[:8:7].zero_())[0],
     "a mask": lambda: torch.randn(SHAPE).masked_fill_(torch.rand(SHAPE) < 0.5, 0),
     "a small whole factor": lambda: torch.randn(SHAPE) * torch.linspace(1, 2, SHAPE[1]),
     "a cast of a sum": lambda: (torch.randn(SHAPE) + torch.randn(SHAPE)).bfloat16(),
@@ -64,6 +64,15 @@ def test_other_exact_steps_run_on_the_device(name, gpu, traffic):
     _, uploads = traffic
     assert gpu.on_device <= 2 and sum(uploads) <= 4 * SHAPE[1]
     assert_same_values(model, made(NOTHING_LARGE_FROM_THE_HOST[name], CPU))
+
+
+def test_listed_rows_are_computed_on_the_cpu_and_have_its_bits(gpu):
+    def compute():
+        return torch.randn(SHAPE).index_fill_(0, torch.tensor([0, 7]), 0)
+
+    model = made(compute, TYPE)
+    assert model.w.device.type == TYPE and not gpu.on_device
+    assert_same_values(model, made(compute, CPU))
 
 
 @pytest.mark.parametrize("first", range(0, 300, 100))

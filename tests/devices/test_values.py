@@ -88,7 +88,8 @@ def test_a_move_among_random_edits_changes_no_value(first):
         moved, stayed = moving(seed, TYPE), moving(seed, CPU)
         assert moved.said == stayed.said, f"program {seed}"
         for name, weight in (moved.weights or {}).items():
-            assert weight.device == FIRST, f"{name} of program {seed}"
+            if not name.startswith(programs.LOADED):  # A load after the move puts it on the CPU.
+                assert weight.device == FIRST, f"{name} of program {seed}"
             assert torch.equal(weight.cpu(), stayed.weights[name]), f"{name} of program {seed}"
 
 
