@@ -15,6 +15,7 @@ import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
 from fake_ranks import fake_mesh
+from torch_front.refusals import refused
 from torch_models import GPT, Eccentric, Holder, assert_same_model, drawn
 from transformer import Layer, Transformer, on_meta
 from zoo.catalog import small_llama
@@ -76,15 +77,21 @@ def test_rules_beat_init_fn_which_beats_the_recording(capsys):
     assert_same_bits(layer.down.weight, recorded.down.weight)
 
 
-def test_redrawing_one_of_two_copies_makes_them_independent():
+def test_one_of_two_copies_may_be_drawn_again_in_build_but_not_in_init_fn():
     def build():
         weight = torch.randn(99)
         return Holder(a=weight, b=weight.clone())
 
-    with pytest.warns(si.PartedCopyWarning, match="'b' was a copy of 'a'"):
-        model = made(build, init_fn=lambda module: module.a.normal_())
-    assert_same_bits(model.b, drawn("a", si.Normal(), 99))
+    def redraw(module):
+        nn.init.normal_(module.a)
+        return module
+
+    model = st.deferred(build)
+    with refused(model, "'b' is a copy of 'a'.*inside the function that deferred calls"):
+        st.materialize(model, 0, init_fn=redraw)
+    model = made(lambda: redraw(build()))
     assert_same_bits(model.a, drawn("a", si.Normal(), 99, 1))
+    assert_same_bits(model.b, drawn("a", si.Normal(), 99))
 
 
 def test_a_deep_copy_has_the_recording_and_edits_of_its_own():
@@ -96,11 +103,12 @@ def test_a_deep_copy_has_the_recording_and_edits_of_its_own():
     assert_same_model(st.materialize(model, 0), twin)
 
 
-def test_a_module_added_afterwards_gets_its_own_defaults_and_touches_no_other():
+def test_a_module_added_afterwards_gets_its_defaults_on_request_and_touches_no_other():
     model = st.deferred(GPT)
     model.extra = nn.Linear(16, 2, device="meta")
-    with pytest.warns(si.GuessedInitializationWarning, match="were not recorded"):
+    with refused(model, r"'extra\.weight'.*not recorded.*reset_parameters=True"):
         st.materialize(model, 0)
+    st.materialize(model, 0, reset_parameters=True)
     assert_same_bits(model.extra.bias, drawn("extra.bias", si.Uniform(-0.25, 0.25), 2))
     assert_same_model(model.layers, made(GPT).layers)
 
@@ -112,17 +120,18 @@ def test_an_adapter_is_recorded_inside_the_same_call_or_in_a_second():
     def adapter(model):
         return model.base_model.model.model.layers[1].self_attn.q_proj
 
-    def adapted(base):
-        return adapter(st.materialize(st.deferred(add_lora, base), 0))
+    def adapted(base, **options):
+        return adapter(st.materialize(st.deferred(add_lora, base), 0, **options))
 
     together = adapter(made(lambda: add_lora(small_llama())))
     assert not together.lora_B.default.weight.any()
     assert 0.11 < together.lora_A.default.weight.abs().max() <= 0.125
 
-    with pytest.warns(UserWarning, match="code that materialize cannot see"):
-        over_a_guess = adapted(on_meta(small_llama))
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight'.*reset_parameters=True"):
+        adapted(on_meta(small_llama))
+    over_defaults = adapted(on_meta(small_llama), reset_parameters=True)
     over_a_recording = adapted(st.deferred(small_llama))
-    for apart in (over_a_recording, over_a_guess):
+    for apart in (over_a_recording, over_defaults):
         assert_same_model(apart.lora_A, together.lora_A)
         assert not apart.lora_B.default.weight.any() and not apart.weight.requires_grad
     bare = made(small_llama).model.layers[1].self_attn.q_proj
@@ -152,23 +161,30 @@ def test_a_tie_made_afterwards_has_the_values_of_its_source(is_sharded):
         assert_same_bits(weight.to_local() if is_sharded else weight, made(Transformer).head.weight)
 
 
-def test_routes_that_lose_the_recording_say_so():
-    with pytest.warns(si.UninitializedWarning, match="being saved"):
-        pickled = pickle.dumps(st.deferred(nn.Linear, 4, 4))
-    with pytest.raises(ValueError, match="'weight' lost its recording when the model was pickled"):
-        st.materialize(pickle.loads(pickled), 0)
-
+def test_an_emptied_layer_is_refused_until_the_call_says_what_to_do_with_it():
     emptied = st.deferred(Transformer)
     emptied.head.to_empty(device="cpu")
-    with pytest.warns(UserWarning, match="'head.weight' are not on meta any more"):
-        st.plan(emptied)
+    with refused(emptied, r"'head\.weight' are not on meta.*only_missing=False"):
+        st.materialize(emptied, 0)
     assert_same_model(st.materialize(emptied, 0, only_missing=False), made(Transformer))
 
-    with pytest.warns(UserWarning, match="not on meta any more"):
-        assert_same_model(st.materialize(emptied, 1), made(Transformer))
-    loaded = pickle.loads(pickle.dumps(emptied))
-    with pytest.warns(UserWarning, match="code that materialize cannot see"):
+
+def test_a_materialized_model_is_not_overwritten_unasked():
+    model = made(Transformer)
+    with refused(model, r"'embed\.weight'.* are not on meta.*only_missing=False.*or True"):
+        st.materialize(model, 1)
+    assert_same_model(st.materialize(model, 1, only_missing=True), made(Transformer))
+
+
+def test_a_model_that_was_pickled_has_no_recording_to_draw_again_from():
+    def build():
+        return nn.Sequential(nn.Linear(4, 4))
+
+    loaded = pickle.loads(pickle.dumps(made(build)))
+    with refused(loaded, r"'0\.weight'.*not recorded.*reset_parameters=True"):
         st.materialize(loaded, 1, only_missing=False)
+    st.materialize(loaded, 1, only_missing=False, reset_parameters=True)
+    assert_same_model(loaded, st.materialize(st.deferred(build), 1))
 
 
 def test_real_tensors_that_were_passed_in_or_loaded_since_are_kept():
@@ -181,22 +197,37 @@ def test_real_tensors_that_were_passed_in_or_loaded_since_are_kept():
     assert model[1].bias.data_ptr() == head.bias.data_ptr()
     assert_same_bits(model[1].weight, made(lambda: nn.Linear(4, 4), prefix="1").weight)
 
-    with pytest.warns(UserWarning, match="so '0.weight' will be the same for every key"):
-        st.deferred(lambda: nn.init.normal_(backbone.weight) is None or nn.Sequential(backbone))
+
+def test_a_draw_into_a_real_tensor_is_refused_in_build_and_works_in_init_fn():
+    def redraw(layer):
+        nn.init.normal_(layer.weight)
+        return layer
+
+    layer = nn.Linear(4, 4, bias=False)
+    with refused(layer, r"real tensor of shape \(4, 4\).*init_fn, with only_missing=False"):
+        st.deferred(redraw, layer)
+    st.materialize(layer, 0, init_fn=redraw, only_missing=False)
+    assert_same_bits(layer.weight, drawn("weight", si.Normal(), (4, 4)))
 
 
-def test_drawing_a_real_part_again_is_a_guess_and_says_so():
-    model = st.deferred(nn.Sequential, GPT())
-    with pytest.warns(UserWarning, match=r"may have initialized '0 \(GPT\)'"):
+def test_a_real_part_is_drawn_again_only_by_its_defaults_and_on_request():
+    model = st.deferred(nn.Sequential, nn.Linear(4, 4))
+    with refused(model, r"'0\.weight'.*not recorded.*reset_parameters=True"):
         st.materialize(model, 0, only_missing=False)
+    st.materialize(model, 0, only_missing=False, reset_parameters=True)
+    assert_same_model(model, made(lambda: nn.Sequential(nn.Linear(4, 4))))
 
 
-def test_one_hugging_face_block_built_alone_is_reported():
+def test_one_hugging_face_block_built_alone_is_refused_and_one_of_the_whole_is_right():
     def block():
-        return transformers.models.llama.modeling_llama.LlamaDecoderLayer(config, 1)
+        return transformers.models.llama.modeling_llama.LlamaDecoderLayer(whole.config, 1)
 
-    config = st.deferred(small_llama).config
-    with pytest.warns(UserWarning, match="LlamaDecoderLayer was built alone"):
-        made(block, prefix="model.layers.1")
-    with pytest.warns(UserWarning, match=r"model.layers.1.mlp \(LlamaMLP\)"):
-        st.materialize(on_meta(block).mlp, 0, prefix="model.layers.1.mlp")
+    whole = st.deferred(small_llama)
+    alone = st.deferred(block)
+    with refused(alone, "LlamaDecoderLayer was built alone.*build the whole model"):
+        st.materialize(alone, 0, prefix="model.layers.1")
+    unrecorded = on_meta(block).mlp
+    with refused(unrecorded, r"'model\.layers\.1\.mlp\.gate_proj\.weight'.*not recorded"):
+        st.materialize(unrecorded, 0, prefix="model.layers.1.mlp")
+    kept = st.materialize(whole.model.layers[1], 0, prefix="model.layers.1")
+    assert_same_model(kept, made(small_llama).model.layers[1])

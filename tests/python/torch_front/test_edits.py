@@ -7,12 +7,10 @@ import numpy as np
 import peft
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 import torchvision
-import transformers
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.utils import parametrizations, prune
 
@@ -20,6 +18,7 @@ import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
 from fake_ranks import fake_mesh
+from torch_front.refusals import refused
 from torch_models import Holder, assert_same_model, drawn
 from torch_oracle import tensors
 from zoo.catalog import small_llama
@@ -117,27 +116,6 @@ def test_an_edit_gives_what_it_gives_on_the_real_model_sharded_or_not(name, rout
             assert_same_bits(weight.to_local(), expected.get_parameter(path).chunk(2)[1])
 
 
-@torch.library.custom_op("spmd_types::replicate_to_varying", mutates_args=())
-def cut_for_rank(whole: torch.Tensor, world_size: int, dim: int, rank: int) -> torch.Tensor:
-    """A stand-in for torchtitan's operator of this name. `./dev stacks` runs the real one."""
-    return whole.chunk(world_size, dim)[rank].clone(memory_format=torch.contiguous_format)
-
-
-@pytest.mark.parametrize("dim", [0, 1])
-def test_a_shard_that_a_custom_operator_cuts_is_traced_to_the_whole(dim):
-    def build():
-        layer = nn.Linear(8, 8, bias=False)
-        layer.weight.data.copy_(torch.cat([torch.randn(6, 8), torch.rand(2, 8)]))
-        return layer
-
-    with fake_mesh(1, 2) as mesh:
-        layer = st.deferred(build)
-        local = cut_for_rank(layer.weight.detach(), 2, dim, 1)
-        layer.weight = nn.Parameter(DTensor.from_local(local, mesh, [Shard(dim)]))
-        st.materialize(layer, 0)
-    assert_same_bits(layer.weight.to_local(), made(build).weight.chunk(2, dim)[1])
-
-
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_a_draw_in_plain_code_has_the_key_of_its_tensor(is_sharded):
     with fake_mesh(1, 2) as mesh:
@@ -155,49 +133,6 @@ def test_a_draw_in_plain_code_has_the_key_of_its_tensor(is_sharded):
             assert_same_bits(layer.weight.to_local(), expected[4:])
         else:
             assert_same_bits(layer.weight, expected)
-
-
-OVERWRITTEN_STEPS = {
-    "a row": lambda w: w[3].zero_(),
-    "a column": lambda w: w[:, 1].mul_(2),
-    "a draw into rows": lambda w: w[1:3].normal_(),
-    "a row that is read": lambda w: w[3] * 2,
-    "a norm": lambda w: w.div_(w.norm()),
-    "orthogonal_": lambda w: nn.init.orthogonal_(w),
-    "sparse_": lambda w: nn.init.sparse_(w, 0.5),
-}
-
-
-@pytest.mark.parametrize("dim", [0, 1])
-@pytest.mark.parametrize("world_size", [2, 3])
-@pytest.mark.parametrize("step", OVERWRITTEN_STEPS)
-def test_a_draw_after_a_step_that_needs_other_ranks_has_the_unsharded_key(step, world_size, dim):
-    @torch.no_grad()
-    def weight_of(model):
-        OVERWRITTEN_STEPS[step](model[0].weight)
-        model[0].weight.normal_()
-        return st.materialize(model, 0)[0].weight
-
-    expected = weight_of(st.deferred(linear)).chunk(world_size, dim)[1]
-    with fake_mesh(1, world_size) as mesh:
-        model = st.deferred(linear)
-        model[0].weight = nn.Parameter(distribute_tensor(model[0].weight, mesh, [Shard(dim)]))
-        assert_same_bits(weight_of(model).to_local(), expected)
-
-
-def test_a_tied_model_that_is_initialized_again_after_sharding_has_the_unsharded_weights():
-    def initialized_again(model):
-        for module in model.modules():
-            if isinstance(module, nn.Linear | nn.Embedding):
-                model._init_weights(module)
-        return st.materialize(model, 0).lm_head.weight
-
-    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 16}
-    config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True, pad_token_id=0)
-    expected = initialized_again(st.deferred(transformers.LlamaForCausalLM, config))
-    with fake_mesh(1, 2) as mesh:
-        model = fully_shard(st.deferred(transformers.LlamaForCausalLM, config), mesh=mesh)
-        assert_same_bits(initialized_again(model).to_local(), expected[8:])
 
 
 LINEAR_ALGEBRA = {
@@ -293,24 +228,6 @@ def test_a_later_draw_keeps_the_key_where_it_repeats_no_word_that_is_left():
     assert_same_bits(table.weight, drawn("weight", si.Normal(), (16, 4)).double())
 
 
-def test_plain_code_on_a_marked_shard_is_told_what_depends_on_the_split():
-    def shard():
-        layer = nn.Linear(8, 4, bias=False)
-        st.mark_shard(layer.weight, (8, 8), slice(4, 8))
-        return layer
-
-    layer = st.deferred(shard)
-    nn.init.normal_(layer.weight).data.mul_(2)
-    expected = drawn("weight", si.Normal(), (8, 8))[4:] * 2
-    assert_same_bits(st.materialize(layer, 0).weight, expected)
-    nn.init.xavier_uniform_((layer := st.deferred(shard)).weight)
-    with pytest.warns(si.ShardingWarning, match="by the fans of a shard"):
-        st.plan(layer)
-    layer.weight = nn.Parameter(layer.weight * 2)
-    with pytest.raises(ValueError, match="'weight' takes the place of a shard"):
-        st.plan(layer)
-
-
 def test_a_gradient_and_an_attribute_that_plain_code_sets_get_their_values():
     weight = (layer := st.deferred(nn.Linear, 2, 2)).weight
     weight.grad, weight.main_grad = torch.ones_like(weight), torch.zeros_like(weight)
@@ -318,95 +235,43 @@ def test_a_gradient_and_an_attribute_that_plain_code_sets_get_their_values():
     assert weight.grad.eq(1).all() and weight.main_grad.eq(0).all()
 
 
-GROWTH_ROUTES = {
-    "in build": lambda grow, build: st.deferred(lambda: grow(build())),
-    "in plain code": lambda grow, build: grow(st.deferred(build)),
-    "in a second deferred": lambda grow, build: st.deferred(grow, st.deferred(build)),
+META = torch.device("meta")
+GUARDS = {
+    "a literal": lambda weight: weight.device != torch.device("meta"),
+    "a constant": lambda weight: weight.device != META,
+    "the type": lambda weight: weight.device.type != "meta",
+    "is_meta": lambda weight: not weight.is_meta,
 }
 
 
-@pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
-@pytest.mark.parametrize("route", GROWTH_ROUTES.values(), ids=GROWTH_ROUTES)
-def test_a_vocabulary_grows_and_keeps_its_old_rows(route):
-    def grow(model, **options):
-        assert model.resize_token_embeddings(136, **options) is model.get_input_embeddings()
+@pytest.mark.parametrize("guard", GUARDS)
+def test_a_swap_that_skips_meta_weights_is_refused_however_it_asks_and_works_in_deferred(guard):
+    def swap(model):
+        old, model[0] = model[0], nn.Linear(8, 8, device=model[0].weight.device)
+        if GUARDS[guard](old.weight):
+            model[0].weight, model[0].bias = old.weight, old.bias
         return model
 
-    old = made(small_llama).lm_head.weight
-    model = route(lambda model: grow(model, mean_resizing=False), small_llama)
-    table = st.materialize(model, 0).lm_head.weight
-    assert_same_bits(table[:128], old)
-    assert table[128:].std().item() == pytest.approx(0.02, rel=0.2)
+    def build():
+        model = linear()
+        nn.init.normal_(model[0].weight, std=0.002)
+        return model
 
-    with pytest.warns(si.RandomSourceWarning, match="whole table.*pass mean_resizing=False"):
-        model = route(grow, small_llama)
-    table = st.materialize(model, 0).lm_head.weight
-    assert_same_bits(table[:128], old)
-    torch.testing.assert_close(table[128:], old.mean(0).expand(8, -1), atol=1e-5, rtol=0)
-    assert not torch.equal(table[128], table[129])
+    model = swap(st.deferred(build))
+    with refused(model, r"'0\.weight'.*not recorded.*deferred"):
+        st.materialize(model, 0)
+    assert_same_model(st.materialize(st.deferred(swap, st.deferred(build)), 0), made(build))
 
 
-def test_a_model_with_its_own_way_to_resize_grows_in_plain_code():
-    config = transformers.BartConfig(vocab_size=16, d_model=16, encoder_layers=0, decoder_layers=0)
-    model = st.deferred(transformers.BartForConditionalGeneration, config)
-    model.resize_token_embeddings(24, mean_resizing=False)
-    assert_same_bits(st.materialize(model, 0).final_logits_bias, torch.zeros(1, 24))
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_guarded_write_has_one_outcome_however_the_guard_is_spelt(route):
+    def weight_after(guard):
+        edit = in_place(lambda weight: guard(weight) and weight.mul_(2))
+        return st.materialize(ROUTES[route](edit, st.deferred(linear)), 0)[0].weight
 
-
-@pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
-def test_a_swap_that_hands_over_only_real_weights_hands_over_recorded_ones():
-    def swapped(old):
-        new = nn.Linear(8, 8, device=old.weight.device)
-        if old.weight.device != torch.device("meta"):
-            new.weight = old.weight
-        if not old.bias.is_meta:
-            new.bias = old.bias
-        if old.weight.device.type != "meta":
-            pytest.fail("Code that does more than hand over must be told that this is on meta.")
-        return new
-
-    model = st.deferred(lambda: nn.Sequential(nn.Linear(8, 8)))
-    nn.init.normal_(model[0].weight, std=0.002)
-    expected = st.materialize(copy.deepcopy(model), 0)
-    model[0] = swapped(model[0])
-    assert_same_model(st.materialize(model, 0), expected)
-
-
-def unrecorded(layer):
-    layer.weight = nn.Linear(8, 8, device="meta").weight
-
-
-CANNOT_FOLLOW = {
-    "an unrecorded parameter": (unrecorded, None, "depends on a meta tensor"),
-    "unrecorded data": (
-        lambda layer: setattr(layer.weight, "data", torch.zeros(8, 8, device="meta")),
-        None,
-        "depends on a meta tensor",
-    ),
-    "a norm of a DTensor": (None, lambda w: w.div_(w.norm()), "was edited after sharding"),
-    "a slice of a DTensor": (None, lambda w: w[2:6].zero_(), "was edited after sharding"),
-    "a row of a DTensor": (None, lambda w: w[0].zero_(), "was edited after sharding"),
-    "a draw into columns": (None, lambda w: w[:, :3].normal_(), "was edited after sharding"),
-    "orthogonal_": (None, lambda w: nn.init.orthogonal_(w), "was edited after sharding"),
-}
-
-
-@pytest.mark.parametrize("case", CANNOT_FOLLOW)
-@pytest.mark.parametrize(
-    "cure", [{"rules": {"weight": si.Constant(3)}}, {"init_fn": lambda m: m.weight.fill_(3)}]
-)
-@pytest.mark.parametrize("rank", [0, 4], ids=["a full shard", "an empty one"])
-def test_what_cannot_be_followed_is_an_error_whose_cures_work(case, cure, rank):
-    before, after, words = CANNOT_FOLLOW[case]
-    with fake_mesh(rank, 5) as mesh:
-        layer = st.deferred(nn.Linear, 8, 8)
-        before and before(layer)
-        fully_shard(layer, mesh=mesh)
-        after and after(layer.weight.data)
-        for call in (st.plan, lambda layer: st.materialize(layer, 0)):
-            with pytest.raises(ValueError, match=f"'weight' {words}"):
-                call(layer)
-        assert st.materialize(layer, 0, **cure).weight.to_local().eq(3).all()
+    expected = made(linear)[0].weight * (1 if route == "plain" else 2)
+    for guard in GUARDS.values():
+        assert_same_bits(weight_after(guard), expected)
 
 
 def test_looking_at_random_values_says_to_materialize_and_constants_can_be_read():
@@ -424,152 +289,20 @@ def test_a_forward_and_backward_pass_on_meta_change_nothing():
     assert model[0].weight.grad is None
 
 
-def test_a_forward_pass_on_meta_leaves_an_added_layer_unrecorded():
-    model = st.deferred(linear).append(nn.LazyLinear(4, device="meta"))
-    model(torch.empty(3, 8, device="meta"))
-    bound = 8**-0.5
-    expected = drawn("2.bias", si.Uniform(-bound, bound), 4)
-    with pytest.warns(si.GuessedInitializationWarning, match="were not recorded"):
-        assert_same_bits(st.materialize(model, 0)[2].bias, expected)
+def test_a_rule_that_parts_a_copy_is_refused_unless_they_stay_equal():
+    def averaged(initialize=lambda weight: None):
+        net = nn.Linear(8, 8)
+        initialize(net.weight)
+        return nn.ModuleDict({"net": net, "ema": copy.deepcopy(net)})
 
-
-def with_a_zero_head(name):
-    def edit(model):
-        model.add_module(name, nn.Linear(8, 8, device=next(model.parameters()).device))
-        nn.init.zeros_(model.get_submodule(name).weight)
-        return model
-
-    return edit
-
-
-def with_a_zero_bias(model):
-    model[0].bias = nn.Parameter(torch.zeros(8, device=model[0].weight.device))
-    return model
-
-
-ADDITIONS = {
-    "in a layer's place": (linear, with_a_zero_head("1"), "1.weight"),
-    "a new layer": (linear, with_a_zero_head("head"), "head.weight"),
-    "under a scheme": (small_llama, with_a_zero_head("head"), "head.weight"),
-    "a bias": (lambda: nn.Sequential(nn.Linear(8, 8, bias=False)), with_a_zero_bias, "0.bias"),
-}
-
-
-@pytest.mark.parametrize("is_sharded", [False, True])
-@pytest.mark.parametrize("case", ADDITIONS)
-def test_a_meta_parameter_that_plain_code_adds_warns_and_the_cure_works(case, is_sharded):
-    build, edit, name = ADDITIONS[case]
-    with fake_mesh(1, 2) as mesh:
-        shard = (lambda model: fully_shard(model, mesh=mesh)) if is_sharded else lambda model: model
-        with pytest.warns(si.GuessedInitializationWarning, match=f"'{name}'.* were not recorded"):
-            st.materialize(shard(edit(st.deferred(build))), 0)
-        cured = st.materialize(shard(st.deferred(edit, st.deferred(build))), 0).get_parameter(name)
-        assert not (cured.to_local() if is_sharded else cured).any()
-
-
-@pytest.mark.parametrize("device", ["meta", "cpu"])
-def test_an_activation_that_a_recorded_model_shares_does_not_make_another_recorded(device):
-    activation = nn.GELU()
-
-    def build(device):
-        return nn.Sequential(nn.Linear(8, 8, device=device), activation)
-
-    expected = made(lambda: build("cpu"))
-    assert_same_model(st.materialize(build(device), 0), expected)
-
-
-DRAWS_THROUGH_VIEWS = {
-    "a matrix": lambda w: nn.init.xavier_uniform_(w.view(w.shape[0], -1)),
-    "a vector": lambda w: w.view(-1).normal_(),
-    "one more dimension": lambda w: w.unsqueeze(0).normal_(),
-    "a temporary": lambda w: w.view(8, -1).copy_(torch.randn_like(w.view(8, -1))),
-    "transposed": lambda w: w.transpose(0, 1).normal_(),
-    "transposed temporary": lambda w: w.copy_(torch.randn_like(w.transpose(2, 3)).transpose(2, 3)),
-}
-
-
-@pytest.mark.parametrize("was_read", [False, True])
-@pytest.mark.parametrize("view", DRAWS_THROUGH_VIEWS)
-def test_a_draw_through_a_view_of_a_dtensor_has_the_unsharded_bits_or_is_refused(view, was_read):
-    def weight_of(model):
-        if was_read:
-            model.weight.data.abs()
-        DRAWS_THROUGH_VIEWS[view](model.weight.data)
-        return st.materialize(model, 0).weight
-
-    expected = weight_of(st.deferred(nn.Conv2d, 3, 8, 4))
-    with fake_mesh(1, 2) as mesh:
-        model = fully_shard(st.deferred(nn.Conv2d, 3, 8, 4), mesh=mesh)
-        if view.startswith("transposed"):
-            with pytest.raises(ValueError, match=r"'weight' was edited after .* transposed view"):
-                weight_of(model)
-        else:
-            assert_same_bits(weight_of(model).to_local(), expected[4:])
-
-
-@pytest.mark.parametrize("place", ["1", "added"])
-def test_a_real_module_that_plain_code_adds_warns_and_both_cures_work(place):
-    def edit(model):
-        model.add_module(place, nn.Linear(8, 2))
-        return model
-
-    with pytest.warns(si.ExistingValuesWarning, match=rf"'{place}\.weight'.*not follow the key"):
-        st.materialize(edit(st.deferred(linear)), 0)
-    with pytest.warns(si.ExistingValuesWarning, match="not follow the key"):
-        st.materialize(st.deferred(lambda model: model, edit(st.deferred(linear))), 0)
-    loaded = edit(st.deferred(linear))
-    before = loaded.get_submodule(place).weight.clone()
-    st.materialize(loaded, 0, only_missing=True)
-    assert_same_bits(loaded.get_submodule(place).weight, before)
-    recorded = st.materialize(st.deferred(edit, st.deferred(linear)), 0)
-    assert_same_model(recorded, made(lambda: edit(linear())))
-
-
-def test_an_added_norm_and_a_real_layer_that_build_was_given_are_kept_with_no_warning():
-    given = nn.Linear(8, 8)
-    before = given.weight.clone()
-    model = st.deferred(lambda: nn.Sequential(given, nn.Linear(8, 8)))
-    st.materialize(model.append(nn.LayerNorm(8)), 0)
-    assert_same_bits(model[0].weight, before)
-    assert_same_bits(model[2].weight, torch.ones(8))
-
-
-@pytest.mark.parametrize("is_cloned", [False, True])
-def test_a_sharded_copy_whose_original_is_drawn_again_warns_unless_it_is_cloned(is_cloned):
-    with fake_mesh(1, 2) as mesh, torch.no_grad():
-        model = st.deferred(lambda: Holder(a=torch.randn(8, 8)))
-        source = model.a.clone() if is_cloned else model.a
-        model.b = nn.Parameter(distribute_tensor(source, mesh, [Shard(0)]))
-        model.a.normal_()
-        if is_cloned:
-            st.materialize(model, 0)
-            assert not torch.equal(model.a[4:], model.b.to_local())
-        else:
-            with pytest.warns(si.ShardingWarning, match="'b' is a sharded copy .* 'a' had"):
-                st.materialize(model, 0)
-
-
-def test_a_checkpoint_that_is_loaded_into_the_state_dict_alone_warns(tmp_path):
-    saved = linear()
-    dcp.save(saved.state_dict(), checkpoint_id=tmp_path, no_dist=True)
-    with fake_mesh(0, 1):
-        model = st.deferred(linear)
-        state = model.state_dict()
-        dcp.load(state, checkpoint_id=tmp_path, no_dist=True)
-    with pytest.warns(si.LostWriteWarning, match=r"in the place of '0\.weight'.*assign=True"):
-        st.plan(model, only_missing=True)
-    model.load_state_dict(state, assign=True)
-    assert_same_model(st.materialize(model, 0, only_missing=True), saved)
-
-
-def test_a_rule_that_parts_a_copy_warns_unless_they_stay_equal():
-    def averaged():
-        return nn.ModuleDict({"net": (net := nn.Linear(8, 8)), "ema": copy.deepcopy(net)})
-
-    with pytest.warns(si.PartedCopyWarning, match="'ema.weight' was a copy of 'net.weight'"):
-        made(averaged, rules={"*.weight": si.Normal()})
-    made(averaged, rules={"*.weight": si.Constant(1)})
-    made(averaged, init_fn=lambda m: isinstance(m, nn.Linear) and m.weight.mul_(2))
+    model = st.deferred(averaged)
+    with refused(model, "'ema.weight' is a copy of 'net.weight'.*before the copy"):
+        st.materialize(model, 0, {"*.weight": si.Normal()})
+    for layer in made(lambda: averaged(nn.init.normal_)).values():
+        assert_same_bits(layer.weight, drawn("net.weight", si.Normal(), (8, 8)))
+    assert st.materialize(model, 0, {"*.weight": si.Constant(1)}).ema.weight.eq(1).all()
+    doubled = made(averaged, init_fn=lambda m: isinstance(m, nn.Linear) and m.weight.mul_(2))
+    assert_same_bits(doubled.ema.weight, made(averaged).net.weight * 2)
 
 
 def test_a_rule_for_an_attribute_that_a_hook_recomputes_is_refused():
@@ -578,68 +311,44 @@ def test_a_rule_for_an_attribute_that_a_hook_recomputes_is_refused():
         st.materialize(model, 0, {"weight": si.Normal()})
 
 
+WRITES_TO_A_KEPT_TENSOR = {
+    "some rows": lambda w: w[-2:].normal_(),
+    "an update": lambda w: w.mul_(2),
+    "an overwrite": lambda w: w.normal_(),
+    "new data": lambda w: setattr(w, "data", w * 2),
+    "a read": lambda w: w.sum(),
+}
+
+
 @pytest.mark.parametrize(
-    ("write", "only_missing", "warns"),
+    ("write", "only_missing", "is_refused"),
     [
-        (lambda w: w[-2:].normal_(), True, True),
-        (lambda w: w.mul_(2), True, True),
-        (lambda w: w.normal_(), True, False),
-        (lambda w: w.normal_(), None, True),
-        (lambda w: setattr(w, "data", w * 2), None, True),
-        (lambda w: w.sum(), None, False),
+        ("some rows", True, True),
+        ("an update", True, True),
+        ("an overwrite", True, False),
+        ("an overwrite", None, True),
+        ("new data", None, True),
+        ("a read", None, False),
     ],
 )
-def test_init_fn_is_told_of_a_write_to_a_kept_tensor(write, only_missing, warns, recwarn):
+def test_init_fns_write_to_a_kept_tensor_is_not_dropped_unasked(write, only_missing, is_refused):
+    def init_fn(module):
+        if module is table:
+            WRITES_TO_A_KEPT_TENSOR[write](module.weight)
+
     table = nn.Embedding(9, 4)
+    before = table.weight.clone()
     model = st.deferred(lambda: nn.Sequential(table, nn.Linear(4, 4)))
-    st.materialize(
-        model, 0, init_fn=lambda m: m is table and write(m.weight), only_missing=only_missing
-    )
-    said = [str(each.message) for each in recwarn if each.category is si.LostWriteWarning]
-    assert ["init_fn writes '0.weight'" in each for each in said] == [True] * warns
-
-
-def test_a_fill_of_a_dtensors_gathered_slice_warns():
-    with fake_mesh(0, 2) as mesh:
-        weight = fully_shard(nn.Linear(8, 8), mesh=mesh).weight
-        with pytest.warns(si.LostWriteWarning, match="is a gathered copy"):
-            st.xavier_uniform_(weight[2:6], key=0)
-        st.xavier_uniform_(weight.data[:, 2:6], key=0)
-
-
-@pytest.mark.parametrize("dim", [1, 0])
-def test_init_fn_may_reduce_a_loaded_shard_only_along_what_this_rank_has(dim):
-    def init_fn(model):
-        if isinstance(model, Holder):
-            model.norms.copy_(model.loaded.norm(dim=dim))
-
-    values = torch.randn(8, 8)
-    with fake_mesh(1, 2) as mesh:
-        model = st.deferred(
-            Holder, loaded=nn.Parameter(values), norms=nn.Parameter(torch.empty(8, device="meta"))
-        )
-        fully_shard(model, mesh=mesh)
-        if dim == 0:
-            with pytest.raises(
-                ValueError, match="'norms' depends on other ranks' shards of 'loaded'"
-            ):
-                st.plan(model, init_fn=init_fn)
-        else:
-            norms = st.materialize(model, 0, init_fn=init_fn).norms
-            assert_same_bits(norms.to_local(), values.norm(dim=1)[4:])
-
-
-def test_init_fn_that_unties_sharded_tensors_warns():
-    def tied():
-        model = linear()
-        model[1].weight = model[0].weight
-        return model
-
-    with fake_mesh(0, 2) as mesh:
-        model = fully_shard(st.deferred(tied), mesh=mesh)
-        untie = replaced(lambda w, v: w * 2)
-        with pytest.warns(si.ShardingWarning, match="undoes the tie of the sharded '0.weight'"):
-            st.materialize(model, 0, init_fn=lambda m: m is model and untie(m))
+    if is_refused:
+        with refused(model, r"init_fn writes '0\.weight'.*after materialize") as caught:
+            st.materialize(model, 0, init_fn=init_fn, only_missing=only_missing)
+        assert not only_missing or "pass only_missing=True" not in str(caught.value)
+    else:
+        st.materialize(model, 0, init_fn=init_fn, only_missing=only_missing)
+    assert_same_bits(table.weight, before)
+    if write == "an overwrite":
+        st.materialize(model, 0, init_fn=init_fn, only_missing=False)
+        assert_same_bits(table.weight, drawn("0.weight", si.Normal(), (9, 4)))
 
 
 def test_a_plan_and_a_failure_leave_no_step_of_init_fn_behind():
@@ -672,24 +381,37 @@ def test_views_stay_views_through_a_deep_copy_and_overlap():
     assert_same_model(st.materialize(double(copy.deepcopy(st.deferred(build))), 0), double(build()))
 
 
-@pytest.mark.parametrize("where", ["closure", "deque", "tensor attribute"])
-def test_a_view_that_is_kept_anywhere_gets_the_weights_memory(where):
-    def build():
-        layer = nn.Linear(4, 4)
-        row = layer.weight.data[1]
-        if where == "deque":
-            queue = layer.queue = collections.deque([row])
-            layer.get = lambda: queue[0]
-        elif where == "tensor attribute":
-            layer.weight.row = row
-            layer.get = lambda: layer.weight.row
-        else:
-            layer.get = lambda: row
-        return layer
+def keeping_a_row(where):
+    layer = nn.Linear(4, 4)
+    row = layer.weight.data[1]
+    if where == "attribute":
+        layer.row = row
+        layer.get = lambda: layer.row
+    elif where == "buffer":
+        layer.row = nn.Buffer(row)
+        layer.get = lambda: layer.row
+    elif where == "deque":
+        queue = layer.queue = collections.deque([row])
+        layer.get = lambda: queue[0]
+    elif where == "tensor attribute":
+        layer.weight.row = row
+        layer.get = lambda: layer.weight.row
+    else:
+        layer.get = lambda: row
+    return layer
 
-    layer = made(build)
+
+@pytest.mark.parametrize("where", ["attribute", "buffer"])
+def test_a_view_that_the_model_holds_gets_the_weights_memory(where):
+    layer = made(lambda: keeping_a_row(where))
     assert layer.get().data_ptr() == layer.weight[1].data_ptr()
     assert type(layer.get()) is torch.Tensor
+
+
+@pytest.mark.parametrize("where", ["closure", "deque", "tensor attribute"])
+def test_a_view_that_is_kept_elsewhere_is_refused(where):
+    with pytest.raises(ValueError, match=r"views of weights outside .*\(4,\).*buffers or attrib"):
+        st.deferred(keeping_a_row, where)
 
 
 class Tagged(nn.Parameter):
@@ -744,7 +466,7 @@ def test_hooks_fire_and_can_be_removed(when):
             "after sharding": lambda: hooked(fully_shard(st.deferred(nn.Linear, 4, 4), mesh=mesh)),
             "unrecorded": lambda: hooked(nn.Linear(4, 4, device="meta")),
         }[when]()
-        weight = st.materialize(layer, 0).weight
+        weight = st.materialize(layer, 0, reset_parameters=when == "unrecorded").weight
         assert not gradient().any() and accumulated[0] is weight
         handles[0].remove()
         assert gradient().eq(1).all()

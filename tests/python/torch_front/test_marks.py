@@ -12,7 +12,8 @@ import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
 from fake_ranks import fake_rank
-from torch_models import Holder
+from torch_front.refusals import refused
+from torch_models import Holder, drawn
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 GATED = [slice(0, 6), slice(12, 18)]
@@ -79,25 +80,25 @@ def marked(layer):
     ],
 )
 def test_materialize_gives_a_marked_layer_its_rows_of_the_unsplit_one(make, options):
-    whole = st.materialize(nn.Linear(8, 24, device="meta"), 0, **options)
-    layer = st.materialize(make(), 0, **options)
+    whole = st.materialize(st.deferred(nn.Linear, 8, 24), 0, **options)
+    layer = st.materialize(make(), 0, only_missing=False, reset_parameters=True, **options)
     assert_same_bits(layer.weight, gated(whole.weight))
     assert_same_bits(layer.bias, gated(whole.bias))
 
 
-def test_a_constructor_that_used_a_shards_fans_is_reported():
+def test_a_constructor_that_used_a_shards_fans_is_refused_and_init_fn_has_the_wholes():
     layer = st.deferred(nn.Linear, 4, 24)
     st.mark_shard(layer.weight, (24, 8), (slice(None), slice(4)))
-    with pytest.warns(UserWarning, match="scaled 'weight', 'bias' by the fans of a shard"):
-        st.plan(layer)
+    with refused(layer, "scaled 'weight', 'bias' by the fans of a shard.*init_fn"):
+        st.materialize(layer, 0)
     st.materialize(layer, 0, init_fn=nn.Linear.reset_parameters)
-    whole = st.materialize(nn.Linear(8, 24, device="meta"), 0)
+    whole = st.materialize(st.deferred(nn.Linear, 8, 24), 0)
     assert_same_bits(layer.weight, whole.weight[:, :4].contiguous())
     assert_same_bits(layer.bias, whole.bias)
 
 
-def tensor_parallel(**attributes):
-    layer = Holder(weight=torch.empty(12, 8))
+def tensor_parallel(device="meta", **attributes):
+    layer = Holder(weight=torch.zeros(12, 8, device=device))
     vars(layer.weight).update(tensor_model_parallel=True, partition_dim=0, partition_stride=2)
     vars(layer).update(attributes)
     return layer
@@ -105,7 +106,7 @@ def tensor_parallel(**attributes):
 
 def test_megatrons_attributes_give_the_split_or_an_error_that_says_how_to_mark_it():
     rules = {"*": si.Normal()}
-    expected = gated(st.materialize(Holder(weight=torch.empty(24, 8)), 0, rules).weight)
+    expected = gated(drawn("weight", si.Normal(), (24, 8)))
     with fake_rank(0, 2):
         assert_same_bits(
             st.materialize(tensor_parallel(tp_group=dist.group.WORLD), 0, rules).weight, expected
@@ -119,41 +120,44 @@ def test_megatrons_attributes_give_the_split_or_an_error_that_says_how_to_mark_i
 
 @pytest.mark.parametrize("rank", range(4))
 def test_a_zero_partition_is_filled_up_to_its_padding(rank):
-    whole = st.materialize(nn.Linear(3, 3, bias=False), 0).weight.flatten()
+    whole = st.materialize(st.deferred(nn.Linear, 3, 3, bias=False), 0).weight.flatten()
     with fake_rank(rank, 4):
         layer, partition = nn.Linear(3, 3, bias=False), torch.zeros(3)
         layer.weight.data, partition.ds_numel = torch.empty(0), 3
         vars(layer.weight).update(ds_tensor=partition, ds_shape=(3, 3), ds_process_group=None)
-        st.materialize(layer, 0)
+        with pytest.raises(ValueError, match=r"'weight' are not on meta.*only_missing=False"):
+            st.materialize(layer, 0)
+        assert not partition.any()
+        st.materialize(layer, 0, only_missing=False, reset_parameters=True)
     assert_same_bits(partition, torch.cat([whole, torch.zeros(3)]).chunk(4)[rank])
 
 
 @pytest.mark.parametrize("rank", range(4))
 def test_each_group_of_mics_holds_all_partitions(rank):
-    whole = st.materialize(nn.Linear(3, 2, bias=False), 0).weight.flatten()
+    whole = st.materialize(st.deferred(nn.Linear, 3, 2, bias=False), 0).weight.flatten()
     with fake_rank(rank, 4):
         group, _ = dist.new_subgroups(2)
         layer, partition = nn.Linear(3, 2, bias=False), torch.zeros(3)
         layer.weight.data, partition.ds_numel = torch.empty(0), 3
         vars(layer.weight).update(ds_tensor=partition, ds_shape=(2, 3), ds_process_group=None)
         layer.weight.comm = SimpleNamespace(param_shard_group=group)
-        st.materialize(layer, 0)
+        st.materialize(layer, 0, only_missing=False, reset_parameters=True)
     assert_same_bits(partition, whole.chunk(2)[rank % 2])
 
 
 @pytest.mark.parametrize("view", [lambda w: w[:6], lambda w: w.data[:, 1], lambda w: w.T])
-def test_a_random_fill_of_a_view_of_a_marked_tensor_warns(view):
+def test_a_random_fill_of_a_view_of_a_marked_tensor_is_refused(view):
     def build():
         layer = marked(nn.Linear(8, 12))
         st.normal_(view(layer.weight), key=1)
         return layer
 
     for run in (build, lambda: st.deferred(build)):
-        with pytest.warns(UserWarning, match=r"overlaps a marked shard of \(24, 8\).*mark_shard"):
+        with pytest.raises(ValueError, match=r"overlaps a marked shard of \(24, 8\).*mark_shard"):
             run()
 
 
-def test_views_that_lose_no_split_are_filled_in_silence():
+def test_views_that_lose_no_split_are_filled():
     flat = torch.empty(200)
     shard = st.mark_shard(flat[:96].view(12, 8), (24, 8), [GATED])
     st.normal_(flat[96:], key=1)
@@ -162,16 +166,19 @@ def test_views_that_lose_no_split_are_filled_in_silence():
     assert_same_bits(shard[6:], si.generate(1, si.Normal(), (24, 8))[GATED[1]])
 
 
-def test_a_megatron_parameters_data_and_slices_warn(monkeypatch):
+def test_a_megatron_parameters_data_and_slices_are_refused(monkeypatch):
     state = SimpleNamespace(
         model_parallel_is_initialized=lambda: True,
         get_tensor_model_parallel_world_size=lambda: 2,
     )
     monkeypatch.setitem(sys.modules, "megatron.core.parallel_state", state)
-    weight = tensor_parallel().weight
+    weight = tensor_parallel("cpu").weight
     for alias in (weight.data, weight.detach(), weight.data[:6], weight[:6]):
-        with pytest.warns(UserWarning, match="of a Megatron tensor-parallel parameter"):
+        with pytest.raises(ValueError, match=r"Megatron tensor-parallel parameter.*mark_shard"):
             st.normal_(alias, key=1)
+    assert not weight.any()
+    gate = st.normal_(st.mark_shard(weight.data[:6], (24, 8), GATED[0]), key=1)
+    assert_same_bits(gate, si.generate(1, si.Normal(), (24, 8))[GATED[0]])
     for whole in (torch.empty(4), torch.empty(4)[:2], nn.Linear(2, 2).weight[0]):
         st.normal_(whole, key=1)
     with fake_rank(0, 2):  # Here the code sees all of the weight.
@@ -180,11 +187,11 @@ def test_a_megatron_parameters_data_and_slices_warn(monkeypatch):
     assert_same_bits(layer.weight, gated(st.normal_(torch.empty(24, 8), key=1)))
 
 
-def test_a_zero_parameters_empty_data_warns(monkeypatch):
+def test_a_zero_parameters_empty_data_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed.runtime.zero.partition_parameters", object())
     weight = nn.Linear(3, 3).weight
     weight.data = torch.empty(0)
-    with pytest.warns(UserWarning, match="ZeRO-3 parameter, whose partition then stays"):
+    with pytest.raises(ValueError, match=r"ZeRO-3 parameter.*fill the parameter itself"):
         st.fill_(weight.data, 0, si.Constant(1))
     st.normal_(torch.empty(0), key=1)
 
@@ -196,5 +203,10 @@ def test_another_librarys_experts_are_not_taken_for_megatrons():
         return layer
 
     expected = st.materialize(st.deferred(build, torch.arange(2, 4)), 0).experts["2"].weight
-    with pytest.warns(si.ShardingWarning, match="only some of the experts"):
-        assert_same_bits(st.materialize(st.deferred(build, [2]), 0).experts["2"].weight, expected)
+    default = si.Uniform(-(0.5**0.5), 0.5**0.5)
+    assert_same_bits(expected, drawn("experts.2.weight", default, (2, 2)))
+    layer = st.deferred(build, [2])
+    with refused(layer, "only some of the experts.*pass aliases"):
+        st.materialize(layer, 0)
+    st.materialize(layer, 0, aliases={"experts.2.weight": "experts.6.weight"})
+    assert_same_bits(layer.experts["2"].weight, drawn("experts.6.weight", default, (2, 2)))

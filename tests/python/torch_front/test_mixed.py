@@ -3,7 +3,6 @@
 import copy
 
 import pytest
-import timm.layers
 import torch
 import transformers
 from torch import nn
@@ -11,6 +10,7 @@ from torch import nn
 import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
+from torch_front.refusals import refused
 from torch_models import Holder, assert_same_model, drawn
 from transformer import on_meta
 from zoo.catalog import small_llama
@@ -32,7 +32,7 @@ def with_a_new_head():
 @pytest.mark.parametrize(
     "options",
     [
-        {},
+        {"reset_parameters": True},
         {"rules": {"*": si.Normal()}},
         {"init_fn": lambda m: [p.normal_() for p in m.parameters()]},
     ],
@@ -49,7 +49,7 @@ def test_only_missing_draws_the_head_of_a_full_draw_and_touches_nothing_else(opt
     for name, (values, address, version) in before.items():
         now = model.state_dict(keep_vars=True)[name]
         assert torch.equal(now, values) and (now.data_ptr(), now._version) == (address, version)
-    assert_same_model(model[2], st.materialize(on_meta(layers), 0, **options)[2])
+    assert_same_model(model[2], st.materialize(st.deferred(layers), 0, **options)[2])
 
 
 def test_code_reads_the_loaded_values():
@@ -58,24 +58,41 @@ def test_code_reads_the_loaded_values():
     assert model.new.tolist() == [0, 2, 4, 6]
 
 
-def test_overwriting_real_parameters_of_a_mixed_model_warns_first_unless_it_is_meant():
+def test_real_parameters_of_a_mixed_model_are_overwritten_only_if_the_call_says_so():
     model = with_a_new_head()
     before = copy.deepcopy(model[:2])
-    with pytest.raises(UserWarning, match=r"'0.weight', .* overwritten: pass only_missing=True"):
+    with refused(model, r"'2\.weight', '2\.bias'.*not recorded.*reset_parameters=True"):
         st.materialize(model, 0)
-    assert_same_model(model[:2], before)
+    for options in ({"reset_parameters": True}, {"rules": {"*": si.Normal()}}):
+        assert_same_model(st.materialize(copy.deepcopy(model), 0, **options)[:2], before)
 
-    full = st.materialize(on_meta(layers), 0)
-    assert_same_model(st.materialize(model, 0, only_missing=False), full)
-    with pytest.warns(UserWarning, match="will be overwritten"):
-        assert_same_model(st.materialize(with_a_new_head(), 0), full)
-    assert_same_model(st.materialize(layers(), 0), full)
+    full = st.materialize(st.deferred(layers), 0)
+    for model in (with_a_new_head(), layers()):
+        assert_same_model(st.materialize(model, 0, only_missing=False, reset_parameters=True), full)
 
 
-def test_a_pretrained_model_that_is_drawn_again_gets_its_scheme(tmp_path):
+def test_a_reset_that_would_reach_a_real_parameter_is_refused_until_the_call_decides():
+    def half_loaded():
+        layer = nn.Linear(4, 4, device="meta")
+        layer.weight = nn.Parameter(torch.eye(4))
+        return layer
+
+    layer, full = half_loaded(), st.materialize(st.deferred(nn.Linear, 4, 4), 0)
+    with refused(layer, "overwrite 'weight', .*only_missing=True to keep them, or False"):
+        st.materialize(layer, 0, reset_parameters=True)
+    st.materialize(layer, 0, reset_parameters=True, only_missing=True)
+    assert torch.equal(layer.weight, torch.eye(4)) and torch.equal(layer.bias, full.bias)
+    layer = st.materialize(half_loaded(), 0, reset_parameters=True, only_missing=False)
+    assert_same_model(layer, full)
+
+
+def test_a_pretrained_model_is_drawn_again_only_on_request_and_gets_its_scheme(tmp_path):
     small_llama().save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert_same_model(st.materialize(loaded, 0), st.materialize(st.deferred(small_llama), 0))
+    with refused(loaded, r"embed_tokens\.weight'.* are not on meta.*only_missing=False"):
+        st.materialize(loaded, 0)
+    st.materialize(loaded, 0, only_missing=False, reset_parameters=True)
+    assert_same_model(loaded, st.materialize(st.deferred(small_llama), 0))
 
 
 def test_a_constructor_may_load_a_pretrained_model(tmp_path):
@@ -92,7 +109,8 @@ def test_a_constructor_may_load_a_pretrained_model(tmp_path):
 @pytest.mark.parametrize("make", [st.deferred, on_meta, lambda build: build()])
 def test_a_random_catch_all_spares_buffers_but_a_named_or_constant_rule_does_not(make):
     def frequencies(rules):
-        return st.materialize(make(small_llama), 0, rules).model.rotary_emb.inv_freq
+        options = {"only_missing": False, "reset_parameters": make is not st.deferred}
+        return st.materialize(make(small_llama), 0, rules, **options).model.rotary_emb.inv_freq
 
     assert_same_bits(frequencies({"*": si.Normal()}), small_llama().model.rotary_emb.inv_freq)
     assert not frequencies({"*": si.Constant(0)}).any()
@@ -100,10 +118,13 @@ def test_a_random_catch_all_spares_buffers_but_a_named_or_constant_rule_does_not
     assert_same_bits(frequencies({"*.inv_freq": si.Uniform(), "*": si.Normal()}), expected)
 
 
-def test_a_buffer_with_no_initialization_in_sight_gets_the_catch_all_and_a_warning():
-    model = Holder(table=nn.Buffer(torch.ones(5, device="meta")))
-    with pytest.warns(UserWarning, match="only a catch-all rule initializes the buffer 'table'"):
+def test_an_unrecorded_buffer_gets_a_random_rule_only_if_that_names_it():
+    model = Holder(
+        weight=torch.ones(2, device="meta"), table=nn.Buffer(torch.ones(5, device="meta"))
+    )
+    with refused(model, "nothing initializes all of 'table'.*a rule"):
         st.materialize(model, 0, {"*": si.Normal()})
+    st.materialize(model, 0, {"table": si.Normal(), "*": si.Normal()})
     assert_same_bits(model.table, drawn("table", si.Normal(), 5))
 
 
@@ -111,36 +132,21 @@ def test_a_buffer_with_no_initialization_in_sight_gets_the_catch_all_and_a_warni
 def test_a_constant_that_the_dtype_cannot_hold_is_refused_by_name(dtype):
     model = Holder(count=nn.Buffer(torch.zeros(2, dtype=dtype)))
     with pytest.raises(ValueError, match=r"'count'.*(cannot hold|float16)"):
-        st.materialize(model, 0, {"*": si.Constant(1e5)})
+        st.materialize(model, 0, {"*": si.Constant(1e5)}, only_missing=False)
     with pytest.raises(ValueError, match=r"cannot hold|float16"):
         st.fill_(model.count, 0, si.Constant(1e5))
 
 
 def test_minus_zero_stays_minus_zero():
     model = Holder(a=torch.ones(2), b=torch.ones(2))
-    st.materialize(model, 0, {"a": si.Constant(0.0), "b": si.Constant(-0.0)})
+    st.materialize(model, 0, {"a": si.Constant(0.0), "b": si.Constant(-0.0)}, only_missing=False)
     assert model.b.signbit().all() and not model.a.signbit().any()
 
 
-def zeroed(layer):
-    layer.weight.data.zero_()
-    return layer
-
-
-class ThroughAFunction(nn.Module):
+class Zeroed(nn.Linear):
     def __init__(self):
-        super().__init__()
-        self.inner = zeroed(nn.Linear(4, 4))
-
-
-class ThroughAMethod(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.inner = nn.Linear(4, 4)
-        self.prepare()
-
-    def prepare(self):
-        nn.init.trunc_normal_(self.inner.weight)
+        super().__init__(4, 4)
+        self.weight.data.zero_()
 
 
 class ByATie(nn.Module):
@@ -148,25 +154,6 @@ class ByATie(nn.Module):
         super().__init__()
         self.embed, self.head = nn.Embedding(4, 4), nn.Linear(4, 4)
         self.embed.weight = self.head.weight
-
-
-class ThroughALibrary(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.inner = nn.Linear(4, 4)
-        timm.layers.trunc_normal_tf_(self.inner.weight)
-
-
-class ThroughACallback(nn.Module):
-    def __init__(self, layer_init=zeroed):
-        super().__init__()
-        self.inner = layer_init(nn.Linear(4, 4))
-
-
-class ByNewValues(nn.Linear):
-    def __init__(self):
-        super().__init__(4, 4)
-        self.weight = nn.Parameter(torch.eye(4))
 
 
 class ByItsOwnReset(nn.Module):
@@ -179,38 +166,32 @@ class ByItsOwnReset(nn.Module):
         nn.init.ones_(self.weight)
 
 
-def test_a_constructor_that_ends_with_reset_parameters_is_trusted():
-    assert st.materialize(on_meta(ByItsOwnReset), 0).weight.eq(1).all()
+def test_reset_parameters_runs_only_on_request_even_if_the_constructor_ends_with_it():
+    model = on_meta(ByItsOwnReset)
+    with refused(model, "'weight'.*not recorded.*reset_parameters=True"):
+        st.materialize(model, 0)
+    assert st.materialize(model, 0, reset_parameters=True).weight.eq(1).all()
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [ThroughAFunction, ThroughAMethod, ThroughALibrary, ThroughACallback, ByATie, ByNewValues],
-)
-def test_a_constructor_that_may_have_initialized_is_named_once(kind):
-    def build():
-        return nn.Sequential(nn.Linear(2, 2), kind(), kind())
-
-    words = rf"'1 \({kind.__name__}\)', .*'2 \({kind.__name__}\)'.* otherwise.*deferred"
-    with pytest.warns(UserWarning, match=words) as caught:
-        st.materialize(on_meta(build), 0)
-    assert [each.filename for each in caught] == [__file__]
-    st.materialize(on_meta(build), 0, init_fn=lambda module: None)
-    st.materialize(on_meta(build), 0, {"*": si.Normal()})
+def test_an_unrecorded_model_is_refused_and_each_cure_works():
+    model = on_meta(Zeroed)
+    words = "'weight', 'bias'.*not recorded.*deferred.*reset_parameters=True.*init_fn or a rule"
+    for init_fn in (None, lambda module: None):
+        with refused(model, words):
+            st.materialize(model, 0, init_fn=init_fn)
+    assert not st.materialize(st.deferred(Zeroed), 0).weight.any()
+    defaults = st.materialize(st.deferred(nn.Linear, 4, 4), 0)
+    assert_same_model(st.materialize(model, 0, reset_parameters=True), defaults)
+    by_init_fn = st.materialize(on_meta(Zeroed), 0, init_fn=nn.Linear.reset_parameters)
+    assert_same_model(by_init_fn, defaults)
+    by_rule = st.materialize(on_meta(Zeroed), 0, {"*": si.Normal()})
+    assert_same_bits(by_rule.weight, drawn("weight", si.Normal(), (4, 4)))
 
 
 def test_a_reset_that_cannot_run_on_meta_says_to_use_deferred():
     layer = on_meta(lambda: nn.utils.parametrizations.orthogonal(nn.Linear(4, 6)))
-    with pytest.raises(ValueError, match=r"reset_parameters of 'the model' .*deferred"):
-        st.materialize(layer, 0)
-
-
-def test_a_write_from_outside_any_constructor_is_noticed_and_a_plan_is_not_one():
-    model = on_meta(layers)
-    st.plan(model), st.plan(model)
-    nn.init.zeros_(model[2].bias)
-    with pytest.warns(UserWarning, match=r"initialized '2 \(Linear\)' otherwise"):
-        st.materialize(model, 0)
+    with pytest.raises(ValueError, match=r"reset_parameters of ParametrizedLinear .*deferred"):
+        st.materialize(layer, 0, reset_parameters=True)
 
 
 def test_a_tied_tensor_that_init_fn_writes_twice_ends_with_the_last_write():
@@ -218,7 +199,7 @@ def test_a_tied_tensor_that_init_fn_writes_twice_ends_with_the_last_write():
         if hasattr(module, "weight"):
             module.weight.normal_(std=2 if isinstance(module, nn.Linear) else 3)
 
-    model = st.materialize(on_meta(ByATie), 0, init_fn=init_fn)
+    model = st.materialize(on_meta(ByATie), 0, init_fn=init_fn, reset_parameters=True)
     assert_same_bits(model.head.weight, drawn("embed.weight", si.Normal(std=2), (4, 4)))
 
 
@@ -227,5 +208,5 @@ def test_a_hugging_face_tie_ends_as_it_does_eagerly(kind):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(kind, vocab_size=64, pad_token_id=1, **sizes)
     build = transformers.AutoModelForMaskedLM.from_config
-    guessed, recorded = (st.materialize(make(build, config), 0) for make in (on_meta, st.deferred))
-    assert_same_model(guessed, recorded)
+    reset = st.materialize(on_meta(build, config), 0, reset_parameters=True)
+    assert_same_model(reset, st.materialize(st.deferred(build, config), 0))

@@ -16,6 +16,7 @@ from bitwise import assert_same_bits
 from fake_ranks import fake_mesh
 from processes import run_code
 from shardinit.torch._tape._steps import Values
+from torch_front.refusals import refused
 from torch_models import GPT, Eccentric, Holder, assert_same_model
 
 pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
@@ -73,10 +74,15 @@ def test_no_large_real_tensor_is_kept_and_a_second_draw_says_what_needed_it():
         each.nbytes for each in gc.get_objects() if type(each) is Values and not each.is_released
     ]
     assert source() is None and max(held) < 2**20
-    with pytest.raises(ValueError, match="'noisy' was computed from a large real tensor"):
+    with pytest.raises(ValueError, match=r"'copied' was computed from a large real .*'noisy'"):
         st.materialize(model, 1, only_missing=False)
-    with pytest.warns(si.ExistingValuesWarning, match="'copied' came from large real tensors"):
+    before = copy.deepcopy(model)
+    with pytest.raises(ValueError, match=r"'copied' was computed from a large real .*a rule"):
         st.materialize(model, 1, {"noisy": si.Constant(0)}, only_missing=False)
+    assert_same_model(model, before)
+    rules = {"noisy": si.Constant(0), "copied": si.Constant(1)}
+    st.materialize(model, 1, rules, only_missing=False)
+    assert model.copied.eq(1).all() and torch.equal(model.small, before.small)
 
 
 def test_values_that_were_loaded_in_many_pieces_are_let_go_once_no_copy_needs_them():
@@ -93,11 +99,16 @@ def test_values_that_were_loaded_in_many_pieces_are_let_go_once_no_copy_needs_th
     assert held() - before <= 2**20
 
 
-def test_a_replaced_real_tensor_gets_the_old_recording_with_a_warning():
+@pytest.mark.parametrize(
+    "cure", [{"rules": {"weight": si.Constant(3)}}, {"init_fn": lambda m: m.weight.fill_(3)}]
+)
+def test_a_real_tensor_does_not_get_the_recording_of_the_one_that_it_replaced(cure):
     layer = st.deferred(nn.Linear, 4, 4)
     layer.weight = nn.Parameter(torch.zeros(4, 4))
-    with pytest.warns(si.GuessedInitializationWarning, match="'weight' get the values that"):
+    with refused(layer, r"'weight' has replaced the tensor that was recorded.*rule or an init_fn"):
         st.materialize(layer, 0, only_missing=False)
+    assert st.materialize(layer, 0, only_missing=False, **cure).weight.eq(3).all()
+    assert_same_bits(layer.bias, made(lambda: nn.Linear(4, 4), 0).bias)
 
 
 def test_a_pickled_model_loads_without_shardinit(tmp_path):

@@ -2,6 +2,7 @@
 
 import io
 import math
+import pickle
 import types
 
 import accelerate
@@ -15,9 +16,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-import shardinit as si
 import shardinit.torch as st
 from fake_ranks import fake_mesh
+from torch_front.refusals import refused
 from torch_models import assert_same_model
 
 CURE = r"shardinit\.torch\.materialize\(model, key\)"
@@ -78,9 +79,11 @@ def test_a_recurrent_layer_names_the_cure():
         st.deferred(nn.LSTM, 4, 4)(INPUT)
 
 
-def test_a_layer_that_takes_real_inputs_on_meta_warns():
-    with pytest.warns(si.UninitializedWarning, match=f"run on real inputs.*{CURE}"):
-        assert st.deferred(nn.Embedding, 4, 5)(torch.tensor([1])).shape == (1, 5)
+def test_a_layer_that_would_take_real_inputs_on_meta_names_the_cure():
+    table = st.deferred(nn.Embedding, 4, 5)
+    with refused(table, f"real inputs.*{CURE}", RuntimeError):
+        table(torch.tensor([1]))
+    assert torch.equal(st.materialize(table, 0)(torch.tensor([1])), table.weight[1:2])
 
 
 @pytest.mark.filterwarnings("error")
@@ -96,9 +99,65 @@ def test_shapes_may_be_worked_out_and_an_optimizer_without_state_made():
     assert not torch.equal(model[0].weight, before)
 
 
-def test_pickling_warns():
-    with pytest.warns(si.UninitializedWarning, match=f"being saved.*{CURE}"):
-        torch.save(st.deferred(layers).state_dict(), io.BytesIO())
+SAVES = {
+    "torch.save of the state": lambda model: torch.save(model.state_dict(), io.BytesIO()),
+    "torch.save of the model": lambda model: torch.save(model, io.BytesIO()),
+    "pickle": pickle.dumps,
+    "pickle of a weight's data": lambda model: pickle.dumps(model[0].weight.data),
+}
+
+
+@pytest.mark.parametrize("where", ["plain code", "a second deferred"])
+@pytest.mark.parametrize("save", SAVES)
+def test_saving_names_the_cure_which_then_works(save, where):
+    model = st.deferred(layers)
+    with refused(model, CURE, RuntimeError):
+        if where == "plain code":
+            SAVES[save](model)
+        else:
+            st.deferred(lambda: (SAVES[save](model), model)[1])
+    SAVES[save](st.materialize(model, 0))
+    assert_same_model(pickle.loads(pickle.dumps(model)), st.materialize(st.deferred(layers), 0))
+
+
+def test_the_state_of_a_sharded_model_cannot_be_saved_either():
+    with fake_mesh(0, 2) as mesh:
+        model = fully_shard(st.deferred(layers), mesh=mesh)
+        with refused(model, CURE, RuntimeError):
+            torch.save(model.state_dict(), io.BytesIO())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch.distributed")
+@pytest.mark.parametrize("cure", ["load afterwards", "load_state_dict", "assign", "no checkpoint"])
+def test_a_checkpoint_loaded_into_the_state_alone_is_refused_and_each_cure_works(cure, tmp_path):
+    saved = layers()
+    dcp.save(saved.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    with fake_mesh(0, 1):
+        model = st.deferred(layers)
+        dcp.load(state := model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+        for only_missing in (None, True):
+            with refused(model, r"in the place of '0\.weight'.*after materialize.*load_state_dict"):
+                st.materialize(model, 0, only_missing=only_missing)
+        if cure == "load afterwards":
+            model = st.materialize(st.deferred(layers), 0)
+            dcp.load(model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+        elif cure == "no checkpoint":
+            st.materialize(model, 0, only_missing=False)
+            saved = st.materialize(st.deferred(layers), 0)
+        else:
+            model.load_state_dict(state, assign=cure == "assign")
+            st.materialize(model, 0, only_missing=True if cure == "assign" else None)
+    assert_same_model(model, saved)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch.distributed")
+def test_a_checkpoint_loaded_into_a_sharded_models_state_dict_is_not_dropped(tmp_path):
+    dcp.save(layers().state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    with fake_mesh(0, 1) as mesh:
+        model = fully_shard(st.deferred(layers), mesh=mesh)
+        dcp.load(model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+        with refused(model, r"in the place of '0\.weight'.*load after materialize"):
+            st.materialize(model, 0)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -125,20 +184,26 @@ def test_a_trainer_names_the_cure_which_then_works(step, tmp_path):
     assert trainer.train().training_loss == pytest.approx(math.log(16), rel=0.2)
 
 
-def test_an_average_that_was_left_on_meta_warns():
+def test_an_average_that_was_left_on_meta_is_refused_until_it_is_materialized_too():
     model = st.deferred(layers)
     average = torch.optim.swa_utils.AveragedModel(model)
     st.materialize(model, 0)
-    with pytest.warns(si.UninitializedWarning, match="weights that is still on meta"):
+    with refused(average, r"copy of '0\.weight' .* on meta.*materialize it too", RuntimeError):
         average.update_parameters(model)
+    st.materialize(average.module, 0)
+    average.update_parameters(model)
+    assert_same_model(average.module, model)
 
 
-def test_so_do_shadow_weights():
+def test_shadow_weights_that_were_left_on_meta_are_refused_and_later_ones_work():
     model = st.deferred(layers)
     shadows = diffusers.EMAModel(model.parameters())
     st.materialize(model, 0)
-    with pytest.warns(si.UninitializedWarning, match="weights that is still on meta"):
+    with refused(model, rf"copy of '0\.weight' .* on meta.*copy after {CURE}", RuntimeError):
         shadows.step(model.parameters())
+    shadows = diffusers.EMAModel(model.parameters())
+    shadows.step(model.parameters())
+    assert torch.equal(shadows.shadow_params[0], model[0].weight)
 
 
 def test_a_lazy_layer_is_refused_with_cures_that_work():
@@ -147,10 +212,11 @@ def test_a_lazy_layer_is_refused_with_cures_that_work():
         return (model(INPUT), model)[1] if runs else model
 
     model = st.deferred(build, runs=False)
-    with pytest.raises(ValueError, match=r"'1\.weight' is lazy"):
+    with pytest.raises(ValueError, match=r"'1\.weight' is lazy.*run the model once inside"):
         st.materialize(model, 0)
     model(INPUT.to("meta"))
-    assert_same_model(st.materialize(model, 0), st.materialize(st.deferred(build, runs=True), 0))
+    st.materialize(model, 0, reset_parameters=True)
+    assert_same_model(model, st.materialize(st.deferred(build, runs=True), 0))
 
 
 def test_accelerate_can_load_a_checkpoint_into_it(tmp_path):

@@ -142,10 +142,13 @@ def test_a_function_that_skips_meta_tensors_reaches_a_transparent_wrapper():
     torch.testing.assert_close(weight @ weight.T, torch.eye(5))
 
 
-def test_a_transparent_wrapper_that_was_not_recorded_gets_its_defaults():
+def test_a_transparent_wrapper_that_was_not_recorded_gets_its_defaults_on_request():
     with torch.device("meta"):
         plain, wrapped = nn.Linear(8, 5), wrap_linears(nn.Linear(8, 5), Tagged)
-    assert_same(st.materialize(wrapped, 0), wrap_linears(st.materialize(plain, 0), Tagged))
+    with pytest.raises(ValueError, match=r"'weight'.*not recorded.*reset_parameters=True"):
+        st.materialize(wrapped, 0)
+    wanted = wrap_linears(st.materialize(plain, 0, reset_parameters=True), Tagged)
+    assert_same(st.materialize(wrapped, 0, reset_parameters=True), wanted)
 
 
 def test_a_real_transparent_wrapper_can_be_filled():

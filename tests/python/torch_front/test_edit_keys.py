@@ -1,0 +1,226 @@
+"""Which key a draw in plain code has: only a read that reaches a weight changes it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import shardinit as si
+import shardinit.torch as st
+from bitwise import assert_same_bits
+from fake_ranks import fake_rank
+from torch_front.refusals import refused
+from torch_models import drawn
+
+pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
+SHAPE = (4, 4)
+OWN = drawn("0.weight", si.Normal(), SHAPE)
+EDITED = drawn("0.weight", si.Normal(), SHAPE, "edit", 1)
+BOUND = 3**0.5 * (nn.init.calculate_gain("leaky_relu", 5**0.5) / 2)  # that of nn.Linear
+OLD = drawn("0.weight", si.Uniform(-BOUND, BOUND), SHAPE)
+
+
+def layers():
+    return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+
+def redrawn(model):
+    nn.init.normal_(model[0].weight)
+    return model
+
+
+def run(model):
+    return model(torch.zeros(2, 4, device=model[0].weight.device))
+
+
+STRAY_READS = {
+    "a forward pass": run,
+    "a backward pass": lambda model: (run(model).sum().backward(), model.zero_grad()),
+    "a norm": lambda model: model[0].weight.norm(),
+    "a clone": lambda model: model[0].weight.clone(),
+    "a changed clone": lambda model: model[0].weight.detach().clone().mul_(2),
+    "a cast": lambda model: model[0].weight.half(),
+    "a flat vector": lambda model: nn.utils.parameters_to_vector(model.parameters()),
+    "a copy of the state": lambda model: copy.deepcopy(model.state_dict()),
+    "a copy of the model": copy.deepcopy,
+    "a copy that is run": lambda model: run(copy.deepcopy(model)),
+    "a log line": lambda model: f"{model} {model[0].weight.shape}",
+}
+
+
+@pytest.mark.parametrize("where", ["plain code", "build"])
+@pytest.mark.parametrize("read", STRAY_READS)
+def test_a_read_that_reaches_no_weight_changes_no_key(read, where):
+    def looked_at(model):
+        STRAY_READS[read](model)
+        return model
+
+    if where == "build":
+        model = st.deferred(lambda: looked_at(layers()))
+    else:
+        model = looked_at(st.deferred(layers))
+    assert_same_bits(st.materialize(redrawn(model), 0)[0].weight, OWN)
+
+
+def test_a_result_that_is_kept_outside_the_model_changes_no_key():
+    model = st.deferred(layers)
+    output = run(model)
+    assert_same_bits(st.materialize(redrawn(model), 0)[0].weight, OWN)
+    assert output.is_meta
+
+
+@pytest.mark.parametrize("is_sharded_first", [False, True])
+@pytest.mark.parametrize("read", ["a norm", "a clone", "a copy of the state"])
+def test_a_read_on_one_rank_leaves_replicas_equal(read, is_sharded_first):
+    for rank in (1, 3):
+        with fake_rank(rank, 4):
+            names = (f"replicas {rank}", f"shards {rank}")
+            mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=names)
+            model = st.deferred(layers)
+            if is_sharded_first:
+                fully_shard(model, mesh=mesh)
+            if rank == 1:
+                STRAY_READS[read](model)
+            if not is_sharded_first:
+                fully_shard(model, mesh=mesh)
+            assert_same_bits(st.materialize(redrawn(model), 0)[0].weight.to_local(), OWN[2:])
+
+
+def as_a_buffer(model, values):
+    model[1].register_buffer("kept", values)
+    return lambda: model[1].kept
+
+
+def as_an_attribute(model, values):
+    model[1].kept = values
+    return lambda: model[1].kept
+
+
+def as_a_parameter(model, values):
+    model[1].weight = nn.Parameter(values)
+    return lambda: model[1].weight
+
+
+def as_data(model, values):
+    model[1].weight.data = values
+    return lambda: model[1].weight
+
+
+def by_a_write(model, values):
+    model[1].weight.data.copy_(values)
+    return lambda: model[1].weight
+
+
+WAYS_IN = [as_a_buffer, as_an_attribute, as_a_parameter, as_data, by_a_write]
+
+
+@pytest.mark.parametrize("enters", ["before the draw", "after the draw"])
+@pytest.mark.parametrize("put", WAYS_IN)
+def test_a_read_that_reaches_a_weight_gives_the_draw_the_key_of_an_edit(put, enters):
+    model = st.deferred(layers)
+    values = model[0].weight.detach().clone() * 2
+    if enters == "before the draw":
+        get = put(model, values)
+        redrawn(model)
+    else:
+        get = put(redrawn(model), values)
+    st.materialize(model, 0)
+    assert_same_bits(model[0].weight, EDITED)
+    assert_same_bits(get(), OLD * 2)
+
+
+@pytest.mark.parametrize("put", WAYS_IN)
+def test_a_read_of_the_new_values_changes_no_key(put):
+    model = redrawn(st.deferred(layers))
+    get = put(model, model[0].weight.detach() * 2)
+    st.materialize(model, 0)
+    assert_same_bits(model[0].weight, OWN)
+    assert_same_bits(get(), OWN * 2)
+
+
+def test_the_number_of_an_edit_counts_every_draw():
+    model = st.deferred(layers)
+    as_a_buffer(model, model[0].weight.detach() * 2)
+    st.materialize(redrawn(redrawn(model)), 0)
+    assert_same_bits(model[0].weight, drawn("0.weight", si.Normal(), SHAPE, "edit", 2))
+
+
+def test_a_read_in_build_that_reaches_a_weight_gives_the_draw_the_key_of_an_edit():
+    def build():
+        model = layers()
+        as_a_buffer(model, model[0].weight.detach() * 2)
+        return model
+
+    assert_same_bits(st.materialize(redrawn(st.deferred(build)), 0)[0].weight, EDITED)
+
+
+def test_a_copied_layer_counts_as_a_read():
+    model = st.deferred(layers)
+    model.append(copy.deepcopy(model[0]))
+    st.materialize(redrawn(model), 0)
+    assert_same_bits(model[0].weight, EDITED)
+    assert_same_bits(model[2].weight, OLD)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["the model first", "the copy first"])
+@pytest.mark.parametrize("make", [copy.deepcopy, lambda m: torch.optim.swa_utils.AveragedModel(m)])
+def test_a_copy_of_the_model_that_is_kept_counts_as_a_read(make, order):
+    model = st.deferred(layers)
+    average = make(model)
+    for part in (redrawn(model), average)[::order]:
+        st.materialize(part, 0)
+    assert_same_bits(model[0].weight, EDITED)
+    assert_same_bits(next(average.parameters()), OLD)
+
+
+def as_a_copied_layer(model, values):
+    model[1] = copy.deepcopy(model[0])
+
+
+@pytest.mark.parametrize("put", [*WAYS_IN, as_a_copied_layer])
+def test_a_stage_that_drops_the_reading_layer_has_the_key_of_the_whole(put):
+    stage = st.deferred(layers)
+    put(stage, stage[0].weight.detach() * 2)
+    del redrawn(stage)[1]
+    assert_same_bits(st.materialize(stage, 0)[0].weight, EDITED)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["the drawn one first", "the reader first"])
+@pytest.mark.parametrize("put", WAYS_IN)
+def test_layers_materialized_one_by_one_have_the_keys_of_the_whole_or_are_refused(put, order):
+    model = st.deferred(layers)
+    get = put(model, model[0].weight.detach() * 2)
+    first, second = list(redrawn(model))[::order]
+    st.materialize(first, 0)
+    try:
+        st.materialize(second, 0)
+    except ValueError as error:
+        assert put in (as_a_buffer, as_an_attribute) and second is model[1]
+        assert "'0.weight'" in str(error) and "in one call" in str(error)
+        assert get().is_meta and second.weight.is_meta
+    else:
+        assert_same_bits(model[0].weight, EDITED)
+        assert_same_bits(get(), OLD * 2)
+
+
+@pytest.mark.parametrize("put", WAYS_IN)
+def test_old_values_cannot_enter_once_their_key_has_been_used_again(put):
+    model = st.deferred(layers)
+    values = model[0].weight.detach() * 2
+    assert_same_bits(st.materialize(redrawn(model)[0], 0).weight, OWN)
+    with refused(model[0], r"'0\.weight' had before it was drawn again.*in one call"):
+        put(model, values)
+        st.materialize(model[1], 0)
+    assert model[1].weight.is_meta
+
+
+def test_a_draw_inside_a_second_deferred_lets_the_old_values_come_later():
+    model = st.deferred(layers)
+    get = as_a_buffer(model, model[0].weight.detach() * 2)
+    for layer in st.deferred(redrawn, model):
+        st.materialize(layer, 0)
+    assert_same_bits(model[0].weight, drawn("0.weight", si.Normal(), SHAPE, 1))
+    assert_same_bits(get(), OLD * 2)
