@@ -72,8 +72,13 @@ def test_a_result_that_is_kept_outside_the_model_changes_no_key():
     assert output.is_meta
 
 
-@pytest.mark.parametrize("is_sharded_first", [False, True])
-@pytest.mark.parametrize("read", ["a norm", "a clone", "a copy of the state"])
+@pytest.mark.parametrize(
+    ("read", "is_sharded_first"),
+    [
+        *((read, False) for read in STRAY_READS),
+        *((read, True) for read in ("a norm", "a clone", "a copy of the state")),
+    ],
+)
 def test_a_read_on_one_rank_leaves_replicas_equal(read, is_sharded_first):
     for rank in (1, 3):
         with fake_rank(rank, 4):
