@@ -346,7 +346,7 @@ def test_a_layer_that_another_thread_constructs_for_build_is_refused(is_alone):
         return nn.Sequential(nn.Identity() if is_alone else nn.Linear(4, 4), second)
 
     model = st.deferred(build)
-    with refused(model, r"'1.weight', '1.bias' .*only_missing=True"):
+    with refused(model, r"'1.weight', '1.bias' .*only_missing=.*True"):
         st.materialize(model, 0)
     theirs = model[1].weight.clone()
     assert_same_bits(st.materialize(model, 0, only_missing=True)[1].weight, theirs)

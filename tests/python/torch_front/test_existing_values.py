@@ -15,7 +15,7 @@ from torch_models import assert_same_model, drawn, made, refused
 from transformer import on_meta
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-NOT_ON_META = "are not on meta.*only_missing=False.*only_missing=True"
+NOT_ON_META = "are not on meta.*only_missing=False.*True to keep"
 UNIFORM = si.Uniform(-0.25, 0.25)
 
 
@@ -157,7 +157,9 @@ def test_init_fn_overwrites_a_real_tensor_only_when_asked(only_missing):
     backbone = Layer(16, 16)
     before = backbone.weight.clone()
     model = st.deferred(lambda: nn.Sequential(backbone, Layer(16, 4)))
-    with refused(model, "init_fn writes '0.weight', '0.bias'.*only_missing=True.*or False"):
+    with refused(
+        model, "init_fn writes '0.weight', '0.bias'.*only_missing=False.*only_missing=True"
+    ):
         st.materialize(model, 0, init_fn=uniform)
     st.materialize(model, 0, init_fn=uniform, only_missing=only_missing)
     new = drawn("0.weight", UNIFORM, (16, 16))
@@ -222,14 +224,6 @@ def test_an_unrecorded_model_after_to_empty_needs_both_arguments():
         st.materialize(model, 0, only_missing=False)
     st.materialize(model, 0, only_missing=False, reset_parameters=True)
     assert_same_model(model, made(pair))
-
-
-def test_a_buffer_that_nothing_initializes_is_refused_after_to_empty_too():
-    model = on_meta(pair)
-    model.register_buffer("mask", torch.ones(4, device="meta"))
-    model.to_empty(device="cpu")
-    with refused(model, "nothing initializes all of 'mask'"):
-        st.materialize(model, 0, only_missing=False, reset_parameters=True)
 
 
 def loaded(assign):

@@ -94,16 +94,15 @@ def partly_loaded():
     ],
     ids=["SGD", "fused", "data"],
 )
-def test_a_loaded_tensor_is_read_from_the_model_until_it_changes(step):
+def test_training_does_not_reach_a_loaded_tensor_in_weights_that_were_opened_before(step):
     model = partly_loaded()
     weights = st.initial_weights(model, 1)
     bias = weights.get_slice("bias")
     assert_gives(weights, st.materialize(model, 1))
     model(torch.ones(4)).sum().backward()
     step(model)
-    for read in (lambda: weights.get_tensor("bias"), lambda: bias[:1]):
-        with refused(model, "'bias' .* has changed .* read it before training"):
-            read()
+    assert not model.bias.eq(1).any()
+    assert weights.get_tensor("bias").tolist() == bias[:].tolist() == [1, 1, 1]
     assert same_bits(weights.get_tensor("weight"), made(lambda: nn.Linear(4, 3), 1).weight)
 
 
@@ -127,7 +126,7 @@ def test_a_checkpoint_that_was_loaded_after_materialize_is_not_the_initial_weigh
 
 def test_an_eager_model_gives_its_own_or_new_weights_only_when_asked():
     model = nn.Linear(4, 3)
-    with refused(model, "'weight', 'bias' are not on meta.*only_missing=False.*only_missing=True"):
+    with refused(model, "'weight', 'bias' are not on meta.*only_missing=False.*True to keep"):
         st.initial_weights(model, 1)
     assert_gives(st.initial_weights(model, 1, only_missing=True), model)
     new = st.initial_weights(model, 1, only_missing=False, reset_parameters=True)

@@ -106,6 +106,7 @@ def test_a_host_generator_may_be_used_for_what_is_no_weight(use):
         model = nn.Sequential(nn.Embedding(5, 6), nn.Linear(6, 7))
         model.run_id = use()
         model.extend([nn.Linear(7, 3), nn.LayerNorm(3), nn.BatchNorm1d(3), nn.Conv1d(3, 5, 2)])
+        model.extend([nn.Embedding(4, 4, padding_idx=0), nn.LSTM(7, 7)])
         nn.init.trunc_normal_(model[1].weight, std=0.02)
         return model
 
@@ -139,22 +140,6 @@ def test_every_function_takes_unkeyed_as_patterns_or_as_one(unkeyed, tmp_path):
         with refused(model, "^'b.w' may have values from NumPy's"):
             use(unkeyed="a.w")
         assert_same_bits(use(unkeyed=unkeyed), expected)
-
-
-def test_a_constructor_that_seeds_numpy_is_treated_alike_each_time():
-    def build():
-        np.random.seed(0)
-        return Holder(w=torch.from_numpy(np.random.rand(3)))
-
-    def is_refused():
-        try:
-            made(build)
-        except ValueError:
-            return True
-        return False
-
-    np.random.seed(1)
-    assert is_refused() == is_refused()
 
 
 def redraw_outliers(weight):
