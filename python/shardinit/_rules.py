@@ -74,11 +74,6 @@ def first_rules(
     return matched
 
 
-def match(rules: Rules, names: Iterable[str], required: Collection[str]) -> dict[str, Distribution]:
-    """The distributions of `first_rules`."""
-    return {name: rule.dist for name, rule in first_rules(rules, names, required).items()}
-
-
 def listed(names: Collection[str], most: int = 20) -> str:
     """Names for a message."""
     shown = ", ".join(map(repr, list(names)[:most]))

@@ -1,6 +1,5 @@
 """PyTorch's operators: their schemas, and those that we know by a private name."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +20,6 @@ SET_STORAGE_ITEMS = "_setitem"
 CAN_TAKE_DATA = torch._has_compatible_shallow_copy_type
 CAN_TAKE_DATA_OPERATOR = aten._has_compatible_shallow_copy_type.default
 tree_leaves = _pytree.tree_leaves
-tree_map_only: Callable[..., Any] = _pytree.tree_map_only
 
 SOBOL_FUNCTIONS = [func for name, func in vars(torch).items() if name.startswith("_sobol_engine")]
 """They read and write their operands' memory where no mode sees it."""

@@ -1,6 +1,7 @@
 """What we read off PyTorch's call stack, where no hook tells us why it asks something.
 
-`_model/_probe.py` tries these for their effect, and `check_frames` covers the rest.
+`_model/_probe.py` tries these for their effect, and `check_frames` covers the rest, but for
+those that only word an error.
 """
 
 import inspect
@@ -23,8 +24,10 @@ from shardinit.torch._compat._aten import tree_leaves
 _WATCHED: dict[str, dict[str, tuple[str, ...]]] = {
     "torch": {
         "_tensor:Tensor._reduce_ex_internal": (),
+        "nn.modules.module:Module.to": ("args", "kwargs"),
         "nn.modules.rnn:RNNBase.flatten_parameters": (),
     },
+    "torch.distributed.checkpoint": {"planner_helpers:_init_state_dict": ()},
     FSDP: {
         "_fully_shard._fsdp_init:_move_states_to_device": ("device",),
         "_fully_shard._fsdp_param:FSDPParam._init_sharded_param": ("padded_sharded_param",),
@@ -79,7 +82,12 @@ def is_writing_a_checkpoint() -> bool:
     """These packages fetch a tensor to the CPU, and then read its memory."""
     _, frame = _callers.first_outside("shardinit")
     module = "" if frame is None else frame.f_globals.get("__name__", "")
-    return module in ("torch.distributed.checkpoint.filesystem", "safetensors.torch")
+    is_writer = module in ("torch.distributed.checkpoint.filesystem", "safetensors.torch")
+    return is_writer and not _callers.is_inside("safetensors", "load_model")
+
+
+def is_loading_checkpoint() -> bool:
+    return _callers.is_inside("torch", "_init_state_dict")
 
 
 def is_converting_a_module() -> bool:

@@ -1,12 +1,16 @@
 """PyTorch's modes and hooks on this thread, and our own state beside them."""
 
 import contextlib
+import ctypes
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 import torch
 from torch.utils import _device, _python_dispatch
+
+from shardinit.torch._compat import UnsupportedPyTorchError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -101,14 +105,41 @@ def without_modes() -> Iterator[None]:
 is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
+def is_inside_autocast() -> bool:
+    """Enabled or not, which cannot be told below the dispatcher, where DTensor's operators run."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
+@functools.cache
+def _threading_libraries() -> ctypes.PyDLL:
+    """A symbol is also looked up in the libraries that this one links."""
+    return ctypes.PyDLL(torch._C.__file__)
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Sums, and the split between vector and scalar code, follow the number of threads.
+
+    OpenMP and MKL are told directly, for this thread alone. `torch.set_num_threads` would also
+    decide for any thread that runs its first operator meanwhile.
+    """
+    before, libraries = torch.get_num_threads(), _threading_libraries()
+    if not hasattr(libraries, "omp_set_num_threads"):
+        raise UnsupportedPyTorchError("operators do not run on OpenMP")
+    set_mkl_threads = getattr(libraries, "MKL_Set_Num_Threads_Local", int)
+    mkl_before = set_mkl_threads(1)
+    try:
+        libraries.omp_set_num_threads(1)
+        yield
+    finally:
+        libraries.omp_set_num_threads(before)
+        set_mkl_threads(mkl_before)
+
+
 def is_faking() -> bool:
     """DTensor works shapes out on fake tensors, which are none of our business."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-
-
-def generator_state() -> bytes:
-    with without_modes():
-        return torch.default_generator.get_state().numpy().tobytes()
 
 
 def factories() -> frozenset[Any]:

@@ -1,18 +1,12 @@
 """Changes that reach beyond one call, each of which is undone again."""
 
-import contextlib
-import ctypes
 import functools
 import gc
 import inspect
 import threading
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
-
-import torch
-
-from shardinit.torch._compat import UnsupportedPyTorchError
 
 
 class Change(Protocol):
@@ -29,19 +23,19 @@ class ProcessWide:
     def __init__(self, *changes: Change, is_still_needed: Callable[[], bool] = bool) -> None:
         self._changes, self._is_still_needed = changes, is_still_needed
         self._lock, self._applied = threading.RLock(), 0
-        self._holders: set[Hashable] = set()
+        self.holders: set[Hashable] = set()
 
     def hold(self, holder: Hashable) -> None:
         with self._lock:
-            self._holders.add(holder)
+            self.holders.add(holder)
             for change in self._changes[self._applied :]:
                 self._applied += 1
                 change.apply()
 
     def release(self, holder: Hashable) -> None:
         with self._lock:
-            self._holders.discard(holder)
-            while self._applied and not self._holders and not self._is_still_needed():
+            self.holders.discard(holder)
+            while self._applied and not self.holders and not self._is_still_needed():
                 self._changes[self._applied - 1].undo()
                 self._applied -= 1
 
@@ -77,6 +71,7 @@ class Redirect:
             function.__code__, function.__globals__, argdefs=function.__defaults__
         )
         self._original.__kwdefaults__ = function.__kwdefaults__
+        self._original.__annotations__ = function.__annotations__
         self._hook = functools.partial(hook, self._original)
 
     def apply(self) -> None:
@@ -107,29 +102,3 @@ class Override:
             setattr(self._owner, self._name, self._original)
         elif self._name in vars(self._owner):
             delattr(self._owner, self._name)
-
-
-@functools.cache
-def _threading_libraries() -> ctypes.PyDLL:
-    """A symbol is also looked up in the libraries that this one links."""
-    return ctypes.PyDLL(torch._C.__file__)
-
-
-@contextlib.contextmanager
-def one_thread() -> Iterator[None]:
-    """Sums, and the split between vector and scalar code, follow the number of threads.
-
-    OpenMP and MKL are told directly, for this thread alone. `torch.set_num_threads` would also
-    decide for any thread that runs its first operator meanwhile.
-    """
-    before, libraries = torch.get_num_threads(), _threading_libraries()
-    if not hasattr(libraries, "omp_set_num_threads"):
-        raise UnsupportedPyTorchError("operators do not run on OpenMP")
-    set_mkl_threads = getattr(libraries, "MKL_Set_Num_Threads_Local", int)
-    mkl_before = set_mkl_threads(1)
-    try:
-        libraries.omp_set_num_threads(1)
-        yield
-    finally:
-        libraries.omp_set_num_threads(before)
-        set_mkl_threads(mkl_before)

@@ -84,10 +84,11 @@ def _is_blank(entry: TensorEntry) -> bool:
     return entry.kind is Kind.PARAMETER or not entry.is_real
 
 
-def refuse_part_built_alone(root: Module) -> None:
+def refuse_part_built_alone(root: Module, entries: Sequence[TensorEntry]) -> None:
     """For a call with a prefix, which asks for the weights that a part has in the whole model."""
     record = _slots.record_of(root)
-    if record is not None and not record.path and _hugging_face.is_part_of_a_model(root):
+    is_alone = record is not None and not record.path and _hugging_face.is_part_of_a_model(root)
+    if is_alone and any(e.recipe is e.recorded and e.recipe and e.recipe.random for e in entries):
         raise ValueError(
             f"{type(root).__name__} was built alone, without the initialization that its model "
             "gives it: build the whole model with deferred, and keep this part of it"
@@ -168,7 +169,8 @@ def _fan(shape: tuple[int, ...], mode: str) -> int:
 
 
 def _check_fans(entries: Sequence[TensorEntry]) -> None:
-    views = ((recorded_view(entry.local), entry.shape) for entry in entries if entry.shard)
+    marked = (entry for entry in entries if entry.shard and not _tensors.is_dtensor(entry.tensor))
+    views = ((recorded_view(entry.local), entry.shape) for entry in marked)
     shapes = {view.memory: shape for view, shape in views if view}
 
     def is_off(step: object) -> bool:

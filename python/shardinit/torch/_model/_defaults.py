@@ -19,13 +19,13 @@ from shardinit.torch._record._function_mode import FunctionMode
 from shardinit.torch._tape._steps import View
 
 
-def is_closed(entry: TensorEntry) -> bool:
+def has_other_source(entry: TensorEntry) -> bool:
     """Whether something other than the defaults gives it its values."""
     return entry.is_decided or entry.recorded is not None
 
 
 def awaits_defaults(entry: TensorEntry) -> bool:
-    return not is_closed(entry) and (entry.kind is Kind.PARAMETER or not entry.is_real)
+    return not has_other_source(entry) and (entry.kind is Kind.PARAMETER or not entry.is_real)
 
 
 def children_first(
@@ -63,7 +63,9 @@ class Defaults:
     call: Callable[[str, Module, InitWeights], None]
 
     def run(self, with_init_weights: bool) -> None:
-        holders = {slot.module for one in self.views if not is_closed(one) for slot in one.slots}
+        holders = {
+            slot.module for one in self.views if not has_other_source(one) for slot in one.slots
+        }
         wanted = _slots.with_ancestors(self.named, holders)
         modules = [found for found in children_first(*self.named[0]) if found[1] in wanted]
         with self._untied() as borrowers:

@@ -1,7 +1,6 @@
 """Builds a model on meta, with all that its constructor does recorded."""
 
 import contextlib
-import weakref
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -93,7 +92,6 @@ class Construction:
         self.session.functions.carries_over = True
         self.session.functions.is_loading = _hugging_face.is_loading
         self._recording = Recording()
-        self._generator_state = _modes.generator_state()
 
     def run(self, build: Callable[[], Model]) -> Model:
         default = _modes.default_device() or CPU
@@ -125,7 +123,6 @@ class Construction:
 
     def _finish(self, model: Module) -> None:
         """Ties the tensors to the tape, and names them."""
-        self._recording.model = weakref.ref(model)
         named = _slots.modules(model)
         _hugging_face.record_resizing((module for _, module in named), deferred)
         if (earlier := _slots.record_of(model)) is not None and not earlier.path:
@@ -140,29 +137,29 @@ class Construction:
         others: list[Held] = []
         for held in _slots.tensors(named, search_all=True).values():
             (ours if self._is_ours(held.tensor) else others).append(held)
-        self._recording.taken = _equal_keys.taken_by(others)
-        # If PyTorch's generator has moved, another thread may have made these layers just now.
-        if others and not is_edit and self._generator_state == _modes.generator_state():
-            for slot in (slot for held in others for slot in held.slots):
-                vars(slot.module)[_slots.RECORD].given |= {slot.attribute}
+        self._recording.keys_in_use = _equal_keys.keys_in_use(others)
+        for tensor, slots in () if is_edit else others:
+            for slot in () if self.session.is_from_another_thread(tensor) else slots:
+                vars(slot.module)[_slots.RECORD].passed_in |= {slot.attribute}
 
         locals_ = [_wrappers.unwrap(held.tensor) for held in ours]
-        for local in locals_:
-            was_bypassed = self.session.was_bypassed(local)
-            self._storages.part_from_twins(local)
-            if was_bypassed:
+        for local in [*locals_, *(_wrappers.unwrap(held.tensor) for held in others)]:
+            if local.is_meta and self.session.was_bypassed(local):
                 _steps.append(Unknown(self._storages.add(local), Fault.OTHER_THREAD))
+        for local in locals_:
+            self._storages.part_from_twins(local)
         owned = set(map(self._storages.publish, locals_))
         # A tensor comes twice if one module holds it, and another a wrapper round it.
         plain = {id(local): local for local in locals_ if not isinstance(local, DeferredTensor)}
         _subclass.follow_all(list(plain.values()))
         for held in ours:
             _wrappers.move_to_inner_device(held.outermost)
-        self.session.cast_doubts(self._name(ours, others))
+        self.session.add_late_doubts(self._name(ours, others))
 
         left = _left_outside.make_real(self._storages, owned, lambda recipe: not recipe.random)
         self._storages.keep()
-        if left := left + _left_outside.aliases_of(list(plain.values())):
+        unsharded = (held.tensor for held in ours if id(held.tensor) in plain)
+        if left := left + _left_outside.aliases_of(list(unsharded)):
             shapes = ", ".join(str(tuple(tensor.shape)) for tensor in left[:5])
             raise ValueError(
                 f"build keeps random tensors or views of weights outside the model, where they get "

@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from shardinit import Key, _rules
-from shardinit.torch._model import _slots
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._names import Names
-from shardinit.torch._model._slots import Held
+from shardinit.torch._model._slots import KEYS, Held
 from shardinit.torch._record._identities import Recording
 from shardinit.torch._record._twins import CopyBeforeWrite
-from shardinit.torch._tape._steps import Draw, Random
+from shardinit.torch._tape._steps import Random
 
 
 def refuse(entries: Sequence[TensorEntry], names: Names, key: Key) -> None:
@@ -43,17 +42,41 @@ def _refuse_two_recordings(entries: Sequence[TensorEntry], names: Names) -> None
         known.setdefault(recording, reached)
 
 
-def taken_by(real: Iterable[Held | TensorEntry]) -> dict[tuple[Key, str], Recording]:
-    records = filter(None, (_slots.slot_record_of(tensor.slots) for tensor in real))
-    return {record.drawn_as: record.identity.recording for record in records if record.drawn_as}
+class _Drawn(dict[str, tuple[Key, str, Recording]]):
+    """By a module's attribute: the key and the name that it was drawn with, and its recording."""
+
+    def __deepcopy__(self, memo: object) -> "_Drawn":
+        return _Drawn(self)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return dict, ()  # so that loading a model does not need this package
+
+
+def remember(entries: Sequence[TensorEntry], key: Key) -> None:
+    """After `materialize`."""
+    for entry in entries:
+        if entry.recipe and entry.recipe.random:
+            attributes, name = vars(entry.slots[0].module), entry.slots[0].attribute
+            drawn = attributes[KEYS] = attributes.get(KEYS) or _Drawn()
+            drawn[name] = key, entry.name, _recording_of(entry)
+
+
+def keys_in_use(real: Iterable[Held | TensorEntry]) -> dict[tuple[Key, str], Recording]:
+    slots = (slot for tensor in real for slot in tensor.slots)
+    found = (vars(slot.module).get(KEYS, {}).get(slot.attribute) for slot in slots)
+    return {(key, name): recording for key, name, recording in filter(None, found)}
+
+
+def _recording_of(entry: TensorEntry) -> Recording:
+    return entry.identity.recording if entry.identity else Recording()
 
 
 def _refuse_key_of_kept(entries: Sequence[TensorEntry], key: Key) -> None:
     """A layer that is inserted into a materialized model has the name that another once had."""
-    taken, clashing = taken_by(entry for entry in entries if entry.is_kept), []
+    taken, clashing = keys_in_use(entry for entry in entries if entry.is_kept), []
     for entry in entries:
-        own = entry.identity.recording if entry.identity else Recording()
-        earlier = taken.get((key, entry.name)) or own.taken.get((key, entry.name), own)
+        own = _recording_of(entry)
+        earlier = taken.get((key, entry.name)) or own.keys_in_use.get((key, entry.name), own)
         if earlier is not own and entry.recipe and entry.recipe.random:
             clashing.append(entry.name)
     if clashing:
@@ -84,4 +107,4 @@ def _refuse_repeated_draws(entries: Sequence[TensorEntry]) -> None:
 
 
 def _replaces(step: Random) -> bool:
-    return isinstance(step, Draw) and step.replaces is not None
+    return bool(step.edit and step.label and not step.label.edit)

@@ -12,7 +12,6 @@ from shardinit import _callers
 from shardinit.torch._model._slots import Slot, join
 from shardinit.torch._record import _session
 from shardinit.torch._record._subclass import DeferredTensor
-from shardinit.torch._record._too_early import NotMaterializedError
 
 InitWeights = Callable[[Module], object]
 Record = Callable[[Callable[[], Module]], object]
@@ -42,6 +41,15 @@ def is_loading() -> bool:
     return _callers.is_inside("transformers", "from_pretrained")
 
 
+def refuse_resizing_by_the_mean() -> None:
+    """For a look at random values."""
+    if _callers.is_inside("transformers", _RESIZE):
+        raise RuntimeError(
+            "resize_token_embeddings would take the new rows from statistics of the old ones, "
+            "which are random and not drawn yet: pass mean_resizing=False"
+        )
+
+
 def record_resizing(modules: Iterable[Module], deferred: Record) -> None:
     """From now on, these models' classes run `resize_token_embeddings` inside `deferred` if the
     table is deferred. It makes a new layer on meta, whose draws plain code cannot see."""
@@ -64,13 +72,7 @@ def _inside(deferred: Record, resize: Callable[..., Any]) -> Callable[..., Any]:
             results.append(resize(model, *args, **kwargs))
             return model
 
-        try:
-            deferred(edit)
-        except NotMaterializedError as error:
-            raise RuntimeError(
-                "resize_token_embeddings would take the new rows from statistics of the old ones, "
-                "which are random and not drawn yet: pass mean_resizing=False"
-            ) from error
+        deferred(edit)
         return results[0]
 
     return run

@@ -84,7 +84,8 @@ class Job:
             self._take_inventory()
             device = _placement.default_device(self.entries, request.device)
             self._place(device)
-        self._check_parts()
+        if request.init_fn is not None:
+            _megatron.refuse_init_fn_on_copies(self.entries)
 
         resets = request.reset_parameters and any(map(awaits_defaults, self.entries))
         if resets or request.init_fn is not None:
@@ -99,6 +100,11 @@ class Job:
                 _edit_keys.settle([entry.recipe for entry in self.entries if entry.recipe])
         with _modes.without_modes():
             _checks.refuse(self.entries, request.algorithm)
+            if request.only_missing is not False:
+                _existing.refuse_lost_checkpoint(self.entries)
+                _existing.refuse_replacing_loaded(self.entries)
+            if request.prefix:
+                _checks.refuse_part_built_alone(self._model, self.entries)
             _equal_keys.refuse(self.entries, self._names, request.key)
             _copies.refuse_parted(self.entries)
             _checks.warn_of_whole_tensors(self.entries)
@@ -122,8 +128,6 @@ class Job:
         if request.only_missing is None:
             is_recorded = _slots.is_recorded(self.named) or any(e.is_on_tape for e in entries)
             _existing.refuse_doubtful(entries, is_recorded)
-        if request.only_missing is not False:
-            _existing.refuse_lost_checkpoint(entries)
         _edit_keys.settle([entry.recorded for entry in entries if entry.recorded])
         if request.rules is not None:
             apply_rules(entries, request.rules, self._names, bool(request.only_missing))
@@ -144,16 +148,6 @@ class Job:
     def _place(self, default: torch.device) -> None:
         _placement.place_all(self.named, self.entries, default, self._request.device is not None)
 
-    def _check_parts(self) -> None:
-        """Refuses a part of a model that would not get the weights that it has in the whole."""
-        request = self._request
-        if request.prefix and not (request.init_fn or request.rules):
-            _checks.refuse_part_built_alone(self._model)
-        if not request.aliases and not request.prefix:
-            _megatron.refuse_other_experts(self.named)
-        if request.init_fn is not None:
-            _megatron.refuse_init_fn_on_copies(self.entries)
-
     def close(self) -> None:
         try:
             if self._reinit is not None:
@@ -168,7 +162,8 @@ class Job:
 
     def _install(self, installation: Installation) -> None:
         with torch.inference_mode(False), _modes.without_modes():
-            _recordings.remember(self.named, self.entries, self._request.key)
+            _recordings.remember(self.named, self.entries)
+            _equal_keys.remember(self.entries, self._request.key)
             installation.finish()
         installation.refresh_fsdp_references(self.named, self.entries)
         _real_values.release_all_but(_published.all_memories)

@@ -2,6 +2,7 @@
 
 import shardinit
 from shardinit import _callers
+from shardinit.torch._model import _hugging_face
 from shardinit.torch._record._session import Session
 from shardinit.torch._record._too_early import NotMaterializedError
 from shardinit.torch._tape import _labels
@@ -21,6 +22,8 @@ class Looks:
 
     def keys_for(self, recipe: Recipe) -> Keys:
         unkeyed = [step for step in recipe.random if step.key is None]
+        if unkeyed:
+            _hugging_face.refuse_resizing_by_the_mean()
         if any(step.time < self._start for step in unkeyed):
             raise NotMaterializedError(recipe)
         for step in unkeyed:

@@ -63,6 +63,10 @@ def renaming_of(named: Sequence[tuple[str, Module]]) -> Renaming:
             _number_layer(renaming, path, module)
         if (first := _first_expert(module)) and _is_megatrons(module):
             _number_experts(renaming, join(path, "experts"), module.experts, first)
+        elif first and isinstance(module.experts, Module):
+            # Other libraries have copied the attribute, but we do not know their names for experts.
+            names = (name for name, _ in module.experts.named_parameters(join(path, "experts")))
+            renaming.unknown |= dict.fromkeys(names, f"the experts of {type(module).__name__}")
         elif path == root and "num_local_experts" in attributes and _is_megatrons(module):
             rank = attributes["ep_group"].rank() if "ep_group" in attributes else 0
             _number_experts(renaming, path, module, rank * attributes["num_local_experts"])
@@ -86,17 +90,6 @@ def may_lie_on_other_ranks(pattern: str, named: Sequence[tuple[str, Module]]) ->
     configs = [vars(module).get("config") for _, module in named if _is_megatrons(module)]
     kinds = ("pipeline", "expert") if re.search(r"\d", pattern) else ("pipeline",)
     return any(getattr(c, f"{kind}_model_parallel_size", 1) > 1 for c in configs for kind in kinds)
-
-
-def refuse_other_experts(named: Sequence[tuple[str, Module]]) -> None:
-    """Other libraries have copied the attribute, but we do not know how they name their experts."""
-    if paths := [
-        path for path, module in named if _first_expert(module) and not _is_megatrons(module)
-    ]:
-        raise ValueError(
-            f"{_rules.listed(paths, 3)} hold only some of the experts, and if other ranks give "
-            "theirs the same names, the weights will be equal: pass aliases with the global names"
-        )
 
 
 def _number_layer(renaming: Renaming, path: str, layer: Any) -> None:

@@ -94,7 +94,8 @@ class Names:
         """
         if _megatron.may_lie_on_other_ranks(pattern, self.named):
             return True
-        if self._prefix:
+        record = _slots.record_of(self.named[0][1])
+        if self._prefix and not (record and record.path):
             is_ours = fnmatch.filter(here, join(self._prefix, pattern))
             return not is_ours and not pattern.startswith(f"{self._prefix}.")
         recorded = ((owner, name) for owner in self._recordings for name in owner.names)
@@ -107,7 +108,8 @@ class Names:
         if local := [name for name in self._aliases if name in known and whole_name(name) != name]:
             raise ValueError(
                 f"the aliases for {_rules.listed(local, 3)} may go by this rank's own numbers. "
-                "Megatron's tensors have their names in the whole model already, so remove them"
+                "Megatron's tensors have their names in the whole model already, so remove them, "
+                "or pass them only to the stage that has those tensors"
             )
         known = {whole_name(name): keyed for name, keyed in known.items() if self._aliases}
         unused = [name for name, alias in self._aliases.items() if known.get(name) != alias]

@@ -5,17 +5,18 @@ A release that renames one of those functions is then an error, and never other 
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import nn
 
-from shardinit.torch._compat import UnsupportedPyTorchError, _frames
+from shardinit import TruncatedNormal
+from shardinit.torch._compat import UnsupportedPyTorchError, _frames, _modules
 from shardinit.torch._record import _places
 from shardinit.torch._record._published import published
 from shardinit.torch._record._too_early import UsedTooEarlyError
-from shardinit.torch._tape._steps import Draw, Step
+from shardinit.torch._tape._steps import Step
 
 Record = Callable[[Callable[[], nn.Module]], nn.Module]
 
@@ -35,16 +36,28 @@ def check_pytorch(record: Record) -> None:
 @functools.cache
 def _try_once(record: Record) -> None:
     """A new thread has none of the caller's modes, and none of its frames."""
-    with ThreadPoolExecutor(1) as thread:
-        failures = thread.submit(list, _failures(record)).result()
-    if failures:
+    outcomes: list[list[str]] = []
+    thread = threading.Thread(target=lambda: outcomes.append(list(_failures(record))))
+    thread.start()
+    thread.join()
+    if failures := outcomes[0] if outcomes else ["its calls"]:
         raise UnsupportedPyTorchError(f"we no longer recognize {' and '.join(failures)}")
 
 
+class _Layer(nn.Module):
+    """It registers its tensor by hand, since a library may have patched the usual way."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__()
+        _modules.parameters(self)["weight"] = nn.Parameter(tensor)
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return inputs * self.get_parameter("weight")
+
+
 def _build() -> nn.Module:
-    layer = nn.Embedding(1, 1, device=torch.get_default_device())
-    nn.init.trunc_normal_(layer.weight)
-    layer.add_module("inner", nn.Conv1d(1, 1, 1).cpu())
+    layer = _Layer(nn.init.trunc_normal_(torch.empty(1, device=torch.get_default_device())))
+    layer.inner = _Layer(nn.init.xavier_normal_(torch.empty(1, 1, 1))).cpu()
     return layer
 
 
@@ -62,7 +75,7 @@ def _raises(kind: type[Exception], action: Callable[[], object]) -> bool:
 def _failures(record: Record) -> Iterator[str]:
     layer = record(_build)
     table, kernel = layer.get_parameter("weight"), layer.get_parameter("inner.weight")
-    if not all(isinstance(step, Draw) for step in _steps_of(table)) or len(_steps_of(table)) != 2:
+    if not isinstance(getattr(_steps_of(table)[-1], "dist", None), TruncatedNormal):
         yield "nn.init.trunc_normal_"
     if not getattr(_steps_of(kernel)[0], "fans", None):
         yield "the fans of nn.init"
@@ -70,7 +83,7 @@ def _failures(record: Record) -> Iterator[str]:
         yield "get_default_device or Module.cpu"
     if len(_steps_of(kernel)) == len(_steps_of(nn.init.dirac_(kernel))):
         yield "nn.init's tests for the meta device"
-    if not _raises(UsedTooEarlyError, lambda: layer(torch.zeros(1, dtype=torch.int64))):
+    if not _raises(UsedTooEarlyError, lambda: layer(torch.zeros(1))):
         yield "a forward pass"
-    if not _raises(ValueError, lambda: nn.LayerNorm(1).to(table.device)):
+    if not _raises(ValueError, lambda: _Layer(torch.zeros(1)).to(table.device)):
         yield "Module.to"

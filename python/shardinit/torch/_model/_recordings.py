@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from torch.nn import Module
 
-from shardinit import Key
 from shardinit.torch._compat import _tensors
 from shardinit.torch._model import _slots
 from shardinit.torch._model._entry import TensorEntry
@@ -52,25 +51,10 @@ def attach_recipe(entry: TensorEntry, time: int) -> None:
         entry.recorded = Recipe(slot_record.view, slot_record.time or time)
 
 
-def was_emptied(entry: TensorEntry) -> bool:
-    """Whether `to_empty` has made this real tensor of a recorded one, and it is still empty."""
-    slot_record = slot_record_of(entry.slots)
-    is_emptied = slot_record is not None and slot_record.identity.emptied is not None
-    return is_emptied and not _tensors.version(entry.tensor)
-
-
 def was_loaded(entry: TensorEntry) -> bool:
     """Whether this real tensor has taken the place of a recorded one."""
     slot_record = slot_record_of(entry.slots)
     return entry.is_real and slot_record is not None and not slot_record.is_materialized
-
-
-def was_added(entry: TensorEntry) -> bool:
-    """Whether it is neither in the place of a recorded tensor, nor was there before them."""
-    if (slot_record := slot_record_of(entry.slots)) is not None:
-        return not slot_record.is_materialized and slot_record.identity.shape != entry.shape
-    records = ((_slots.record_of(slot.module), slot.attribute) for slot in entry.slots)
-    return not any(record and attribute in record.given for record, attribute in records)
 
 
 def was_materialized(entry: TensorEntry) -> bool:
@@ -101,7 +85,7 @@ def _faulty(entry: TensorEntry, fault: Fault) -> Recipe:
     return Recipe(view, _steps.now())
 
 
-def remember(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry], key: Key) -> None:
+def remember(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]) -> None:
     """After `materialize`: each module keeps its tensors' recordings, without that call's rules and
     `init_fn`."""
     _edit_keys.note_materialized([entry.recorded for entry in entries if entry.recorded])
@@ -113,9 +97,7 @@ def remember(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]
             name = entry.identity or Identity(Recording(), entry.name, entry.shape)
             name.recording.materialized.add(name.name)
             identity = Identity(name.recording, name.name, entry.shape)
-            drawn_as = (key, entry.name) if entry.recipe and entry.recipe.random else None
-            view, time = entry.recorded.view, entry.recorded.time
-            slot_record = SlotRecord(identity, view, time, drawn_as=drawn_as)
+            slot_record = SlotRecord(identity, entry.recorded.view, entry.recorded.time)
         elif (earlier := slot_record_of(entry.slots)) is not None:
             slot_record = earlier
         else:

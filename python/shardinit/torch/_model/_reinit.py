@@ -108,12 +108,10 @@ class Reinit:
         if entry.shard is None:
             view = self._storages.add(entry.local)
             self._storages.given.add(view.memory)
-            Writes.of(view.memory).expected_version += _tensors.version(entry.local)
         else:
             self._stand_ins[entry] = StandIn(entry, self._functions)
             view = self._stand_ins[entry].whole
-            local = self._stand_ins[entry].local
-            Writes.of(local.memory).expected_version += _tensors.version(entry.local)
+        self._storages.count_writes_from_now(entry.local)
         self._views[entry] = view
         self._functions.protected.add(id(entry.tensor))
         view.memory.name = view.memory.name or entry.name
@@ -155,7 +153,7 @@ class Reinit:
             view.memory.ignored_writes = None if view.memory in writable else []
 
     def _run_defaults(self, with_init_weights: bool, asked_to_keep: bool) -> None:
-        self._ignore_writes(_defaults.is_closed)
+        self._ignore_writes(_defaults.has_other_source)
         # Without a recording, the values of timm's chain as it is written are frozen.
         self._session.operators.fuses_inverse_cdf = False
         _defaults.Defaults(self._named, self._views, self._functions, self._call).run(
@@ -168,7 +166,7 @@ class Reinit:
                 f"reset_parameters=True would overwrite {_rules.listed(names, 5)}, which are not "
                 "on meta: pass only_missing=True to keep them, or False to initialize them too"
             )
-        for entry in filter(_defaults.is_closed, self._entries):
+        for entry in filter(_defaults.has_other_source, self._entries):
             _assignments.put_back(entry, self._functions)
 
     def _run_init_fn(self, init_fn: InitFn, asked_to_keep: bool) -> None:
@@ -217,7 +215,7 @@ class Reinit:
                 self._settle(entry, start)
         recipes = [(entry.name, entry.recipe) for entry in entries if entry.recipe is not None]
         self._labeller.label(recipes)
-        self._session.cast_doubts([recipe for _, recipe in recipes])
+        self._session.add_late_doubts([recipe for _, recipe in recipes])
 
         # Old values that something still needs must outlast the writes.
         for _, recipe in recipes:

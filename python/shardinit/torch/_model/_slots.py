@@ -10,18 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from shardinit import Key
 from shardinit.torch._compat import FSDP, _modules, _tensors
-from shardinit.torch._record._identities import Identity, Recording
+from shardinit.torch._record._identities import RECORD, Identity, Recording
 from shardinit.torch._record._subclass import DeferredTensor, attached_to
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._tape._steps import View
 
-RECORD = "_shardinit"
-"""A module's attribute: its `ModuleRecord`, or None after pickling."""
+KEYS = "_shardinit_keys"
+"""A module's attribute, which `_equal_keys` keeps."""
 
 _DEEPEST = 5
-_NOT_ATTRIBUTES = _modules.MODULE_FIELDS | {RECORD}
+_NOT_ATTRIBUTES = _modules.MODULE_FIELDS | {RECORD, KEYS}
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
 
@@ -33,7 +32,6 @@ class SlotRecord(NamedTuple):
     view: View
     time: int | None = None  # when it was materialized
     is_marked: bool = False  # as a shard, which a tensor that replaces it must be too
-    drawn_as: tuple[Key, str] | None = None  # the key and the name of its random values
 
     @property
     def is_materialized(self) -> bool:
@@ -45,7 +43,7 @@ class ModuleRecord:
     recording: Recording
     path: str
     tensors: dict[str, SlotRecord] = field(default_factory=dict)
-    given: frozenset[str] = frozenset()
+    passed_in: frozenset[str] = frozenset()
     """The attributes that had real values before the model was first recorded."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleRecord":

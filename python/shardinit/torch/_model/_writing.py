@@ -39,33 +39,31 @@ class Writer:
         self._shared = Shared(self._recipes.values())
 
     def write(self, entry: TensorEntry, fresh: torch.Tensor | None) -> None:
-        shared = self._shared if entry in self._recipes else None
-        write(entry, fresh, self._keys, shared, self._following.get(entry))
-
-
-def write(
-    entry: TensorEntry,
-    fresh: torch.Tensor | None,
-    keys: Keys,
-    shared: Shared | None = None,
-    following: Recipe | None = None,
-) -> None:
-    if entry.recipe is None:
-        return
-    local = entry.local.detach() if fresh is None else fresh
-    if entry.shard is None or entry.was_recorded_as_shard:
-        pieces = _distinct(local)
-        if entry.shard is not None:
-            global_draws = _unshard.global_draws(entry.recipe, entry.shape)
-            keys = keys._replace(shard=entry.shard, global_draws=global_draws)
-    elif fresh is None:
-        pieces = _shards.outputs(entry.tensor, entry.shard)
-    else:
-        pieces = _shards.pieces(fresh, entry.shard)
-    with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
-        replay(entry.name, entry.recipe, local.dtype, pieces, keys, shared, following)
-    if fresh is None:
-        torch.autograd.graph.increment_version(entry.tensor)
+        keys, shared = self._keys, self._shared if entry in self._recipes else None
+        if entry.recipe is None:
+            return
+        local = entry.local.detach() if fresh is None else fresh
+        if entry.shard is None or entry.was_recorded_as_shard:
+            pieces = _distinct(local)
+            if entry.shard is not None:
+                global_draws = _unshard.global_draws(entry.recipe, entry.shape)
+                keys = keys._replace(shard=entry.shard, global_draws=global_draws)
+        elif fresh is None:
+            pieces = _shards.outputs(entry.tensor, entry.shard)
+        else:
+            pieces = _shards.pieces(fresh, entry.shard)
+        with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
+            replay(
+                entry.name,
+                entry.recipe,
+                local.dtype,
+                pieces,
+                keys,
+                shared,
+                self._following.get(entry),
+            )
+        if fresh is None:
+            torch.autograd.graph.increment_version(entry.tensor)
 
 
 def replay(

@@ -179,7 +179,7 @@ def _from_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
 @handles(T.new_tensor, T.new, in_plain_code=True)
 def _from_data_like(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """Called on a meta tensor, these would make a meta tensor and drop the data."""
-    if args[1:] and isinstance(args[1], torch.Tensor | torch.Size):
+    if args[1:] and isinstance(args[1], torch.Tensor | torch.Size | (int if func is T.new else T)):
         return func(*args, **kwargs)
     with _modes.without_modes():
         like = torch.empty(0, dtype=args[0].dtype)

@@ -1,31 +1,34 @@
 """The keys of plain code's draws. These rules are frozen: see docs/values.md.
 
-A draw that replaces all of a tensor takes over that tensor's key, unless the old values live on in
-a weight: the two would then be equal. So a read counts only once its result enters a model. One
-that never does, such as a look on one rank, changes no key.
+Such draws are numbered under the name of the tensor that they come from. One that replaces all of
+that tensor takes over its key, unless the old values live on in a weight: the two would be equal.
+A read or a draw counts only once its result enters a model. So one that never does, such as a
+forward pass on one rank, changes no key.
 """
 
-import gc
-import weakref
+import bisect
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from shardinit.torch._compat import _modes
 from shardinit.torch._record._identities import Identity
 from shardinit.torch._record._published import recorded_view
+from shardinit.torch._sharding import _wrappers
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._steps import Attachment, Draw, Memory, Random, Replacement
+from shardinit.torch._tape._steps import Attachment, Draw, Edit, Label, Memory, Numbering, Random
 
 
 class Source(NamedTuple):
-    """An operand of plain code's. It has an identity if using it counts as reading that tensor."""
+    """An operand of plain code's. With an identity, it is a read of that tensor, or a draw."""
 
     memory: Memory
     identity: Identity | None = None
     time: int = 0
+    is_draw: bool = False
 
 
 @dataclass
@@ -40,89 +43,80 @@ class Provenance(Attachment):
         return self.backs_named_tensor or self.has_entered_model
 
 
-def label(step: Random, identity: Identity) -> None:
-    """Outside `deferred` there is no final pass, so the draw gets its label now."""
-    step.label = identity.label_for_edit()
+def note_draw(step: Random, identity: Identity) -> None:
+    """Its label stands in until `settle` gives it the final one."""
+    (memory, _, layout, *_) = step.writes[0]
+    step.label = Label(identity.recording, identity.name, 0, edit=1)
+    step.edit = Edit(identity, isinstance(step, Draw) and Provenance.of(memory).backs_named_tensor)
     if isinstance(step, Draw):
-        if (
-            Provenance.of(step.writes[0].memory).backs_named_tensor
-            and identity.first_read > step.time
-        ):
-            step.replaces = Replacement(identity, step.label.edit)
-        step.number_by_itself()
+        step.numbering = Numbering.of(layout)
+    for view in step.writes:
+        note_sources(view.memory, [Source(memory, identity, step.time, is_draw=True)])
 
 
 def note_sources(result: Memory, sources: Sequence[Source]) -> None:
-    provenance = Provenance.of(result)
-    provenance.sources += sources
-    if provenance.is_in_model:
+    Provenance.of(result).sources += sources
+    if Provenance.of(result).is_in_model:
         enter_model([result])
 
 
-def note_new_weight(tensor: torch.Tensor) -> None:
-    """It counts from now on, even if a pipeline stage drops it."""
+def note_weights(tensors: Iterable[torch.Tensor]) -> None:
+    """What lies behind them counts at once, so a stage that drops them has the whole's keys."""
     with _modes.without_function_hooks():
-        if (view := recorded_view(tensor)) is not None:
-            enter_model([view.memory])
-
-
-def note_copied_parameter(made: torch.Tensor, memo: dict[int, Any]) -> None:
-    """A copy of a layer is made for a model. One of all of a model may be only for measuring it."""
-    view = recorded_view(made)
-    if view is None or (identity := Provenance.of(view.memory).identity) is None:
-        return
-    model = identity.recording.model and identity.recording.model()
-    if id(model) in memo:
-        identity.recording.copies.append((weakref.ref(memo[id(model)]), view.memory))
-    else:
-        enter_model([view.memory])
+        leaves = [leaf for tensor in tensors for leaf in _wrappers.leaves(tensor) if leaf.is_meta]
+        enter_model(view.memory for view in map(recorded_view, leaves) if view)
 
 
 def enter_model(memories: Iterable[Memory]) -> None:
-    """Counts the reads that these memories were computed from."""
+    """Counts the reads and the draws that these memories come from."""
     reached = list(dict.fromkeys(memories))
-    seen, sources = set(reached), []
+    seen = set(reached)
     for memory in reached:
         for source in Provenance.of(memory).sources:
-            sources.append(source)
+            if source.identity is not None:
+                _count(source.identity, source.time, source.is_draw)
             if source.memory not in seen:
                 seen.add(source.memory)
                 reached.append(source.memory)
-    for _, identity, time in sources:
-        if identity is not None and time < identity.materialized_draw:
-            raise ValueError(
-                f"this needs the values that {identity.name!r} had before it was drawn again, but "
-                "it has been materialized with their key, and the two would be equal: materialize "
-                "both in one call, or make the draw inside deferred(edit, model)"
-            )
-        if identity is not None:
-            identity.first_read = min(identity.first_read, time)
-    for memory in reached:
-        Provenance.of(memory).has_entered_model, Provenance.of(memory).sources = True, []
+    for provenance in map(Provenance.of, reached):
+        provenance.has_entered_model, provenance.sources = True, []
+
+
+def _count(identity: Identity, time: int, is_draw: bool) -> None:
+    edits = identity.recording.edits[identity.name]
+    if is_draw and time in edits.times:
+        return
+    if time < (edits.last_materialized if is_draw else identity.materialized_takeover):
+        raise ValueError(
+            f"this comes from {identity.name!r} as it was before it was drawn again, and that draw "
+            "has been materialized with a key that the two would share: materialize this first"
+        )
+    if is_draw:
+        bisect.insort(edits.times, time)
+    else:
+        identity.first_read = min(identity.first_read, time)
 
 
 def settle(recipes: Sequence[Recipe]) -> None:
-    """For a model's tensors: gives a key of its own to each draw that must not take one over."""
+    """For the tensors of a model: gives plain code's draws their labels."""
     enter_model(view.memory for recipe in recipes for step in recipe.steps for view in step.writes)
-    replacing = list(_replacing(recipes))
-    for recording in {replaces.identity.recording for _, replaces in replacing}:
-        if copies := recording.copies:
-            gc.collect()
-            enter_model(memory for model, memory in copies if model() is not None)
-            copies.clear()
-    for step, (identity, edit) in replacing:
-        if step.label is not None and identity.first_read < step.time:
-            step.label, step.replaces = step.label._replace(edit=edit), None
+    for step in (step for recipe in recipes for step in recipe.random):
+        if step.edit is not None:
+            identity, is_in_place = step.edit
+            is_all = is_in_place and step.writes[0].layout.count == math.prod(identity.shape)
+            number = (
+                bisect.bisect_left(identity.recording.edits[identity.name].times, step.time) + 1
+            )
+            takes_over = is_all and identity.first_read > step.time
+            step.label = Label(identity.recording, identity.name, 0, 0 if takes_over else number)
 
 
 def note_materialized(recipes: Sequence[Recipe]) -> None:
-    for step, (identity, _) in _replacing(recipes):
-        identity.materialized_draw = step.time
-
-
-def _replacing(recipes: Sequence[Recipe]) -> Iterable[tuple[Draw, Replacement]]:
-    """The draws that take over a key."""
-    for recipe in recipes:
-        for step in recipe.origin:
-            if isinstance(step, Draw) and step.replaces and step.label and not step.label.edit:
-                yield step, step.replaces
+    for step in (step for recipe in recipes for step in recipe.random):
+        if step.edit is not None and step.label is not None:
+            identity = step.edit.identity
+            edits = identity.recording.edits[identity.name]
+            if step.label.edit:
+                edits.last_materialized = max(edits.last_materialized, step.time)
+            else:
+                identity.materialized_takeover = step.time

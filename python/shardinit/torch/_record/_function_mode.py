@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from shardinit import _arrays, _callers
@@ -292,13 +293,13 @@ def _assign_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> None:
     old = self.storages.find(args[0])
     self.set_data(*args)
     if old is not None and _edit_keys.Provenance.of(old).is_in_model:
-        _edit_keys.note_new_weight(args[0])
+        _edit_keys.note_weights(args[:1])
 
 
 @handles(GET_DATA)
 def _data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     """`detach` shares autograd's count of writes, which shows those of other threads."""
-    return args[0].detach() if args[0].is_meta else func(*args)
+    return args[0].detach() if args[0].is_meta and not is_lazy(args[0]) else func(*args)
 
 
 @handles(_aten.CAN_TAKE_DATA)
@@ -456,8 +457,6 @@ def _deepcopy(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
     if isinstance(tensor, DeferredTensor):
         made = self.as_recorded(made)
         made.__class__ = type(tensor)
-        if _modes.thread.session is None and isinstance(tensor, torch.nn.Parameter):
-            _edit_keys.note_copied_parameter(made, memo)
     vars(made).update(copy.deepcopy(vars(tensor), memo))
     return made.requires_grad_(tensor.requires_grad)
 

@@ -8,11 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
-from shardinit.torch._compat import _aten, _modes, _tensors
+from shardinit.torch._compat import _aten, _modes, _modules, _tensors
 from shardinit.torch._compat._process import Override, ProcessWide, Redirect
 from shardinit.torch._fill import _init
 from shardinit.torch._record import _edit_keys
+from shardinit.torch._record._identities import RECORD
 from shardinit.torch._record._operator_mode import OperatorMode
 from shardinit.torch._record._plain_code import PlainOperators
 from shardinit.torch._record._published import fake_address, published
@@ -21,9 +24,13 @@ from shardinit.torch._record._subclass import DeferredTensor
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._tape import _steps
 from shardinit.torch._tape._faults import Fault
+from shardinit.torch._tape._operators import tensors_in
 from shardinit.torch._tape._steps import Fans, Unknown
 
 Original = Callable[..., Any]
+
+ATTACHED_AT = "_shardinit_attached_at"
+"""A storage's attribute: when a thread that does not record made it a parameter, while one did."""
 
 
 def _trunc_normal(original: Original, tensor: torch.Tensor, *numbers: Any, **options: Any) -> Any:
@@ -45,7 +52,7 @@ def _trunc_normal(original: Original, tensor: torch.Tensor, *numbers: Any, **opt
             return tensor
     if session is not None:
         return original(tensor, *numbers, **options)
-    if not _is_refused(tensor):
+    if not _mark_if_sharded(tensor):
         # The loop runs on a real tensor, which then has the generator's very numbers.
         values = torch.empty(local.shape, dtype=local.dtype, device="cpu")
         local.detach().copy_(original(values, *numbers, **options))
@@ -61,8 +68,8 @@ def _operators_for(tensor: torch.Tensor) -> OperatorMode | None:
     return PlainOperators() if isinstance(_wrappers.unwrap(tensor), DeferredTensor) else None
 
 
-def _is_refused(tensor: torch.Tensor) -> bool:
-    """Plain code cannot do to a DTensor's shard what needs all of the tensor."""
+def _mark_if_sharded(tensor: torch.Tensor) -> bool:
+    """Gives a DTensor a fault, if plain code does a step to it that needs all of the tensor."""
     local = _wrappers.unwrap(tensor)
     is_sharded = _tensors.is_dtensor(tensor) and isinstance(local, DeferredTensor)
     if _modes.thread.session is not None or not is_sharded:
@@ -89,10 +96,12 @@ def _skipping_meta(original: Original, tensor: torch.Tensor, *args: Any, **kwarg
     if torch.compiler.is_compiling():
         return original(tensor, *args, **kwargs)
     _refuse_opaque(tensor, original.__name__)
-    if _is_refused(tensor):
+    if original.__name__ == "sparse_" and isinstance(_operators_for(tensor), PlainOperators):
+        raise ValueError("sparse_ would place its zeros without the key: call it inside deferred")
+    if _mark_if_sharded(tensor):
         # A later draw may replace the values, and its key depends on the draws before it.
         spare = _wrappers.unwrap(tensor).new_empty(tensor.shape)
-        _edit_keys.note_new_weight(original(spare, *args, **kwargs))
+        _edit_keys.note_weights([original(spare, *args, **kwargs)])
     elif _wrappers.is_wrapper(tensor) and isinstance(
         inner := _wrappers.unwrap(tensor), DeferredTensor
     ):
@@ -148,9 +157,30 @@ def _storage_address(original: Original, storage: torch.UntypedStorage) -> Any:
     return fake_address(storage) if is_recorded and storage.device.type == "meta" else address
 
 
+def _attach(original: Original, module: Module, *args: Any, **kwargs: Any) -> Any:
+    """Sees the tensors and the layers that code outside any session puts in a module."""
+    result = original(module, *args, **kwargs)
+    if torch.compiler.is_compiling() or not _modes.thread.follows:
+        return result
+    if not published:  # The last deferred model may have been dropped.
+        while_deferred.release(None)
+    given = [*args, *kwargs.values()]
+    for value in given if while_recording.holders else ():
+        if type(value) is torch.nn.Parameter and value.layout == torch.strided:
+            setattr(value.untyped_storage(), ATTACHED_AT, _steps.now())
+    if RECORD in vars(module):
+        layers = [
+            layer for value in given if isinstance(value, Module) for layer in value.modules()
+        ]
+        stores = (_modules.parameters, _modules.buffers, vars)
+        held = [value for layer in layers for store in stores for value in store(layer).values()]
+        _edit_keys.note_weights(tensors_in(given + held))
+    return result
+
+
 def _data_of_parameter(parameter: torch.Tensor) -> torch.Tensor:
     """A write through `detach` raises autograd's count, by which a session sees another thread."""
-    is_counted = _modes.thread.session is None and parameter.is_meta
+    is_counted = _modes.thread.session is None and parameter.is_meta and not is_lazy(parameter)
     return parameter.detach() if is_counted else _DATA.__get__(parameter)
 
 
@@ -162,6 +192,10 @@ def _method(owner: type, name: str, hook: Original) -> Override:
 _DATA: Any = torch.Tensor.data
 _SKIPPING_META = (torch.nn.init.orthogonal_, torch.nn.init.dirac_, torch.nn.init.sparse_)
 _SETTING_GENERATOR = (torch.random.manual_seed, torch.random.seed, torch.random.set_rng_state)
+_ATTACHING = (
+    Module.register_parameter, Module.register_buffer, Module.add_module,
+    torch.nn.ModuleList.insert, torch.nn.Sequential.insert,
+)  # fmt: skip
 _STORAGE_WRITES = ("copy_", "fill_", "__setitem__")
 
 while_deferred = ProcessWide(
@@ -171,6 +205,8 @@ while_deferred = ProcessWide(
     *(Redirect(function, _skipping_meta) for function in _SKIPPING_META),
     *(Redirect(function, _set_generator) for function in _SETTING_GENERATOR),
     Redirect(torch.random.get_rng_state, _get_rng_state),
+    *(Redirect(function, _attach) for function in _ATTACHING),
+    _method(Module, "__setattr__", _attach),
     *(_method(torch.UntypedStorage, name, _write_to_storage) for name in _STORAGE_WRITES),
     _method(torch.TypedStorage, _aten.SET_STORAGE_ITEMS, _write_to_storage),
     _method(torch.UntypedStorage, "data_ptr", _storage_address),

@@ -28,7 +28,7 @@ from shardinit.torch._record._function_mode import GET_DATA, SET_DATA, FunctionM
 from shardinit.torch._record._identities import Identity, identity_of, set_identity
 from shardinit.torch._record._operator_mode import Args, Kwargs, OperatorMode
 from shardinit.torch._record._places import CPU, META, Place
-from shardinit.torch._record._published import note_emptied
+from shardinit.torch._record._published import note_emptied, recorded_view
 from shardinit.torch._record._storages import Storages, Writes
 from shardinit.torch._record._subclass import DeferredTensor
 from shardinit.torch._sharding import _wrappers
@@ -61,7 +61,7 @@ class PlainOperators(OperatorMode):
 
     def __init__(self, sharder: str | None = None, is_wrapped: bool = False) -> None:
         super().__init__(Storages(_too_early.refuse_to_look))
-        self.is_autocasting = _modes.is_autocasting()
+        self.is_autocasting = _modes.is_inside_autocast()
         self._sharder, self._is_sharding = sharder, sharder is not None
         self._is_wrapped = is_wrapped
         self._named_after: Identity | None = None
@@ -191,7 +191,7 @@ class PlainOperators(OperatorMode):
         if identity is None:
             self.storages.commit(Unknown(step.writes[0], Fault.NOT_RECORDED))
             return
-        _edit_keys.label(step, identity)
+        _edit_keys.note_draw(step, identity)
         super()._commit_random(step, generator)
 
     def _takes_apart(self, tensors: Sequence[torch.Tensor]) -> bool:
@@ -238,7 +238,7 @@ def _refuse_if_left_on_meta(identity: Identity, operands: Sequence[torch.Tensor]
     """As an averaged model is, which was copied before `materialize` and is updated after it."""
     if identity.name not in identity.recording.materialized or _frames.is_in_a_forward_pass():
         return
-    if any(tensor.dim() > 0 and not tensor.is_meta for tensor in operands):
+    if any(tensor.dim() > 0 and recorded_view(tensor) is None for tensor in operands):
         raise RuntimeError(
             f"code updates a copy of {identity.name!r} that is still on meta, though the model has "
             "been materialized: make the copy after shardinit.torch.materialize(model, key); or, "
@@ -271,6 +271,7 @@ class _Follower:
                 operators = PlainOperators(_frames.sharder_of(user), is_wrapped=True)
             else:
                 operators = PlainOperators(None if is_operator else _frames.sharder_of(caller))
+            operators.is_autocasting &= is_operator or _modes.is_autocasting()
             _too_early.refuse_export(func, args)
             try:
                 with _modes.NotFollowing(), operators:
@@ -333,7 +334,7 @@ def _before_taking_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     if data.is_meta and not tensor.is_meta and _device_functions.followed_place(None):
         raise ValueError(
             "this would drop a real module's weights, because a deferred model's tensors say that "
-            "they are on meta: move the module to the real device, such as 'cuda'"
+            "they are on meta: make this step inside deferred, or move the module to a real device"
         )
     if isinstance(data, DeferredTensor) and not isinstance(tensor, DeferredTensor):
         with _modes.without_modes():
@@ -341,7 +342,7 @@ def _before_taking_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
             _modes.thread.replaced = _subclass.follow(tensor, data)
         if (identity := identity_of(data)) is not None:
             set_identity(tensor, identity)
-        _edit_keys.note_new_weight(tensor)
+        _edit_keys.note_weights([tensor])
         return True
     return bool(_aten.decompose(_aten.CAN_TAKE_DATA_OPERATOR, (tensor, data), {}))
 

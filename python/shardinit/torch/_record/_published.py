@@ -4,6 +4,7 @@ import weakref
 
 import torch
 
+from shardinit.torch._compat import _frames
 from shardinit.torch._record._identities import identity_of
 from shardinit.torch._sharding._shards import layout_of
 from shardinit.torch._tape import _steps
@@ -40,7 +41,7 @@ def note_emptied(real: torch.Tensor, recorded: torch.Tensor) -> None:
         setattr(real.untyped_storage(), _EMPTIED, moment)
         # FSDP moves an uneven shard to padded memory at once, so its module must know too.
         if (identity := identity_of(recorded)) is not None:
-            identity.emptied = moment
+            identity.emptied, identity.is_emptied_to_load = moment, _frames.is_loading_checkpoint()
 
 
 def before_emptying(real: torch.Tensor) -> Moment | None:

@@ -60,9 +60,9 @@ class OutsideNumbers:
         for owner, state in {} if self.doubt else _host_generators().items():
             if state != self._at_start[owner]:
                 self.doubt = Doubt(
-                    f"may have values from {owner} global generator, which the model's code used "
-                    "before it, and which may differ between ranks: draw with PyTorch, move an "
-                    "unrelated use to the end",
+                    f"may have values from {owner} global generator, which the model's code or "
+                    "another thread used before it, and which may differ between ranks: draw with "
+                    "PyTorch, move an unrelated use to the end",
                     is_unkeyed=True,
                 )
         step.doubt = self.doubt
@@ -102,7 +102,6 @@ class Reseeding:
         """Repeating a draw's numbers decides a weight only if that draw is in the model too."""
         live = {step for recipe in recipes for step in recipe.random} if self._rewinds else set()
         for repeated in self._rewinds:
-            for step in (
-                () if live.isdisjoint(self._draws[repeated]) else self._draws[repeated.stop :]
-            ):
-                step.doubt = _RESEEDED
+            if not live.isdisjoint(self._draws[repeated]):
+                for step in self._draws[repeated.stop :]:
+                    step.doubt = _RESEEDED

@@ -141,13 +141,20 @@ class Session:
     def was_bypassed(self, tensor: torch.Tensor) -> bool:
         """Whether something that the modes did not see, such as another thread, has written it."""
         memory = self.storages.find(tensor)
-        if memory is None or memory in self.storages.inherited:  # That is recorded on any thread.
+        if memory is None or (
+            memory in self.storages.inherited and memory not in self.storages.counted
+        ):
             return False
         is_taken_over = published.get(tensor.untyped_storage(), memory) is not memory
         return is_taken_over or _tensors.version(tensor) > Writes.of(memory).expected_version
 
-    def cast_doubts(self, recipes: Sequence[Recipe]) -> None:
-        """Those that can be cast only once it is known what has become a part of the model."""
+    def is_from_another_thread(self, real: torch.Tensor) -> bool:
+        """Whether it is of a layer that was constructed meanwhile, with PyTorch's own generator."""
+        storage = real.untyped_storage() if real.layout == torch.strided else None
+        return getattr(storage, _hooks.ATTACHED_AT, -1) > self.start
+
+    def add_late_doubts(self, recipes: Sequence[Recipe]) -> None:
+        """Marks the steps that can be judged only once the model's tensors are known."""
         self.reseeding.settle(recipes)
         for memory in self.functions.asked_for_meta:
             for step, _ in memory.writes:

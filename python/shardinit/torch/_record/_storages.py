@@ -87,6 +87,7 @@ class Storages:
         self.written: set[Memory] = set()
         """Those of either kind that it has written."""
         self.real_values: list[weakref.ref[Values]] = []
+        self.counted: dict[Memory, set[int]] = {}
         self._carried: set[View] = set()
         self.wrappers_on_meta: list[weakref.ref[torch.Tensor]] = []
         """The wrappers that have been moved to meta, where their inner tensors are for now."""
@@ -160,10 +161,20 @@ class Storages:
         memory = published[tensor.untyped_storage()] = self.find(tensor) or self.view(tensor).memory
         return memory
 
+    def count_writes_from_now(self, tensor: torch.Tensor) -> None:
+        """For a tensor that was there before the session. Several may have counts of their own."""
+        view = self.add(tensor)
+        counted, writes = self.counted.setdefault(view.memory, set()), Writes.of(view.memory)
+        if id(tensor) not in counted:
+            earlier = writes.expected_version if counted else 0
+            writes.expected_version = max(earlier, _tensors.version(tensor))
+            counted.add(id(tensor))
+
     def carry_over(self, tensor: torch.Tensor) -> None:
         """Marks where this session takes up a tensor of an earlier recording. The rules for keys
         treat all of the tensor as one from there on."""
         view = self.add(tensor)
+        self.count_writes_from_now(tensor)
         is_simple = _layouts.is_nested(view.layout) and not view.memory.is_reinterpreted
         if is_simple and view.memory in self.inherited and view not in self._carried:
             self._carried.add(view)
@@ -181,18 +192,23 @@ class Storages:
             memory.name = memory.ignored_writes = None
         self.before_use.clear()
 
-    def constant(self, values: torch.Tensor, place: Place | None = None) -> torch.Tensor:
+    def constant(
+        self, values: torch.Tensor, place: Place | None = None, is_loaded: bool = False
+    ) -> torch.Tensor:
         """A meta tensor with these values, which nobody may change afterwards."""
         tensor = torch.empty_like(values, device=META)
         kept = values if values.is_cpu and not values.requires_grad else values.detach().cpu()
-        self._add_values(self.add(tensor, place or _places.place_of(values)), kept)
+        self._add_values(
+            self.add(tensor, place or _places.place_of(values)), kept
+        ).is_loaded = is_loaded
         return tensor
 
-    def _add_values(self, view: View, values: torch.Tensor) -> None:
+    def _add_values(self, view: View, values: torch.Tensor) -> Values:
         step = Values(view, values)
         self.real_values.append(weakref.ref(step))
         self.watch(step)
         _steps.append(step)
+        return step
 
     def proxy(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.UntypedStorage:
         known = (meta for meta, (real, _) in self._proxied.items() if real is storage)
@@ -212,7 +228,7 @@ class Storages:
         memory = self._memory_of(tensor.untyped_storage())
         if memory is None:
             if (real := self.real_behind(tensor)) is not None:
-                view = self.add(self.constant(_snapshot(real)))
+                view = self.add(self.constant(_snapshot(real), is_loaded=True))
                 if is_write:
                     self._outside[view.memory] = real
                 return view

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 
 from shardinit.torch._compat import _aten, _modes, _tensors
-from shardinit.torch._record import _edit_keys, _identities
+from shardinit.torch._record import _identities
 from shardinit.torch._record._too_early import UsedTooEarlyError
 
 _BASE, _IS_KEPT = "_shardinit_base", "_shardinit_is_kept"
@@ -83,8 +83,6 @@ class DeferredTensor(torch.Tensor):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == _tensors.PARAMETER_FLAG and (wanted := _class_being_made()):
             self.__class__ = _recorded_class(wanted)
-        if name == _tensors.PARAMETER_FLAG and _modes.thread.follows:
-            _edit_keys.note_new_weight(self)
         super().__setattr__(name, value)
 
     def as_subclass(self, cls: Any) -> Any:

@@ -36,9 +36,7 @@ def has_twins(memory: Memory) -> bool:
 
 def keeps_layout(tensor: torch.Tensor) -> bool:
     """Whether PyTorch's copy of it would have its strides and its bytes."""
-    layout = layout_of(tensor)
-    is_dense = _layouts.is_nested(layout) and layout.last - layout.offset + 1 == layout.count
-    return is_dense and not tensor.is_conj() and not tensor.is_neg()
+    return _layouts.is_dense(layout_of(tensor)) and not tensor.is_conj() and not tensor.is_neg()
 
 
 def join(memory: Memory, *storages: torch.UntypedStorage) -> None:

@@ -194,8 +194,10 @@ def _checkpointed(tensor: Any) -> Shard:
     """Elements outside its blocks are padding."""
     shape, local, parts = tuple(tensor.global_shape), tuple(tensor.shape), []
     blocks = tensor.global_offsets, tensor.local_offsets, tensor.local_sizes
-    if len(set(map(len, blocks))) > 1:
-        raise ValueError("global_offsets, local_offsets and local_sizes differ in length")
+    if len(set(map(len, blocks))) > 1 or any(isinstance(b, int) for one in blocks for b in one):
+        raise ValueError(
+            "global_offsets, local_offsets and local_sizes must each have a tuple for every block"
+        )
     for start, local_start, sizes in zip(*blocks, strict=True):
         parts.append(Part(_block_in(local, local_start, sizes), _block_in(shape, start, sizes)))
     return Shard(shape, local, tuple(part for part in parts if part.local.count))

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from shardinit.torch._compat import _aten, _process, _tensors
+from shardinit.torch._compat import _aten, _modes, _tensors
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Walk
 from shardinit.torch._tape import _operators
@@ -111,7 +111,7 @@ def compute(recipe: Recipe, source: Source) -> torch.Tensor:
     arena = Arena(recipe.steps, [recipe.view])
     if not recipe.is_written and _layouts.is_nested(recipe.view.layout):
         arena.tensor(recipe.view).zero_()
-    with _process.one_thread():
+    with _modes.one_thread():
         for step in recipe.steps:
             arena.run(step, source)
     return arena.tensor(recipe.view)

@@ -9,14 +9,11 @@ from shardinit.torch._sharding._layouts import Walk
 from shardinit.torch._tape import _steps
 from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._steps import (
-    Call,
     Chain,
     Copy,
-    Foreign,
     Memory,
     Moment,
     Random,
-    Seeded,
     Step,
     Unknown,
     Values,
@@ -76,15 +73,6 @@ class Recipe:
                     blanks[read.memory] = None
         self.steps = self.origin = sorted(found, key=lambda step: step.time)
         self.blanks = tuple(blanks)
-
-    @property
-    def is_local(self) -> bool:
-        """Whether it has only the kernels' draws and exact steps. `_whole.peak_bytes` says how much
-        of a recipe is computed whole."""
-        return not any(
-            isinstance(step, (Foreign, Seeded)) or (isinstance(step, Call) and not step.is_exact)
-            for step in self.origin
-        )
 
     @property
     def random(self) -> list[Random]:

@@ -9,7 +9,7 @@ import torch
 
 from shardinit import Algorithm, Key, VarianceScaling
 from shardinit._finish import Finish
-from shardinit.torch._compat import _process
+from shardinit.torch._compat import _modes
 from shardinit.torch._fill import _devices, _kernels, _pieces
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk, row_major
@@ -180,7 +180,7 @@ def _compute_whole(
             if view.layout.count:
                 parts.evaluate(Moment(view, step.time), walk, tensor)
     tensors |= {view: _laid_out_as(view) for view in step.writes if view not in tensors}
-    with _process.one_thread():
+    with _modes.one_thread():
         _arena.run(step, tensors.__getitem__, replay)
     return {view: tensors[view] for view in step.writes}
 

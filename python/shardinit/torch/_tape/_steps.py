@@ -192,11 +192,12 @@ class Carry(Copy):
 class Values(Step):
     """Real values, which nobody may change afterwards."""
 
-    __slots__ = ("__weakref__", "is_released", "values")
+    __slots__ = ("__weakref__", "is_loaded", "is_released", "values")
 
     def __init__(self, view: View, values: torch.Tensor) -> None:
         super().__init__((view,))
         self.values, self.is_released = values, False
+        self.is_loaded = False  # They are a copy of a real tensor's.
 
     def release(self) -> None:
         self.values, self.is_released = torch.empty(0, device="meta"), True
@@ -235,15 +236,23 @@ class Label(NamedTuple):
     edit: int = 0  # Counts plain code's draws under this name, from 1, and then replaces `repeat`.
 
 
+class Edit(NamedTuple):
+    """Says that plain code made a draw."""
+
+    identity: Any  # the `Identity` of the tensor whose name keys it
+    is_in_place: bool  # It is a draw of ours into that tensor itself.
+
+
 class Random(Step):
     """A step that needs a key. It has its own `key`, or gets a label when the recording ends."""
 
-    __slots__ = ("is_settled", "is_shared", "key", "label")
+    __slots__ = ("edit", "is_settled", "is_shared", "key", "label")
 
     def __init__(self, writes: Sequence[View], reads: Sequence[View] = ()) -> None:
         super().__init__(writes, reads)
         self.key: Key | None = None
         self.label: Label | None = None
+        self.edit: Edit | None = None
         self.is_shared = False  # It reaches a tensor other than the one that names it.
         self.is_settled = False  # The code has looked at its values, which can then not move.
 
@@ -268,17 +277,10 @@ class Fans(NamedTuple):
     modes: tuple[str, ...]
 
 
-class Replacement(NamedTuple):
-    """Says that plain code draws into a named tensor whose old values nothing is known to need."""
-
-    identity: Any  # that tensor's `Identity`
-    edit: int  # the draw's number in its label, should the old values turn out to be needed
-
-
 class Draw(Random):
     """A fill by our kernels."""
 
-    __slots__ = ("algorithm", "dist", "fans", "numbering", "replaces")
+    __slots__ = ("algorithm", "dist", "fans", "numbering")
 
     def __init__(self, view: View, dist: Distribution) -> None:
         super().__init__((view,))
@@ -286,15 +288,6 @@ class Draw(Random):
         self.numbering: Numbering | None = None
         self.algorithm: Algorithm | None = None  # By default, that of the whole replay.
         self.fans: Fans | None = None
-        self.replaces: Replacement | None = None
-
-    def number_by_itself(self) -> None:
-        """For plain code. A draw that replaces all of an unread tensor takes over its key."""
-        assert self.label is not None
-        self.numbering = Numbering.of(self.writes[0].layout)
-        count = self.numbering.frame.count
-        if self.replaces is not None and count == math.prod(self.replaces.identity.shape):
-            self.label = self.label._replace(edit=0)
 
 
 class Invocation(NamedTuple):

@@ -26,6 +26,7 @@ from shardinit.torch._tape._steps import (
     Foreign,
     Memory,
     Moment,
+    Numbering,
     Random,
     Seeded,
     Step,
@@ -187,10 +188,6 @@ def _is_in_global_order(frame: Layout, walks: Sequence[Walk]) -> bool:
     return True
 
 
-def _is_plain_codes(step: Random) -> bool:
-    return bool((step.label and step.label.edit) or (isinstance(step, Draw) and step.replaces))
-
-
 class _Unsharded:
     """A memory of the global shape, with a step for each write to the shard, at the same time."""
 
@@ -307,7 +304,7 @@ class _Unsharded:
         if isinstance(step, Unknown):
             return Unknown(self.whole, step.fault)
         # A session has numbered its draw for the shard's shape. Plain code's can be renumbered.
-        if isinstance(step, Random) and (step.key or (step.label and not _is_plain_codes(step))):
+        if isinstance(step, Random) and (step.key or (step.label and not step.edit)):
             return None
         if isinstance(step, Draw):
             if step.label is not None and not _is_in_global_order(step.writes[0].layout, inside):
@@ -315,7 +312,7 @@ class _Unsharded:
             lifted = copy.copy(step)
             lifted.writes = (self.whole,)
             if lifted.label is not None:
-                lifted.number_by_itself()
+                lifted.numbering = Numbering.of(self.whole.layout)
             return lifted
         if not isinstance(step, Call | Foreign) or len(step.writes) > 1:
             return None
