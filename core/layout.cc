@@ -29,19 +29,20 @@ void list_axes(const View& out, const Shard& shard, Layout& layout) {
            shard.shape());
   }
   const Shape& shape = shard.is_flat() ? out.shape : shard.shape();
-  layout.first_index = shard.is_flat() ? static_cast<std::uint64_t>(shard.offset()[0]) : 0;
+  const bool is_block = !shard.is_flat() && !shard.is_strided();
+  layout.first_index = is_block ? 0 : static_cast<std::uint64_t>(shard.offset()[0]);
   layout.rank = 0;
   std::uint64_t index_stride = 1;
   std::int64_t dense_stride = size_of(out.dtype);
   for (std::size_t d = shape.size(); d-- > 0;) {
     Axis axis{shape[d], index_stride, row_major ? dense_stride : out.byte_strides[d]};
-    if (!shard.is_flat()) {
+    if (shard.is_strided()) axis.index_stride = static_cast<std::uint64_t>(shard.step()[d]);
+    if (is_block) {
       layout.first_index += static_cast<std::uint64_t>(shard.offset()[d]) * index_stride;
       axis.index_stride *= static_cast<std::uint64_t>(shard.step()[d]);
     }
     if (axis.extent > 1) layout.axes[layout.rank++] = axis;
-    index_stride *=
-        static_cast<std::uint64_t>(shard.is_flat() ? shape[d] : shard.global_shape()[d]);
+    index_stride *= static_cast<std::uint64_t>(is_block ? shard.global_shape()[d] : shape[d]);
     dense_stride *= shape[d];
   }
 }

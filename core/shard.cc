@@ -50,12 +50,12 @@ std::int64_t element_count(const Shape& shape) {
   return count;
 }
 
-Shard::Shard(Shape global_shape, Shape offset, Shape shape, Shape step, bool flat)
+Shard::Shard(Shape global_shape, Shape offset, Shape shape, Shape step, Kind kind)
     : global_shape_(std::move(global_shape)),
       offset_(std::move(offset)),
       shape_(std::move(shape)),
       step_(std::move(step)),
-      flat_(flat) {}
+      kind_(kind) {}
 
 Shard Shard::whole(const Shape& global_shape) {
   return block(global_shape, Shape(global_shape.size(), 0), global_shape);
@@ -82,7 +82,8 @@ Shard Shard::block(Shape global_shape, Shape offset, Shape shape, Shape step) {
              " exceeds global shape ", global_shape, " in dimension ", d);
     }
   }
-  return {std::move(global_shape), std::move(offset), std::move(shape), std::move(step), false};
+  return {std::move(global_shape), std::move(offset), std::move(shape), std::move(step),
+          Kind::kBlock};
 }
 
 Shard Shard::flat(Shape global_shape, std::int64_t offset, std::int64_t count) {
@@ -93,7 +94,30 @@ Shard Shard::flat(Shape global_shape, std::int64_t offset, std::int64_t count) {
     refuse("flat offset ", offset, " plus ", count, " elements exceeds the ", total,
            " elements of global shape ", global_shape);
   }
-  return {std::move(global_shape), {offset}, {count}, {1}, true};
+  return {std::move(global_shape), {offset}, {count}, {1}, Kind::kFlat};
+}
+
+Shard Shard::strided(Shape global_shape, std::int64_t first, Shape shape, Shape index_strides) {
+  const std::int64_t total = element_count(global_shape);
+  const bool is_empty = element_count(shape) == 0;
+  if (index_strides.size() != shape.size()) {
+    refuse("index strides ", index_strides, " do not have the rank of shard ", shape);
+  }
+  if (first < 0) refuse("first index ", first, " is negative");
+  std::int64_t last = first;
+  bool overflow = false;
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    if (index_strides[d] < 0) refuse("index strides ", index_strides, " have a negative one");
+    std::int64_t span = 0;
+    overflow |= __builtin_mul_overflow(index_strides[d], shape[d] - 1, &span) ||
+                __builtin_add_overflow(last, span, &last);
+  }
+  if (!is_empty && (overflow || last >= total)) {
+    refuse("shard ", shape, " with first index ", first, " and index strides ", index_strides,
+           " exceeds the ", total, " elements of global shape ", global_shape);
+  }
+  return {
+      std::move(global_shape), {first}, std::move(shape), std::move(index_strides), Kind::kStrided};
 }
 
 Shard Shard::of(const Shape& global_shape, const Mesh& mesh, const Partition& partition,

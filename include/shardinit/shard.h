@@ -23,6 +23,11 @@ class Shard {
   [[nodiscard]] SHARDINIT_EXPORT static Shard flat(Shape global_shape, std::int64_t offset,
                                                    std::int64_t count);
 
+  /// Element `i` of `shape` has the row-major index `first + dot(i, index_strides)`. That describes
+  /// a part of a transposed or reshaped array. No stride may be negative.
+  [[nodiscard]] SHARDINIT_EXPORT static Shard strided(Shape global_shape, std::int64_t first,
+                                                      Shape shape, Shape index_strides);
+
   /// The block that `rank` owns. Each mesh axis cuts its dimension into pieces of the size rounded
   /// up, as `torch.chunk` does, so the last pieces may be short or empty.
   [[nodiscard]] SHARDINIT_EXPORT static Shard of(const Shape& global_shape, const Mesh& mesh,
@@ -31,21 +36,25 @@ class Shard {
   [[nodiscard]] const Shape& global_shape() const { return global_shape_; }
 
   /// These three have one entry for each dimension of a block, and one in all for a flat range.
+  /// A strided shard has its first index as its one offset, and its index strides as its steps.
   [[nodiscard]] const Shape& offset() const { return offset_; }
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] const Shape& step() const { return step_; }
 
-  [[nodiscard]] bool is_flat() const { return flat_; }
+  [[nodiscard]] bool is_flat() const { return kind_ == Kind::kFlat; }
+  [[nodiscard]] bool is_strided() const { return kind_ == Kind::kStrided; }
   [[nodiscard]] std::int64_t size() const { return element_count(shape_); }
 
  private:
-  Shard(Shape global_shape, Shape offset, Shape shape, Shape step, bool flat);
+  enum class Kind : std::uint8_t { kBlock, kFlat, kStrided };
+
+  Shard(Shape global_shape, Shape offset, Shape shape, Shape step, Kind kind);
 
   Shape global_shape_;
   Shape offset_;
   Shape shape_;
   Shape step_;
-  bool flat_;
+  Kind kind_;
 };
 
 }  // namespace shardinit

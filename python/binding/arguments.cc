@@ -48,6 +48,10 @@ Shard to_shard(const Shape& out_shape, py::handle global_shape, py::handle offse
     return Shard::whole(out_shape);
   }
   Shape global = to_shape(global_shape, "global_shape");
+  if (is_one_integer(offset) && !step.is_none()) {
+    return Shard::strided(std::move(global), to_integer(offset, "offset"), out_shape,
+                          to_shape(step, "step"));
+  }
   if (is_one_integer(offset))
     return Shard::flat(std::move(global), to_integer(offset, "offset"), element_count(out_shape));
   Shape start = offset.is_none() ? Shape(global.size(), 0) : to_shape(offset, "offset");

@@ -17,7 +17,8 @@ namespace shardinit::python {
 /// A sequence of integers, or one integer.
 [[nodiscard]] Shape to_shape(pybind11::handle sizes, std::string_view name);
 
-/// The shard that `shardinit.fill` means by these arguments, each of which may be None.
+/// The shard that `shardinit.fill` means by these arguments, each of which may be None. One
+/// integer as the offset, with a step, means a strided shard.
 [[nodiscard]] Shard to_shard(const Shape& out_shape, pybind11::handle global_shape,
                              pybind11::handle offset, pybind11::handle step);
 

@@ -64,6 +64,14 @@ Shard random_shard(Chooser& choose, const Shape& shape) {
         {count, std::int64_t{1} << 32, std::int64_t{1} << 34, INT64_MAX - count});
     return Shard::flat({INT64_MAX}, mark - choose.below(count + 1), count);
   }
+  if (choose.one_in(4)) {
+    // In any order, and so that they may interleave or repeat an index.
+    Shape strides(shape.size());
+    for (std::int64_t& stride : strides) stride = choose.among({0, 1, 1, 2, 4, 7, 64, 4099, 70000});
+    const auto first =
+        choose.among<std::int64_t>({0, (std::int64_t{1} << 32) - count, std::int64_t{1} << 34});
+    return Shard::strided({INT64_MAX}, first + choose.below(8), shape, strides);
+  }
   const std::int64_t unit = choose.among({1, 4});
   Shape global;
   Shape offset;
@@ -174,7 +182,11 @@ testing::AssertionResult holds_its_slice(const Trial& trial) {
   for (std::int64_t i = 0, count = shard.size(); i < count; ++i) {
     unravel(i, out.shape, position);
     std::int64_t index = shard.is_flat() ? shard.offset()[0] + i : 0;
-    for (std::size_t d = 0; !shard.is_flat() && d < position.size(); ++d) {
+    if (shard.is_strided()) {
+      index = std::inner_product(position.begin(), position.end(), shard.step().begin(),
+                                 shard.offset()[0]);
+    }
+    for (std::size_t d = 0; !shard.is_flat() && !shard.is_strided() && d < position.size(); ++d) {
       index = index * shard.global_shape()[d] + shard.offset()[d] + position[d] * shard.step()[d];
     }
     const std::int64_t offset = out.byte_strides.empty()

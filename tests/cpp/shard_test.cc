@@ -36,6 +36,15 @@ TEST(Shard, OneOutsideItsArrayIsRefused) {
   EXPECT_TRUE(refuses("exceeds the 16 elements", [] { return Shard::flat({4, 4}, 10, 7); }));
 }
 
+TEST(Shard, AStridedShardOutsideItsArrayIsRefused) {
+  EXPECT_EQ(Shard::strided({4, 4}, 2, {2, 4}, {1, 4}).size(), 8);
+  EXPECT_TRUE(refuses("exceeds the 16", [] { return Shard::strided({4, 4}, 3, {2, 4}, {1, 4}); }));
+  EXPECT_TRUE(refuses("exceeds", [] { return Shard::strided({4}, 0, {3}, {INT64_MAX}); }));
+  EXPECT_TRUE(refuses("a negative one", [] { return Shard::strided({4}, 3, {2}, {-1}); }));
+  EXPECT_TRUE(refuses("first index -1", [] { return Shard::strided({4}, -1, {2}, {1}); }));
+  EXPECT_TRUE(refuses("the rank of", [] { return Shard::strided({4}, 0, {2}, {1, 1}); }));
+}
+
 TEST(Shard, ShapesPastTheLimitsAreRefused) {
   EXPECT_EQ(Shard::whole({INT64_MAX}).size(), INT64_MAX);
   EXPECT_EQ(Shard::whole({INT64_MAX, INT64_MAX, 0}).size(), 0);

@@ -9,12 +9,10 @@ import torch
 
 from shardinit import Algorithm, Constant, Distribution, Key, VarianceScaling, _arrays, _core
 from shardinit._distributions import DefaultAxis, fields_of, integer_constant
-from shardinit._fill import fill_block
 from shardinit._finish import Finish
 from shardinit.torch._fill import _devices
 from shardinit.torch._sharding import _layouts
-from shardinit.torch._sharding._layouts import Layout, Walk
-from shardinit.torch._sharding._shards import at, layout_of
+from shardinit.torch._sharding._layouts import Layout
 
 DRAWN_DTYPES = frozenset(getattr(torch, name) for name in _core.float_dtypes)
 
@@ -92,41 +90,8 @@ class KernelCall(NamedTuple):
 
     def launch(self, out: torch.Tensor, index: Layout) -> None:
         shape, key, dist, algorithm, finish = self
-        if index.strides == _layouts.row_major(index.shape).strides:
-            memory, stream = _arrays.export(out)
-            fields, start = fields_of(dist), index.offset
-            steps = None if finish is None else finish.text
-            _core.fill(
-                memory, key.words, fields, shape, start, None, algorithm, None, stream, steps
-            )
-            return
-        rank = len(shape)
-        axes = [Layout(shape, tuple(int(d == axis) for d in range(rank))) for axis in range(rank)]
-        walks, _ = _layouts.divide((index, layout_of(out)), _layouts.row_major(shape), axes)
-        for walk in walks:
-            for positions, ranges in _blocks(walk[1:]):
-                fill_block(at(out, positions), key, dist, shape, ranges, algorithm, finish=finish)
-
-
-def _blocks(walk: Walk) -> list[tuple[Layout, list[range]]]:
-    """A walk through positions and each global coordinate, as blocks: the kernels take a range
-    in each global dimension."""
-    positions, *coordinates = walk
-    loops = [dim for dim, size in enumerate(positions.shape) if size > 1]
-    drivers = [[dim for dim in loops if axis.strides[dim]] for axis in coordinates]
-    tangled = [dim for dims in drivers if len(dims) > 1 for dim in dims]
-    tangled += [dim for dim in loops if sum(dim in dims for dims in drivers) != 1]
-    if tangled:
-        dim = min(tangled, key=lambda dim: positions.shape[dim])
-        rows = (
-            tuple(layout.narrow(dim, row, row + 1) for layout in walk)
-            for row in range(positions.shape[dim])
-        )
-        return [block for row in rows for block in _blocks(row)]
-
-    ranges, strides = [], []
-    for coordinate, dims in zip(coordinates, drivers, strict=True):
-        step = coordinate.strides[dims[0]] if dims else 1
-        ranges.append(range(coordinate.offset, coordinate.last + 1, step))
-        strides.append(positions.strides[dims[0]] if dims else 1)
-    return [(Layout(tuple(map(len, ranges)), tuple(strides), positions.offset), ranges)]
+        is_flat = index.strides == _layouts.row_major(index.shape).strides
+        place = shape, index.offset, None if is_flat else index.strides
+        memory, stream = _arrays.export(out)
+        steps = None if finish is None else finish.text
+        _core.fill(memory, key.words, fields_of(dist), *place, algorithm, None, stream, steps)

@@ -5,7 +5,6 @@ in it? `divide` answers it for any strides, with no array of indices.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -277,26 +276,6 @@ def translate(walk: Walk, frame: Layout, image: Layout, most: float = math.inf) 
             moved = Layout(positions.shape, positions.strides, positions.offset + image.offset)
             return [(moved, *walk[1:])]
     return [(part[-1], *part[1:-1]) for part in divide(walk, frame, [image], most)[0]]
-
-
-def as_blocks(walk: Walk, most: float = math.inf) -> list[tuple[Walk, tuple[int, ...]]]:
-    """A walk through row-major indices in parts, each with a shape that has a dimension for each
-    of its strides. `most` is as for `divide`."""
-    indices = walk[0]
-    dims = [dim for dim, size in enumerate(indices.shape) if size > 1]
-    pitches = sorted((indices.strides[dim] for dim in dims), reverse=True)
-    pairs = list(itertools.pairwise(pitches))
-    if is_nested(indices) and not any(coarser % finer for coarser, finer in pairs):
-        first, last = (pitches[0], pitches[-1]) if pitches else (1, 1)
-        sizes = [indices.last // first + 1, *(coarser // finer for coarser, finer in pairs)]
-        return [(walk, (*sizes, last) if last > 1 else tuple(sizes))]
-    dim = min(dims, key=indices.shape.__getitem__)
-    if indices.shape[dim] > most:
-        raise TooManyPartsError
-    rows = (
-        tuple(layout.narrow(dim, i, i + 1) for layout in walk) for i in range(indices.shape[dim])
-    )
-    return [block for row in rows for block in as_blocks(row, most / indices.shape[dim])]
 
 
 def overlap(layout: Layout, frame: Layout) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardinit import Algorithm, Key, VarianceScaling
+from shardinit import Algorithm, Key
 from shardinit._finish import Finish
 from shardinit.torch._compat import _modes
 from shardinit.torch._fill import _devices, _kernels, _pieces
@@ -266,12 +266,8 @@ class Replay:
                 for moved in _layouts.translate(one, part.local, part.index)
             ]
         key, algorithm = self._keys.of(step), step.algorithm or self._keys.algorithm
-        # Only fans depend on the shape, so other draws take the one that suits the kernels.
-        blocks = [(one, shape) for one in walks]
-        if not isinstance(step.dist, VarianceScaling):
-            blocks = [block for one in walks for block in _layouts.as_blocks(one, most)]
-        for (indices, positions), seen_as in blocks:
-            _kernels.fill(at(out, positions), indices, seen_as, key, step.dist, algorithm, finish)
+        for indices, positions in walks:
+            _kernels.fill(at(out, positions), indices, shape, key, step.dist, algorithm, finish)
 
     def _shape_of(self, step: Draw) -> tuple[int, ...]:
         assert step.numbering is not None
