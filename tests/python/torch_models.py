@@ -85,8 +85,8 @@ def _state_of(model):
 def refused(model, pattern, kind=ValueError):
     """The block must raise this error, and leave the model as it was."""
     before = _state_of(model)
-    with pytest.raises(kind, match=pattern):
-        yield
+    with pytest.raises(kind, match=pattern) as caught:
+        yield caught
     assert _state_of(model) == before
 
 

@@ -216,6 +216,7 @@ STRAY_READS = {
     "a clone": lambda model, layer: layer.weight.detach().clone().mul_(2),
     "a cast": lambda model, layer: layer.weight.half(),
     "a square": lambda model, layer: layer.weight * layer.weight,
+    "a dropout": lambda model, layer: torch.rand_like(layer.weight) * layer.weight,
     "the state": lambda model, layer: [each.abs() for each in model.state_dict().values()],
     "a copy": lambda model, layer: hasattr(model, "unshard") or copy.deepcopy(model),
 }

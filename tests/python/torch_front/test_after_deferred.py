@@ -15,8 +15,7 @@ import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
 from fake_ranks import fake_mesh
-from torch_front.refusals import refused
-from torch_models import GPT, Eccentric, Holder, assert_same_model, drawn
+from torch_models import GPT, Eccentric, Holder, assert_same_model, drawn, refused
 from transformer import Layer, Transformer, on_meta
 from zoo.catalog import small_llama
 

@@ -8,8 +8,7 @@ from torch import nn
 import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
-from torch_front.refusals import refused
-from torch_models import Holder, drawn
+from torch_models import Holder, drawn, refused
 
 pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
 WHOLE, PADDING = (8, 6), 9.0
@@ -103,7 +102,7 @@ BAD_FIELDS = {
     "a negative offset": ({"global_offsets": ((-1, 0),)}, r"\(-1, 0\) is outside"),
     "a negative size": ({"local_sizes": ((-1, 6),)}, r"local_sizes \(-1, 6\)"),
     "too few dimensions": ({"global_offsets": ((4,),)}, r"offsets \(4,\)"),
-    "too many blocks": ({"local_sizes": ((2, 6), (2, 6))}, "differ in length"),
+    "too many blocks": ({"local_sizes": ((2, 6), (2, 6))}, "a tuple for every block"),
     "no list of blocks": (
         {"global_offsets": (4, 0), "local_offsets": (0, 0), "local_sizes": (4, 6)},
         "offsets",

@@ -12,8 +12,7 @@ import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
 from fake_ranks import fake_rank
-from torch_front.refusals import refused
-from torch_models import drawn
+from torch_models import drawn, refused
 
 pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
 SHAPE = (4, 4)
@@ -21,6 +20,7 @@ OWN = drawn("0.weight", si.Normal(), SHAPE)
 EDITED = drawn("0.weight", si.Normal(), SHAPE, "edit", 1)
 BOUND = 3**0.5 * (nn.init.calculate_gain("leaky_relu", 5**0.5) / 2)  # that of nn.Linear
 OLD = drawn("0.weight", si.Uniform(-BOUND, BOUND), SHAPE)
+TOO_LATE = r"'0\.weight' as it was before it was drawn again.*materialize this first"
 
 
 def layers():
@@ -46,6 +46,7 @@ STRAY_READS = {
     "a flat vector": lambda model: nn.utils.parameters_to_vector(model.parameters()),
     "a copy of the state": lambda model: copy.deepcopy(model.state_dict()),
     "a copy of the model": copy.deepcopy,
+    "a copy of a layer": lambda model: copy.deepcopy(model[0]),
     "a copy that is run": lambda model: run(copy.deepcopy(model)),
     "a log line": lambda model: f"{model} {model[0].weight.shape}",
 }
@@ -170,22 +171,50 @@ def test_a_copied_layer_counts_as_a_read():
     assert_same_bits(model[2].weight, OLD)
 
 
-@pytest.mark.parametrize("order", [1, -1], ids=["the model first", "the copy first"])
-@pytest.mark.parametrize("make", [copy.deepcopy, lambda m: torch.optim.swa_utils.AveragedModel(m)])
-def test_a_copy_of_the_model_that_is_kept_counts_as_a_read(make, order):
+each_copy = pytest.mark.parametrize("make", [copy.deepcopy, torch.optim.swa_utils.AveragedModel])
+
+
+@each_copy
+def test_a_copy_of_the_model_counts_as_a_read_once_it_is_materialized(make):
     model = st.deferred(layers)
     average = make(model)
-    for part in (redrawn(model), average)[::order]:
-        st.materialize(part, 0)
-    assert_same_bits(model[0].weight, EDITED)
-    assert_same_bits(next(average.parameters()), OLD)
+    redrawn(model)
+    assert_same_bits(next(st.materialize(average, 0).parameters()), OLD)
+    assert_same_bits(st.materialize(model, 0)[0].weight, EDITED)
+
+
+@each_copy
+def test_a_copy_that_one_rank_keeps_changes_no_key_and_cannot_come_later(make):
+    model = st.deferred(layers)
+    average = make(model)
+    assert_same_bits(st.materialize(redrawn(model), 0)[0].weight, OWN)
+    with refused(average, TOO_LATE):
+        st.materialize(average, 0)
+
+
+def with_dropout():
+    return nn.Sequential(nn.Linear(4, 4), nn.Dropout())
+
+
+@pytest.mark.parametrize("read", [run, lambda model: torch.randn_like(model[0].weight)])
+def test_a_draw_that_reaches_no_weight_takes_no_number_from_later_ones(read):
+    model = st.deferred(with_dropout)
+    read(model)
+    model[0].weight.data[2:].normal_()
+    expected = drawn("0.weight", si.Normal(), (2, 4), "edit", 1)
+    assert_same_bits(st.materialize(model, 0)[0].weight[2:], expected)
+
+
+def as_an_inserted_copy(model, values):
+    del model[1]
+    model.insert(1, copy.deepcopy(model[0]))
 
 
 def as_a_copied_layer(model, values):
     model[1] = copy.deepcopy(model[0])
 
 
-@pytest.mark.parametrize("put", [*WAYS_IN, as_a_copied_layer])
+@pytest.mark.parametrize("put", [*WAYS_IN, as_a_copied_layer, as_an_inserted_copy])
 def test_a_stage_that_drops_the_reading_layer_has_the_key_of_the_whole(put):
     stage = st.deferred(layers)
     put(stage, stage[0].weight.detach() * 2)
@@ -195,20 +224,13 @@ def test_a_stage_that_drops_the_reading_layer_has_the_key_of_the_whole(put):
 
 @pytest.mark.parametrize("order", [1, -1], ids=["the drawn one first", "the reader first"])
 @pytest.mark.parametrize("put", WAYS_IN)
-def test_layers_materialized_one_by_one_have_the_keys_of_the_whole_or_are_refused(put, order):
+def test_layers_materialized_one_by_one_have_the_keys_of_the_whole(put, order):
     model = st.deferred(layers)
     get = put(model, model[0].weight.detach() * 2)
-    first, second = list(redrawn(model))[::order]
-    st.materialize(first, 0)
-    try:
-        st.materialize(second, 0)
-    except ValueError as error:
-        assert put in (as_a_buffer, as_an_attribute) and second is model[1]
-        assert "'0.weight'" in str(error) and "in one call" in str(error)
-        assert get().is_meta and second.weight.is_meta
-    else:
-        assert_same_bits(model[0].weight, EDITED)
-        assert_same_bits(get(), OLD * 2)
+    for layer in list(redrawn(model))[::order]:
+        st.materialize(layer, 0)
+    assert_same_bits(model[0].weight, EDITED)
+    assert_same_bits(get(), OLD * 2)
 
 
 @pytest.mark.parametrize("put", WAYS_IN)
@@ -216,7 +238,7 @@ def test_old_values_cannot_enter_once_their_key_has_been_used_again(put):
     model = st.deferred(layers)
     values = model[0].weight.detach() * 2
     assert_same_bits(st.materialize(redrawn(model)[0], 0).weight, OWN)
-    with refused(model[0], r"'0\.weight' had before it was drawn again.*in one call"):
+    with refused(model[0], TOO_LATE):
         put(model, values)
         st.materialize(model[1], 0)
     assert model[1].weight.is_meta

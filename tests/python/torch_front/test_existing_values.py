@@ -272,3 +272,50 @@ def test_save_checkpoint_of_a_trained_model_with_a_new_head_has_the_trained_part
     saved = read_tensors(st.save_checkpoint(model, 1, tmp_path))
     assert_same_bits(saved["0.weight"], model[0].weight)
     assert_same_state(saved, st.materialize(model, 1).state_dict())
+
+
+def cast_in_build():
+    return st.deferred(lambda base: nn.Sequential(base, Layer(4, 4)).double(), trained(pair()))
+
+
+def loaded_without_assign():
+    model = st.deferred(lambda: nn.Sequential(pair(), Layer(4, 4)))
+    with warnings.catch_warnings(action="ignore"):
+        model[0].load_state_dict(trained(pair()).state_dict())
+    return model
+
+
+@pytest.mark.parametrize("make", [cast_in_build, loaded_without_assign])
+@pytest.mark.parametrize("only_missing", [None, True])
+@pytest.mark.parametrize("options", [{"rules": {"*": UNIFORM}}, {"init_fn": uniform}])
+def test_loaded_values_on_the_tape_are_replaced_only_if_asked(make, only_missing, options):
+    model = make()
+    with pytest.raises(ValueError, match=r"loaded values of '0\.0\.weight'.*only_missing=False"):
+        st.materialize(model, 0, only_missing=only_missing, **options)
+    assert st.materialize(model, 0, {"1.*": UNIFORM})[0][0].weight.min() >= 0.75
+    assert st.materialize(make(), 0, only_missing=False, **options)[0][0].weight.max() <= 0.25
+
+
+def test_a_part_that_was_emptied_and_then_written_is_not_taken_for_loaded():
+    model = st.deferred(pair)
+    model[1].to_empty(device="cpu").reset_parameters()
+    with pytest.raises(ValueError, match=NOT_ON_META):
+        st.materialize(model, 0)
+    assert_same_model(st.materialize(model, 0, only_missing=False), made(pair))
+
+
+def test_an_added_random_scalar_is_not_taken_for_a_constant():
+    model = st.deferred(pair)
+    model.gate = nn.Parameter(torch.full((1,), 0.37))
+    with pytest.raises(ValueError, match="'gate' were added"):
+        st.materialize(model, 0)
+
+
+def test_a_layer_inserted_into_an_unrecorded_model_needs_another_key():
+    with torch.device("meta"):
+        model, new = nn.Sequential(Layer(4, 4)), Layer(4, 4)
+    st.materialize(model, 0, reset_parameters=True).insert(0, new)
+    with pytest.raises(ValueError, match=r"'0\.weight'.*would be equal: pass another key"):
+        st.materialize(model, 0, reset_parameters=True)
+    st.materialize(model, 1, reset_parameters=True)
+    assert not torch.equal(model[0].weight, model[1].weight)

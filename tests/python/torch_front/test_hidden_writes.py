@@ -11,8 +11,7 @@ from torch.distributed.tensor import DTensor
 import shardinit.torch as st
 from bitwise import assert_same_bits
 from fake_ranks import fake_mesh
-from torch_front.refusals import refused
-from torch_models import Holder, assert_same_model
+from torch_models import Holder, assert_same_model, refused
 
 pytestmark = [
     pytest.mark.filterwarnings("error::shardinit.ShardinitWarning"),
@@ -87,7 +86,9 @@ def test_a_write_from_another_thread_is_right_or_refused(write, route):
         st.materialize(model, 0, **options)
     except ValueError as error:
         assert route != "plain code"
-        assert "'1.weight'" in str(error) and "thread" in str(error)
+        # A new tensor that another thread has computed is one that was never recorded.
+        cause = "not recorded" if (write, route) == ("new data", "build") else "thread"
+        assert "'1.weight'" in str(error) and cause in str(error)
         assert all(weight.is_meta for weight in model.parameters())
     else:
         assert_same_model(model, edited(made(layers), edit))

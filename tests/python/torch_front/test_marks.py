@@ -12,8 +12,7 @@ import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
 from fake_ranks import fake_rank
-from torch_front.refusals import refused
-from torch_models import Holder, drawn
+from torch_models import Holder, drawn, refused
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 GATED = [slice(0, 6), slice(12, 18)]
@@ -206,7 +205,11 @@ def test_another_librarys_experts_are_not_taken_for_megatrons():
     default = si.Uniform(-(0.5**0.5), 0.5**0.5)
     assert_same_bits(expected, drawn("experts.2.weight", default, (2, 2)))
     layer = st.deferred(build, [2])
-    with refused(layer, "only some of the experts.*pass aliases"):
+    with refused(layer, "'experts.2.weight' belongs to the experts.*an alias"):
         st.materialize(layer, 0)
-    st.materialize(layer, 0, aliases={"experts.2.weight": "experts.6.weight"})
+    with refused(layer, "belongs to the experts"):
+        st.materialize(layer, 0, prefix="moe")
+    st.materialize(
+        layer, 0, aliases={f"experts.2.{name}": f"experts.6.{name}" for name in ("weight", "bias")}
+    )
     assert_same_bits(layer.experts["2"].weight, drawn("experts.6.weight", default, (2, 2)))

@@ -10,8 +10,7 @@ from torch import nn
 import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
-from torch_front.refusals import refused
-from torch_models import Holder, assert_same_model, drawn
+from torch_models import Holder, assert_same_model, drawn, refused
 from transformer import on_meta
 from zoo.catalog import small_llama
 

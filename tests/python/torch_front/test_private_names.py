@@ -19,7 +19,7 @@ from fake_ranks import fake_mesh
 from shardinit.torch import _compat
 from shardinit.torch._compat import _frames
 from shardinit.torch._model import _probe
-from torch_front.refusals import refused
+from torch_models import refused
 
 
 class Hiding:
@@ -138,7 +138,8 @@ CHANGES = {
     "a local of Module.to": lambda patch: rename(patch, "torch.nn:Module.to", "args"),
     "the module of nn.init": lambda patch: patch.setattr(nn.init, "__name__", "torch.nn._init"),
     "a forward pass": lambda patch: [
-        rename(patch, path) for path in ("torch.nn:Module._call_impl", "torch.nn:Embedding.forward")
+        rename(patch, path)
+        for path in ("torch.nn:Module._call_impl", f"{_probe.__name__}:_Layer.forward")
     ],
 }
 

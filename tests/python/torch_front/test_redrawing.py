@@ -16,8 +16,7 @@ from bitwise import assert_same_bits
 from fake_ranks import fake_mesh
 from processes import run_code
 from shardinit.torch._tape._steps import Values
-from torch_front.refusals import refused
-from torch_models import GPT, Eccentric, Holder, assert_same_model
+from torch_models import GPT, Eccentric, Holder, assert_same_model, refused
 
 pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
 

@@ -12,8 +12,7 @@ import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
 from fake_ranks import fake_mesh
-from torch_front.refusals import refused
-from torch_models import Holder, drawn
+from torch_models import Holder, drawn, refused
 
 pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
 

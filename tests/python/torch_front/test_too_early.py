@@ -18,8 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import shardinit.torch as st
 from fake_ranks import fake_mesh
-from torch_front.refusals import refused
-from torch_models import assert_same_model
+from torch_models import assert_same_model, refused
 
 CURE = r"shardinit\.torch\.materialize\(model, key\)"
 INPUT = torch.ones(3, 4)

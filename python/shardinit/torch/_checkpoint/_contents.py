@@ -5,6 +5,7 @@ for the model's tensors, and recorded, which gives each saved tensor a recipe li
 """
 
 from collections.abc import Container, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 import torch
@@ -51,20 +52,13 @@ class Contents(NamedTuple):
 def contents_of(model: Module, request: Request, quantizes: bool) -> Contents:
     def describe(weights: list[Weight]) -> Contents:
         snapshot = _slots.Snapshot(_slots.modules(model))
-        session = Session(_too_early.refuse_to_look)
-
-        def restore() -> None:
-            snapshot.restore()
-            session.close()
-
-        return _session.then_always(lambda: _describe(session, model, weights, quantizes), restore)
+        return _session.then_always(lambda: _describe(model, weights, quantizes), snapshot.restore)
 
     return _recipes.with_weights(model, request, describe)
 
 
-def _describe(
-    session: Session, wrapped: Module, weights: Sequence[Weight], quantizes: bool
-) -> Contents:
+def _describe(wrapped: Module, weights: Sequence[Weight], quantizes: bool) -> Contents:
+    session, start = Session(_too_early.refuse_to_look), _steps.now()
     with torch.inference_mode(False), _modes.without_modes():
         names = _put_stand_ins(session, weights)
     library = _libraries.library_of(_slots.modules(wrapped, only_wrappers=True)[-1][1])
@@ -73,7 +67,7 @@ def _describe(
     scheme = library.scheme()
     config_files, index_metadata = library.config_files(), library.index_metadata()
 
-    with torch.inference_mode(False), torch.no_grad(), session.recording(CPU):
+    with closing(session), torch.inference_mode(False), torch.no_grad(), session.recording(CPU):
         saved = _saved_state(library)
 
     keyed = {step for _, recipe in weights if isinstance(recipe, Recipe) for step in recipe.steps}
@@ -83,9 +77,7 @@ def _describe(
             recipe = Recipe(session.storages.view(tensor), _steps.now())
             if recipe.fault is not None:
                 raise ValueError(f"the saved tensor {name!r} {recipe.fault.value}")
-            earlier = (
-                step for step in recipe.steps if step.time < session.start and step not in keyed
-            )
+            earlier = (step for step in recipe.steps if step.time < start and step not in keyed)
             if any(step.writes[0].memory not in names for step in earlier):
                 raise ValueError(
                     f"the saved tensor {name!r} comes from one that a module keeps in a list or "

@@ -81,7 +81,7 @@ def inputs_of_forward_pass() -> list[Any]:
 def is_writing_a_checkpoint() -> bool:
     """These packages fetch a tensor to the CPU, and then read its memory."""
     _, frame = _callers.first_outside("shardinit")
-    module = "" if frame is None else frame.f_globals.get("__name__", "")
+    module = frame and frame.f_globals.get("__name__")
     is_writer = module in ("torch.distributed.checkpoint.filesystem", "safetensors.torch")
     return is_writer and not _callers.is_inside("safetensors", "load_model")
 

@@ -35,9 +35,10 @@ class ProcessWide:
     def release(self, holder: Hashable) -> None:
         with self._lock:
             self.holders.discard(holder)
-            while self._applied and not self.holders and not self._is_still_needed():
-                self._changes[self._applied - 1].undo()
-                self._applied -= 1
+            if not self.holders and not self._is_still_needed():
+                for change in reversed(self._changes[: self._applied]):
+                    change.undo()
+                self._applied = 0
 
 
 class _CollectorPause:

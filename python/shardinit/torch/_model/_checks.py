@@ -188,7 +188,7 @@ def _check_fans(entries: Sequence[TensorEntry]) -> None:
 
 
 def warn_of_whole_tensors(entries: Sequence[TensorEntry]) -> None:
-    peaks: dict[str | None, dict[str, int]] = {}
+    peaks: dict[str, dict[str, int]] = {}
     for entry in entries:
         if entry.recipe is not None and _whole.may_exceed(entry.recipe, _MOST_WHOLE_BYTES):
             peak = _whole.peak_bytes(entry.recipe)

@@ -1,6 +1,7 @@
 """Builds a model on meta, with all that its constructor does recorded."""
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -15,6 +16,7 @@ from shardinit.torch._model._slots import Held, ModuleRecord, SlotRecord
 from shardinit.torch._record import (
     _edit_keys,
     _holders,
+    _hooks,
     _left_outside,
     _plain_code,
     _session,
@@ -89,17 +91,16 @@ class Construction:
         self._looks: Looks = Looks(self.session)
         self._storages = self.session.storages
         self._storages.before_outside_write = self._looks.refuse_draw_into_real_tensor
+        self.session.on_attach = _megatron.draw_shared_embedding
         self.session.functions.carries_over = True
         self.session.functions.is_loading = _hugging_face.is_loading
         self._recording = Recording()
+        weakref.finalize(self._recording, _hooks.while_deferred.release, None)  # if it is dropped
 
     def run(self, build: Callable[[], Model]) -> Model:
         default = _modes.default_device() or CPU
         try:
-            with (
-                _megatron.drawing_shared_embeddings(),
-                self.session.recording(CPU if default == META else default),
-            ):
+            with self.session.recording(CPU if default == META else default):
                 model = build()
             if not isinstance(model, Module):
                 raise TypeError(
@@ -158,8 +159,9 @@ class Construction:
 
         left = _left_outside.make_real(self._storages, owned, lambda recipe: not recipe.random)
         self._storages.keep()
-        unsharded = (held.tensor for held in ours if id(held.tensor) in plain)
-        if left := left + _left_outside.aliases_of(list(unsharded)):
+        # FSDP keeps views of its own, and renews them.
+        unsharded = (held.tensor for held in ours if not _tensors.is_dtensor(held.outermost))
+        if left := left + _left_outside.aliases_of([t for t in unsharded if id(t) in plain]):
             shapes = ", ".join(str(tuple(tensor.shape)) for tensor in left[:5])
             raise ValueError(
                 f"build keeps random tensors or views of weights outside the model, where they get "

@@ -4,15 +4,11 @@ Each pipeline stage counts its layers from 0, and each expert-parallel rank its 
 stage holds its copy of a shared embedding under the name of the output layer.
 """
 
-import contextlib
 import functools
 import importlib
-import importlib.util
 import itertools
 import re
-import sys
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,11 +16,9 @@ import torch
 from torch.nn import Module
 
 from shardinit import _rules
-from shardinit.torch._compat._process import ProcessWide
 from shardinit.torch._model import _slots
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._slots import join
-from shardinit.torch._record import _session
 
 _EMBEDDING = "embedding.word_embeddings.weight"
 SHARE = "setup_embeddings_and_output_layer"
@@ -166,41 +160,11 @@ def refuse_init_fn_on_copies(entries: Sequence[TensorEntry]) -> None:
         )
 
 
-@functools.cache
-def _is_installed() -> bool:
-    return "megatron" in sys.modules or importlib.util.find_spec("megatron") is not None
-
-
-@contextlib.contextmanager
-def drawing_shared_embeddings() -> Iterator[None]:
-    """While recording, a later stage draws a shared embedding as the first one does.
-
-    Megatron would send it the values, which nobody has before the key is known. The hook finds
-    the models as they are built, since `build` may be what imports their class.
-    """
-    try:
-        if _is_installed():
-            _noticing.hold(threading.get_ident())
-        yield
-    finally:
-        _noticing.release(threading.get_ident())
-
-
-class _Notice:
-    """PyTorch's hook on the registration of modules, which all threads share."""
-
-    def apply(self) -> None:
-        self._handle = torch.nn.modules.module.register_module_module_registration_hook(self)
-
-    def undo(self) -> None:
-        self._handle.remove()
-
-    def __call__(self, model: Module, name: str, child: Module | None) -> None:
-        if hasattr(type(model), SHARE) and _session.is_recording():
-            vars(model).setdefault(SHARE, functools.partial(_share_by_drawing, model))
-
-
-_noticing = ProcessWide(_Notice())
+def draw_shared_embedding(model: Module) -> None:
+    """For a module that is being recorded: has a later stage draw a shared embedding as the first
+    one does. Megatron would send it the values, which nobody has before the key is known."""
+    if hasattr(type(model), SHARE):
+        vars(model).setdefault(SHARE, functools.partial(_share_by_drawing, model))
 
 
 def _share_by_drawing(model: Any) -> None:

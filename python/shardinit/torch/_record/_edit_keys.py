@@ -47,7 +47,8 @@ def note_draw(step: Random, identity: Identity) -> None:
     """Its label stands in until `settle` gives it the final one."""
     (memory, _, layout, *_) = step.writes[0]
     step.label = Label(identity.recording, identity.name, 0, edit=1)
-    step.edit = Edit(identity, isinstance(step, Draw) and Provenance.of(memory).backs_named_tensor)
+    is_in_place = isinstance(step, Draw) and Provenance.of(memory).backs_named_tensor
+    step.edit = Edit(identity, layout.count if is_in_place else None)
     if isinstance(step, Draw):
         step.numbering = Numbering.of(layout)
     for view in step.writes:
@@ -102,12 +103,11 @@ def settle(recipes: Sequence[Recipe]) -> None:
     enter_model(view.memory for recipe in recipes for step in recipe.steps for view in step.writes)
     for step in (step for recipe in recipes for step in recipe.random):
         if step.edit is not None:
-            identity, is_in_place = step.edit
-            is_all = is_in_place and step.writes[0].layout.count == math.prod(identity.shape)
-            number = (
-                bisect.bisect_left(identity.recording.edits[identity.name].times, step.time) + 1
-            )
-            takes_over = is_all and identity.first_read > step.time
+            identity, count = step.edit
+            # A DTensor's identity has the global shape, and a marked shard's has its own.
+            counts = () if count is None else (count, step.writes[0].layout.count)
+            takes_over = math.prod(identity.shape) in counts and identity.first_read > step.time
+            number = bisect.bisect(identity.recording.edits[identity.name].times, step.time)
             step.label = Label(identity.recording, identity.name, 0, 0 if takes_over else number)
 
 

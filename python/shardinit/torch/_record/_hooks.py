@@ -23,11 +23,13 @@ from shardinit.torch._record._randomness import Reseeding
 from shardinit.torch._record._subclass import DeferredTensor
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._tape import _steps
-from shardinit.torch._tape._faults import Fault
+from shardinit.torch._tape._faults import Doubt, Fault
 from shardinit.torch._tape._operators import tensors_in
 from shardinit.torch._tape._steps import Fans, Unknown
 
 Original = Callable[..., Any]
+
+_SPARSE = Doubt("has zeros that sparse_ placed without the key: call it inside deferred", True)
 
 ATTACHED_AT = "_shardinit_attached_at"
 """A storage's attribute: when a thread that does not record made it a parameter, while one did."""
@@ -96,8 +98,6 @@ def _skipping_meta(original: Original, tensor: torch.Tensor, *args: Any, **kwarg
     if torch.compiler.is_compiling():
         return original(tensor, *args, **kwargs)
     _refuse_opaque(tensor, original.__name__)
-    if original.__name__ == "sparse_" and isinstance(_operators_for(tensor), PlainOperators):
-        raise ValueError("sparse_ would place its zeros without the key: call it inside deferred")
     if _mark_if_sharded(tensor):
         # A later draw may replace the values, and its key depends on the draws before it.
         spare = _wrappers.unwrap(tensor).new_empty(tensor.shape)
@@ -108,6 +108,8 @@ def _skipping_meta(original: Original, tensor: torch.Tensor, *args: Any, **kwarg
         original(inner, *args, **kwargs)
     else:
         original(tensor, *args, **kwargs)
+    if original.__name__ == "sparse_" and isinstance(_operators_for(tensor), PlainOperators):
+        published[_wrappers.unwrap(tensor).untyped_storage()].writes[-1].step.doubt = _SPARSE
     return tensor
 
 
@@ -158,12 +160,14 @@ def _storage_address(original: Original, storage: torch.UntypedStorage) -> Any:
 
 
 def _attach(original: Original, module: Module, *args: Any, **kwargs: Any) -> Any:
-    """Sees the tensors and the layers that code outside any session puts in a module."""
+    """Sees the tensors and the layers that code puts in a module."""
     result = original(module, *args, **kwargs)
-    if torch.compiler.is_compiling() or not _modes.thread.follows:
+    if torch.compiler.is_compiling():
         return result
-    if not published:  # The last deferred model may have been dropped.
-        while_deferred.release(None)
+    if (session := _modes.thread.session) is not None:
+        session.on_attach(module)
+    if not _modes.thread.follows:
+        return result
     given = [*args, *kwargs.values()]
     for value in given if while_recording.holders else ():
         if type(value) is torch.nn.Parameter and value.layout == torch.strided:

@@ -110,6 +110,8 @@ class Session:
         self.operators = OperatorMode(self.storages)
         self.functions = FunctionMode(self.operators)
         self.start = _steps.now()
+        self.on_attach: Callable[[torch.nn.Module], None] = lambda module: None
+        """Called with a module whenever the code has put something in it."""
         self.outside_numbers, self.reseeding = OutsideNumbers(), Reseeding()
         self.storages.watch = self.outside_numbers.watch
         self.operators.watch_draw = self.reseeding.watch

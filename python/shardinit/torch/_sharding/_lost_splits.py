@@ -10,11 +10,6 @@ from shardinit import Constant, Distribution
 from shardinit.torch._compat import _tensors
 from shardinit.torch._sharding import _layouts, _shards, _tensor_parallel, _zero
 
-_CURE = (
-    "fill the parameter or the marked tensor itself, or say which part this is with "
-    "shardinit.torch.mark_shard(tensor, global_shape, index)"
-)
-
 
 def refuse_if_lost(tensor: torch.Tensor, dist: Distribution) -> None:
     """For a tensor that `shard_of` takes to be all there is."""
@@ -28,7 +23,8 @@ def refuse_if_lost(tensor: torch.Tensor, dist: Distribution) -> None:
     elif not isinstance(dist, Constant) and (origin := _origin(tensor)) is not None:
         raise ValueError(
             f"this tensor of shape {tuple(tensor.shape)} {origin}, but does not know its part, "
-            f"so ranks that have one key would get equal values: {_CURE}"
+            f"so ranks that have one key would get equal values: fill the parameter or the "
+            f"marked tensor itself, or {_tensor_parallel.HOW_TO_MARK}"
         )
 
 

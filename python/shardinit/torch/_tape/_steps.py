@@ -240,7 +240,7 @@ class Edit(NamedTuple):
     """Says that plain code made a draw."""
 
     identity: Any  # the `Identity` of the tensor whose name keys it
-    is_in_place: bool  # It is a draw of ours into that tensor itself.
+    count_in_place: int | None  # of its elements, if it is a draw of ours into that tensor itself
 
 
 class Random(Step):

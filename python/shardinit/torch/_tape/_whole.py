@@ -297,17 +297,6 @@ def may_exceed(recipe: Recipe, nbytes: int) -> bool:
     return 2 * sum(ends) > nbytes
 
 
-def forcing_operator(recipe: Recipe) -> str | None:
-    """The name of the largest step that is computed whole, such as "tanh", if there is one."""
-    schedule = Schedule(recipe)
-    if schedule.as_written is None:
-        return _name_of(max(schedule.whole, key=_size_of)) if schedule.whole else None
-    steps = schedule.as_written.steps
-    if (step := largest_whole_step(schedule.as_written)) is not None:
-        return _name_of(step)
-    views = [schedule.result.view, *(view for s in steps for view in (*s.reads, *s.writes))]
-    if any(view.memory.is_reinterpreted for view in views):
-        return "view"
-    if any(map(is_opaque, views)):
-        return "as_strided"
-    return _name_of(max(steps, key=lambda step: (bool(step.reads), _size_of(step))))
+def forcing_operator(recipe: Recipe) -> str:
+    """For a recipe that is computed whole: the name of the likeliest cause, such as "tanh"."""
+    return _name_of(largest_whole_step(recipe) or max(recipe.origin, key=_size_of))
