@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
-from fake_ranks import fake_rank
+from fake_ranks import fake_mesh, fake_rank
 from torch_models import drawn, refused
 
 pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
@@ -93,6 +93,20 @@ def test_a_read_on_one_rank_leaves_replicas_equal(read, is_sharded_first):
             if not is_sharded_first:
                 fully_shard(model, mesh=mesh)
             assert_same_bits(st.materialize(redrawn(model), 0)[0].weight.to_local(), OWN[2:])
+
+
+def test_a_draw_into_the_shard_of_a_replaced_weight_has_the_key_of_the_whole():
+    def weight(shard):
+        model = st.deferred(layers)
+        model[0].weight = nn.Parameter(model[0].weight * 2)
+        shard(model)
+        with torch.no_grad():
+            model[1].weight.copy_(nn.init.normal_(model[0].weight))
+        return st.materialize(redrawn(model), 0)[0].weight
+
+    whole = weight(lambda model: None)
+    with fake_mesh(1, 2) as mesh:
+        assert_same_bits(weight(lambda model: fully_shard(model, mesh=mesh)).to_local(), whole[2:])
 
 
 def as_a_buffer(model, values):

@@ -94,16 +94,62 @@ def test_a_write_from_another_thread_is_right_or_refused(write, route):
         assert_same_model(model, edited(made(layers), edit))
 
 
+def given_data_that_was_written(weight):
+    weight.data = torch.ones_like(weight).mul_(2).add_(1)
+
+
+EARLIER_WRITES = {
+    "trunc_normal_": nn.init.trunc_normal_,
+    "a foreach call": lambda weight: torch._foreach_mul_([weight], 2),
+    "a kernel's fill": lambda weight: st.normal_(weight, key=0),
+    "a draw with tensors": lambda weight: torch.normal(weight * 2, 1.0, out=weight),
+    "new data": given_data_that_was_written,
+}
+
+
+@pytest.mark.parametrize("earlier", EARLIER_WRITES)
+def test_a_recorded_write_does_not_hide_another_threads(earlier):
+    def edit(model):
+        EARLIER_WRITES[earlier](model[1].weight)
+        in_a_thread(nn.init.zeros_, model[1].weight)
+        model[1].weight.add_(1)
+
+    assert_refused(edit, "build", r"'1\.weight' .*another thread")
+
+
+@each_route
+def test_a_write_to_old_data_is_not_taken_for_another_threads(route):
+    def edit(model):
+        old = model[1].weight.data
+        model[1].weight.data = old * 2
+        model[0].weight.copy_(old.fill_(1).mul_(3))
+
+    assert_as_on_real_weights(edit, route)
+
+
+def test_views_of_a_new_parameter_are_followed_once_they_hold_recorded_values():
+    def edit(model):
+        old = model[0].weight
+        model[1].weight = nn.Parameter(torch.empty(4, 4, device=old.device))
+        top, bottom = model[1].weight[:2], model[1].weight[2:]
+        top.copy_(old[2:])
+        bottom.copy_(old[:2])
+        top.mul_(2)
+
+    assert_as_on_real_weights(edit, "plain code")
+
+
 @each_route
 def test_a_read_from_another_thread_changes_nothing(route):
     assert_as_on_real_weights(lambda model: in_a_thread(lambda: model[1].weight.data.abs()), route)
 
 
-def test_init_fns_write_to_a_shard_from_another_thread_is_refused():
+@pytest.mark.parametrize("write", [nn.init.zeros_, nn.init.trunc_normal_])
+def test_init_fns_write_to_a_shard_from_another_thread_is_refused(write):
     with fake_mesh(0, 2) as mesh:
         layer = fully_shard(st.deferred(nn.Linear, 4, 4), mesh=mesh)
         with refused(layer, "'weight' .*another thread"):
-            st.materialize(layer, 0, init_fn=lambda m: in_a_thread(nn.init.zeros_, m.weight))
+            st.materialize(layer, 0, init_fn=lambda m: in_a_thread(write, m.weight))
 
 
 def eye_storage():

@@ -19,7 +19,7 @@ PRIVATE_NAMES = (
     "_C._is_any_autocast_enabled", "_C._len_torch_dispatch_stack", "_C._len_torch_function_stack",
     "_C._nn._parse_to", "_C._set_torch_function_state", "_C._storage_Use_Count",
     "_C._swap_tensor_impl", "_has_compatible_shallow_copy_type", "_library.custom_ops.OPDEFS",
-    "_neg_view", "_sobol_engine_draw", "autograd._unsafe_preserve_version_counter",
+    "_neg_view", "_sobol_engine_draw", "_C._autograd._unsafe_set_version_counter",
     "nn.Module._apply", "nn.Module._call_impl", "nn.MultiheadAttention._reset_parameters",
     "nn.Transformer._reset_parameters", "nn.init._calculate_correct_fan",
     "nn.init._calculate_fan_in_and_fan_out", "nn.init._no_grad_trunc_normal_",

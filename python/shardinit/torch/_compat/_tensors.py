@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,18 +11,23 @@ from shardinit.torch._compat import UnsupportedPyTorchError
 from shardinit.torch._compat._modes import without_modes
 
 make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
+negated_view: Callable[[torch.Tensor], torch.Tensor] = torch._neg_view
+
+plugged_in_backend: Callable[[], str] = torch._C._get_privateuse1_backend_name
+"""The name of the device type that a package outside PyTorch has registered, or would."""
 
 PARAMETER_FLAG = "_is_param"
 """For a subclass of Tensor, this attribute decides `isinstance(tensor, nn.Parameter)`."""
 
 
-def negated_view(tensor: torch.Tensor) -> torch.Tensor:
-    return torch._neg_view(tensor)
-
-
 def version(tensor: torch.Tensor) -> int:
     """How many in-place operations autograd has seen."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, count: int) -> None:
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
 
 
 def is_held_by_pytorch(tensor: torch.Tensor) -> bool:
@@ -43,22 +48,6 @@ def has_other_holders(tensor: torch.Tensor) -> bool:
 def holder_count(storage: torch.UntypedStorage) -> int:
     """How many tensors it has. The storage's Python object counts as a use too."""
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
-
-
-class Versions:
-    """A write that is only recorded must not count as one."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
-        self._saved = torch.autograd._unsafe_preserve_version_counter(counted)
-
-    def restore(self) -> None:
-        self._saved.__exit__()
-
-
-def plugged_in_backend() -> str:
-    """The name of the device type that a package outside PyTorch has registered, or would."""
-    return torch._C._get_privateuse1_backend_name()
 
 
 def is_device_class(kind: type) -> bool:
@@ -129,7 +118,8 @@ def become(tensor: Any, other: Any) -> None:
     weight of an RNN has.
     """
     other.requires_grad_(tensor.requires_grad)
-    if tensor.is_leaf and getattr(tensor, "_has_grad_dtype_override", False):
+    is_leaf = base_of(tensor) is None and tensor.is_leaf  # Asking some views raises.
+    if is_leaf and getattr(tensor, "_has_grad_dtype_override", False):
         other.grad_dtype = tensor.grad_dtype
     if is_dtensor(tensor):
         tensor._local_tensor = other._local_tensor

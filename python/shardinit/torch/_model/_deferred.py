@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from shardinit.torch._compat import _modes, _tensors
 from shardinit.torch._compat._process import paused_collector
-from shardinit.torch._model import _equal_keys, _hugging_face, _megatron, _names, _probe, _slots
+from shardinit.torch._model import _equal_keys, _hugging_face, _megatron, _probe, _slots
 from shardinit.torch._model._looks import Looks
 from shardinit.torch._model._slots import Held, ModuleRecord, SlotRecord
 from shardinit.torch._record import (
@@ -133,7 +133,7 @@ class Construction:
             vars(module).pop(_megatron.SHARE, None)
             if _slots.record_of(module) is None:
                 vars(module)[_slots.RECORD] = ModuleRecord(self._recording, path)
-        _names.remember_renaming(self._recording, named)
+        self._recording.renaming = _megatron.renaming_of(named)
         ours: list[Held] = []
         others: list[Held] = []
         for held in _slots.tensors(named, search_all=True).values():
@@ -246,7 +246,7 @@ class Construction:
             is_shared = provenance.identity is not None or any(s.is_shared for s in identity.draws)
             if self._storages.inherited or is_shared or memory in read:
                 identity.first_read = -1
-            memory.attachments[Provenance] = Provenance(identity, backs_named_tensor=True)
+            memory.attachments[Provenance] = Provenance(identity, True, is_in_model=True)
 
     def _recipe_of(self, tensor: torch.Tensor, time: int) -> Recipe | None:
         local = _wrappers.unwrap(tensor)

@@ -1,25 +1,15 @@
 """The names that key a model's tensors: recorded ones, under a prefix, and through aliases."""
 
 import fnmatch
-import weakref
 from collections.abc import Collection, Mapping, Sequence
 
 from torch.nn import Module
 
 from shardinit import _rules
 from shardinit.torch._model import _megatron, _slots
-from shardinit.torch._model._megatron import Renaming
 from shardinit.torch._model._slots import join
 from shardinit.torch._record._identities import Recording
 from shardinit.torch._tape._steps import Label
-
-_renamings: "weakref.WeakKeyDictionary[Recording, Renaming]" = weakref.WeakKeyDictionary()
-
-
-def remember_renaming(recording: Recording, named: Sequence[tuple[str, Module]]) -> None:
-    """Keeps Megatron's numbers for a part that is later materialized without its parents."""
-    if (renaming := _megatron.renaming_of(named)) != Renaming():
-        _renamings[recording] = renaming
 
 
 def root_path(model: Module, prefix: str) -> str:
@@ -46,8 +36,8 @@ class Names:
             self.follow_paths()
             return
         self._renaming = _megatron.renaming_of(named)
-        for recording in self._recordings if _renamings else ():
-            self._renaming |= _renamings.get(recording, Renaming())
+        for renaming in filter(None, (recording.renaming for recording in self._recordings)):
+            self._renaming |= renaming
 
     def follow_paths(self) -> None:
         self._renaming = _megatron.renaming_of(self.named)

@@ -14,7 +14,8 @@ from shardinit.torch._model._slots import Kind, Slot, Snapshot
 from shardinit.torch._model._stand_ins import StandIn
 from shardinit.torch._record import _holders, _initial_values, _left_outside, _places
 from shardinit.torch._record._session import Session
-from shardinit.torch._record._storages import Writes, on_meta
+from shardinit.torch._record._storages import on_meta
+from shardinit.torch._record._write_counts import Writes
 from shardinit.torch._sharding import _shards, _wrappers
 from shardinit.torch._tape import _steps, _unshard
 from shardinit.torch._tape._faults import Fault
@@ -48,7 +49,7 @@ class Reinit:
         self._views: dict[TensorEntry, View] = {}
         self._stand_ins: dict[TensorEntry, StandIn] = {}
         self._held: dict[Values, TensorEntry] = {}
-        self._versions: _tensors.Versions | None = None
+        self._versions: list[tuple[torch.Tensor, int]] = []
         self._path = ""  # of the module whose code is running
 
     def run(
@@ -56,12 +57,10 @@ class Reinit:
     ) -> list[TensorEntry]:
         """Gives the entries their recipes, and returns them with those that the code has added."""
         with _modes.without_modes():
+            tensors = [tensor for entry in self._entries for tensor in (entry.tensor, entry.local)]
+            self._versions = [(tensor, _tensors.version(tensor)) for tensor in tensors]
             for entry in self._entries:
                 self._put_on_tape(entry)
-            tensors = [entry.tensor for entry in self._entries]
-            self._versions = _tensors.Versions(
-                [*tensors, *[entry.local for entry in self._entries]]
-            )
         start = _steps.now()
         unloaded = [entry.tensor for entry in self._entries if not entry.is_kept]
         with (
@@ -81,19 +80,17 @@ class Reinit:
                 edited_at = Writes.of(self._storages.add(entry.local).memory).last_in_plain_code
                 if edited_at > start or self._session.was_bypassed(entry.local):
                     raise ValueError(f"{entry.name!r} {Fault.OTHER_THREAD.value}")
-            self._versions.restore()
             return self._finish(start, snapshot)
 
     def close(self) -> None:
         """Takes this call's steps off the tape, whose cycles must not keep weights alive."""
-        if self._versions is not None:
-            self._versions.restore()
+        while self._versions:  # A write that is only recorded must not count as one.
+            _tensors.set_version(*self._versions.pop())
         self._storages.roll_back()
         for view in self._views.values():
             if view.memory not in self._storages.inherited:
                 view.memory.keep_first(0)
         self._held.clear()
-        self._versions = None
         self._session.close()
 
     def _look(self, recipe: Recipe) -> Keys:
@@ -111,7 +108,7 @@ class Reinit:
         else:
             self._stand_ins[entry] = StandIn(entry, self._functions)
             view = self._stand_ins[entry].whole
-        self._storages.count_writes_from_now(entry.local)
+        self._storages.check_writes(entry.local)
         self._views[entry] = view
         self._functions.protected.add(id(entry.tensor))
         view.memory.name = view.memory.name or entry.name

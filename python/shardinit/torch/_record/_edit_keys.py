@@ -35,12 +35,8 @@ class Source(NamedTuple):
 class Provenance(Attachment):
     identity: Identity | None = None  # the tensor whose name keys plain code's draws into it
     backs_named_tensor: bool = False  # It is that very tensor's memory, or a shard of it.
-    has_entered_model: bool = False
+    is_in_model: bool = False
     sources: list[Source] = field(default_factory=list)  # those that do not count yet
-
-    @property
-    def is_in_model(self) -> bool:
-        return self.backs_named_tensor or self.has_entered_model
 
 
 def note_draw(step: Random, identity: Identity) -> None:
@@ -80,7 +76,7 @@ def enter_model(memories: Iterable[Memory]) -> None:
                 seen.add(source.memory)
                 reached.append(source.memory)
     for provenance in map(Provenance.of, reached):
-        provenance.has_entered_model, provenance.sources = True, []
+        provenance.is_in_model, provenance.sources = True, []
 
 
 def _count(identity: Identity, time: int, is_draw: bool) -> None:

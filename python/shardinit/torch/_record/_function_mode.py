@@ -4,7 +4,6 @@ PyTorch, timm and transformers all skip their initialization for a tensor that s
 """
 
 import copy
-import sys
 import weakref
 from collections.abc import Callable
 from types import EllipsisType, NoneType
@@ -22,8 +21,8 @@ from shardinit.torch._record import _edit_keys, _places, _published, _subclass, 
 from shardinit.torch._record._identities import Identity, identity_of, set_identity
 from shardinit.torch._record._operator_mode import OperatorMode
 from shardinit.torch._record._places import CPU, DEFAULT_CPU, META, Place
-from shardinit.torch._record._storages import Writes
 from shardinit.torch._record._subclass import DeferredTensor
+from shardinit.torch._record._write_counts import Writes
 from shardinit.torch._sharding import _layouts, _shards, _wrappers
 from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._sharding._shards import layout_of
@@ -93,8 +92,7 @@ class FunctionMode(TorchFunctionMode):
             for tensor in (
                 _operators.tensors_in([*args, *kwargs.values()]) if self.carries_over else ()
             ):
-                identity = identity_of(tensor)
-                if identity is not None and identity.shape == tensor.shape:
+                if (identity := identity_of(tensor)) and identity.shape == tensor.shape:
                     self.storages.carry_over(tensor)
         with _modes.without_subclass_functions():
             result = self._call(func, args, kwargs)
@@ -216,22 +214,20 @@ class FunctionMode(TorchFunctionMode):
     def set_data(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         """PyTorch refuses to give a meta tensor real data, or the other way round."""
         with _modes.without_function_hooks():
-            was_a_part = tensor.is_meta and tensor.nbytes < tensor.untyped_storage().nbytes()
-            if id(tensor) in self.protected and _tensors.is_dtensor(value):
+            is_protected = id(tensor) in self.protected or self.in_place_of(tensor) is not tensor
+            if is_protected and _tensors.is_dtensor(value):
                 _wrappers.unwrap(tensor).detach().copy_(_tensors.unwrap_dtensor(value))
-            elif id(tensor) in self.protected:
+            elif is_protected:
                 is_recorded = value.is_meta or self.storages.find(value) is not None
                 stand_in = value.detach() if is_recorded else value.clone()
                 self.stand_ins[id(tensor)] = tensor, stand_in
             elif not all(_subclass.has_own_memory(type(arg)) for arg in (tensor, value)):
                 tensor.data = value
             else:
-                is_lifted = tensor.is_meta and not value.is_meta
+                is_lifted, old = tensor.is_meta and not value.is_meta, self.storages.find(tensor)
                 self._swap_in(tensor, self._on_tape(value) if is_lifted else value)
-            if (memory := self.storages.find(tensor)) is not None:
-                Writes.of(memory).expected_version += _tensors.version(tensor)  # It brings a count.
-                if was_a_part:  # Its count is shared with other views, so cannot be checked.
-                    Writes.of(memory).expected_version = sys.maxsize
+                if (memory := self.storages.find(tensor)) is not None:
+                    Writes.of(memory).admit(tensor, old)
 
     def _on_tape(self, real: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(real, device=META).copy_(real.detach())

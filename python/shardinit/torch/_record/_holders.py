@@ -31,7 +31,7 @@ def tensors_on(
             if all(len(found[storage]) >= _tensors.holder_count(storage) for storage in found):
                 break
             for tensor in _instances(kinds, generation):
-                if id(tensor) not in seen and _has_meta_storage(tensor):
+                if id(tensor) not in seen and tensor.is_meta and tensor.layout == torch.strided:
                     seen.add(id(tensor))
                     found.get(tensor.untyped_storage(), []).append(tensor)
     return found
@@ -42,7 +42,3 @@ def _instances(kinds: set[type], generation: int) -> list[torch.Tensor]:
     resume, and fail on a tuple that it is still building."""
     objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [generation])))
     return list(itertools.compress(objects, map(kinds.__contains__, map(type, again))))
-
-
-def _has_meta_storage(tensor: torch.Tensor) -> bool:
-    return tensor.is_meta and tensor.layout == torch.strided

@@ -51,6 +51,7 @@ def _trunc_normal(original: Original, tensor: torch.Tensor, *numbers: Any, **opt
         if operators.takes_over(local, generator):
             view = operators.storages.view(local, is_write=True)
             operators.draw(view, lambda: _init.truncated_at(mean, std, a, b), generator)
+            torch.autograd.graph.increment_version(local)
             return tensor
     if session is not None:
         return original(tensor, *numbers, **options)

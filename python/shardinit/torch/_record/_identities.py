@@ -36,6 +36,8 @@ class Recording:
     """The earlier ones whose draws it has taken into account."""
     edits: dict[str, Edits] = field(default_factory=lambda: defaultdict(Edits))
     """By name. Later recordings share them."""
+    renaming: Any = None
+    """Megatron's `Renaming`, for a part that is later materialized without its parents."""
     materialized: set[str] = field(default_factory=set)
     """The names whose tensors have been given values, in the model or in a copy of it."""
     keys_in_use: dict[tuple[Key, str], "Recording"] = field(default_factory=dict)

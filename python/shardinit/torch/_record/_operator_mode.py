@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
 from shardinit import Algorithm, Distribution, Key, Normal, Uniform, _rules
-from shardinit.torch._compat import _aten, _frames, _modes, _tensors
+from shardinit.torch._compat import _aten, _frames, _modes
 from shardinit.torch._compat._aten import aten
 from shardinit.torch._fill import _init, _kernels
 from shardinit.torch._record import _inverse_cdf, _places, _randomness, _subclass, _twins
 from shardinit.torch._record._places import CPU, META, UNNAMED, Place
-from shardinit.torch._record._storages import Storages, Writes, on_meta
+from shardinit.torch._record._storages import Storages, on_meta
+from shardinit.torch._record._write_counts import Writes
 from shardinit.torch._sharding import _shards, _wrappers
 from shardinit.torch._tape import _operators, _steps
 from shardinit.torch._tape._faults import Fault
@@ -96,7 +98,12 @@ class OperatorMode(_modes.DispatchMode):
         if not all(map(_subclass.has_own_memory, types)):
             return NotImplemented  # The subclass turns it into operations on plain tensors.
         with _modes.without_function_hooks():
-            return self._dispatch(func, _operators.describe(func), args, kwargs)
+            result = self._dispatch(func, described := _operators.describe(func), args, kwargs)
+            if described.signature.written == ("self",) and isinstance(args[0], list):
+                increment_version(
+                    args[0]
+                )  # The kernels of `_foreach_` calls do their own counting.
+            return result
 
     def _dispatch(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
         name = described.name
@@ -115,7 +122,7 @@ class OperatorMode(_modes.DispatchMode):
             Sharding.of(memory).cuts[_shards.layout_of(args[0])] = _steps.now()
         if described.is_view:
             if described.signature.written and (memory := self.storages.find(args[0])):
-                Writes.of(memory).expected_version += 1
+                Writes.of(memory).expect(args[0])
             return func(*args, **kwargs)
 
         # Nearly all of a model's operations are these, and they need none of the tests below.
@@ -189,9 +196,11 @@ class OperatorMode(_modes.DispatchMode):
                 args = (tensor, source.clone(), *args[2:])
         elif tensor.is_meta and isinstance(source, torch.UntypedStorage) and source.device != META:
             args = (tensor, self.storages.proxy(source, tensor.dtype), *args[2:])
-        version = _tensors.version(func(*args, **kwargs))
+        old = self.storages.find(tensor)
+        func(*args, **kwargs)
         if (memory := self.storages.find(tensor)) is not None:
-            Writes.of(memory).expected_version += version + 1
+            Writes.of(memory).admit(tensor, old)
+            Writes.of(memory).expect(tensor)
         return tensor
 
     def _on_meta(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -341,6 +350,7 @@ class OperatorMode(_modes.DispatchMode):
                 step.key, step.algorithm = key, algorithm
                 step.numbering = Numbering(view.layout, index, shard.global_shape)
                 self.storages.commit(step)
+                increment_version(piece)
 
     def _call(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
         """Any other operator: its meta kernel gives the shapes, and replay calls it."""

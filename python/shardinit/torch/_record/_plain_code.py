@@ -29,13 +29,14 @@ from shardinit.torch._record._identities import Identity, identity_of, set_ident
 from shardinit.torch._record._operator_mode import Args, Kwargs, OperatorMode
 from shardinit.torch._record._places import CPU, META, Place
 from shardinit.torch._record._published import note_emptied, recorded_view
-from shardinit.torch._record._storages import Storages, Writes
+from shardinit.torch._record._storages import Storages
 from shardinit.torch._record._subclass import DeferredTensor
+from shardinit.torch._record._write_counts import Writes
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._tape import _operators, _steps
 from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._operators import Operator, tensors_in
-from shardinit.torch._tape._steps import Carry, Copy, Random, Unknown, View
+from shardinit.torch._tape._steps import Carry, Copy, Random, Step, Unknown, View
 from shardinit.torch._tape._unshard import Sharding
 
 T: Any = torch.Tensor
@@ -61,6 +62,7 @@ class PlainOperators(OperatorMode):
 
     def __init__(self, sharder: str | None = None, is_wrapped: bool = False) -> None:
         super().__init__(Storages(_too_early.refuse_to_look))
+        self.storages.watch = _note_writes
         self.is_autocasting = _modes.is_inside_autocast()
         self._sharder, self._is_sharding = sharder, sharder is not None
         self._is_wrapped = is_wrapped
@@ -142,10 +144,8 @@ class PlainOperators(OperatorMode):
                 _edit_keys.note_sources(memory, sources)
 
         for tensor in written:
-            if (memory := self.storages.find(tensor) if tensor.is_meta else None) is None:
-                continue
-            Writes.of(memory).last_in_plain_code = _steps.now()
-            if _frames.is_in_a_forward_pass():
+            memory = self.storages.find(tensor) if tensor.is_meta else None
+            if memory is None or _frames.is_in_a_forward_pass():
                 continue
             # DTensor takes a slice of a gathered copy, so the write misses the DTensor.
             missed = Sharding.of(memory).gathers
@@ -202,9 +202,9 @@ class PlainOperators(OperatorMode):
         memory = view.memory
         if self._is_sharding:
             Sharding.of(memory).cut_from = source
-            Provenance.of(memory).backs_named_tensor = Provenance.of(
-                source.memory
-            ).backs_named_tensor
+            shard, whole = Provenance.of(memory), Provenance.of(source.memory)
+            shard.backs_named_tensor = whole.backs_named_tensor
+            shard.is_in_model = whole.is_in_model
         if described.name != "copy_":
             Sharding.of(memory).gathers = Sharding.of(source.memory).gathers
         is_carried = view.layout == memory.layout and (
@@ -230,8 +230,14 @@ class PlainOperators(OperatorMode):
         if self._adopted:
             with _modes.without_modes():
                 for tensors in _holders.tensors_on(self._adopted).values():
-                    plain = [tensor for tensor in tensors if not isinstance(tensor, DeferredTensor)]
-                    _subclass.follow_all([tensor for tensor in plain if tensor.is_leaf])
+                    for tensor in tensors:
+                        if not isinstance(tensor, DeferredTensor):
+                            _subclass.follow(tensor, tensor)
+
+
+def _note_writes(step: Step) -> None:
+    for view in step.writes:
+        Writes.of(view.memory).last_in_plain_code = step.time
 
 
 def _refuse_if_left_on_meta(identity: Identity, operands: Sequence[torch.Tensor]) -> None:

@@ -8,14 +8,16 @@ from typing import TypeVar
 
 import torch
 
-from shardinit.torch._compat import _modes, _tensors
+from shardinit.torch._compat import _modes
 from shardinit.torch._record import _device_functions, _hooks
 from shardinit.torch._record._function_mode import FunctionMode
 from shardinit.torch._record._operator_mode import OperatorMode
 from shardinit.torch._record._places import CPU
 from shardinit.torch._record._published import published
 from shardinit.torch._record._randomness import OutsideNumbers, Reseeding
-from shardinit.torch._record._storages import Storages, Writes
+from shardinit.torch._record._storages import Storages
+from shardinit.torch._record._subclass import DeferredTensor
+from shardinit.torch._record._write_counts import Writes
 from shardinit.torch._tape import _steps
 from shardinit.torch._tape._faults import Doubt
 from shardinit.torch._tape._recipe import Recipe
@@ -142,13 +144,12 @@ class Session:
 
     def was_bypassed(self, tensor: torch.Tensor) -> bool:
         """Whether something that the modes did not see, such as another thread, has written it."""
+        is_unmet = isinstance(tensor, DeferredTensor) and id(tensor) not in self.storages.checked
         memory = self.storages.find(tensor)
-        if memory is None or (
-            memory in self.storages.inherited and memory not in self.storages.counted
-        ):
+        if memory is None or (is_unmet and memory in self.storages.inherited):
             return False
         is_taken_over = published.get(tensor.untyped_storage(), memory) is not memory
-        return is_taken_over or _tensors.version(tensor) > Writes.of(memory).expected_version
+        return is_taken_over or not Writes.of(memory).explain(tensor)
 
     def is_from_another_thread(self, real: torch.Tensor) -> bool:
         """Whether it is of a layer that was constructed meanwhile, with PyTorch's own generator."""

@@ -1,9 +1,7 @@
 """From the tensors that recorded code handles to views on the tape, and back to real values."""
 
-import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
@@ -12,6 +10,7 @@ from shardinit.torch._record import _places, _twins
 from shardinit.torch._record._mirrors import Mirror
 from shardinit.torch._record._places import META, UNNAMED, Place
 from shardinit.torch._record._published import published, view_in
+from shardinit.torch._record._write_counts import Writes
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import row_major
 from shardinit.torch._sharding._shards import layout_of
@@ -19,7 +18,7 @@ from shardinit.torch._tape import _needs, _real_values, _replay, _steps
 from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._replay import Keys
-from shardinit.torch._tape._steps import Attachment, Carry, Memory, Step, Unknown, Values, View
+from shardinit.torch._tape._steps import Carry, Memory, Step, Unknown, Values, View
 
 _SNAPSHOT = "_shardinit_snapshot"  # an attribute of a real storage
 
@@ -55,14 +54,6 @@ def on_storage(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tenso
     return all_of(storage, like.dtype).as_strided(shape, strides, offset)
 
 
-@dataclass
-class Writes(Attachment):
-    """What shows that a memory has been written behind a session's back."""
-
-    expected_version: int = 0  # A higher count by autograd means a write that we missed.
-    last_in_plain_code: int = -1
-
-
 class Storages:
     """Knows each storage that recorded code has met. Call it with PyTorch's hooks off.
 
@@ -87,7 +78,7 @@ class Storages:
         self.written: set[Memory] = set()
         """Those of either kind that it has written."""
         self.real_values: list[weakref.ref[Values]] = []
-        self.counted: dict[Memory, set[int]] = {}
+        self.checked: set[int] = set()
         self._carried: set[View] = set()
         self.wrappers_on_meta: list[weakref.ref[torch.Tensor]] = []
         """The wrappers that have been moved to meta, where their inner tensors are for now."""
@@ -143,6 +134,7 @@ class Storages:
         _twins.join(memory, tensor.untyped_storage(), storage)
         twin = on_storage(storage, tensor)
         _places.set_place(twin, place)
+        Writes.of(memory).admit(twin)
         return twin
 
     def part_from_twins(self, tensor: torch.Tensor, keeps_memory: bool = True) -> None:
@@ -150,7 +142,7 @@ class Storages:
         if (memory := self.find(tensor)) is None or not _twins.has_twins(memory):
             return
         for storage, copy in _twins.part(memory, tensor.untyped_storage(), keeps_memory):
-            Writes.of(copy).expected_version = Writes.of(memory).expected_version
+            Writes.of(copy).counts = Writes.of(memory).counts
             if storage in published:
                 published[storage] = copy
             if storage in self._memories:
@@ -161,20 +153,17 @@ class Storages:
         memory = published[tensor.untyped_storage()] = self.find(tensor) or self.view(tensor).memory
         return memory
 
-    def count_writes_from_now(self, tensor: torch.Tensor) -> None:
-        """For a tensor that was there before the session. Several may have counts of their own."""
-        view = self.add(tensor)
-        counted, writes = self.counted.setdefault(view.memory, set()), Writes.of(view.memory)
-        if id(tensor) not in counted:
-            earlier = writes.expected_version if counted else 0
-            writes.expected_version = max(earlier, _tensors.version(tensor))
-            counted.add(id(tensor))
+    def check_writes(self, tensor: torch.Tensor) -> None:
+        """From now on, for a tensor that was there before the session."""
+        if id(tensor) not in self.checked:
+            self.checked.add(id(tensor))
+            Writes.of(self.add(tensor).memory).admit(tensor)
 
     def carry_over(self, tensor: torch.Tensor) -> None:
         """Marks where this session takes up a tensor of an earlier recording. The rules for keys
         treat all of the tensor as one from there on."""
         view = self.add(tensor)
-        self.count_writes_from_now(tensor)
+        self.check_writes(tensor)
         is_simple = _layouts.is_nested(view.layout) and not view.memory.is_reinterpreted
         if is_simple and view.memory in self.inherited and view not in self._carried:
             self._carried.add(view)
@@ -235,12 +224,12 @@ class Storages:
             whole = self.add(all_of(tensor.untyped_storage(), tensor.dtype))
             _steps.append(Unknown(whole, Fault.NOT_RECORDED))
             memory = whole.memory
-            Writes.of(memory).expected_version = _tensors.version(tensor)
+            Writes.of(memory).counts = {_tensors.version(tensor)}
             self.given.add(memory)
         if is_write:
             if _twins.has_twins(memory):
                 self.part_from_twins(tensor)
-            Writes.of(memory).expected_version += 1
+            Writes.of(memory).expect(tensor)
             if memory in self.inherited or memory in self.given:
                 self.written.add(memory)
         if memory in self._mirrors:
@@ -313,7 +302,6 @@ class Storages:
         self._mirrors.clear()
         for meta, (real, dtype) in self._proxied.items():
             view = self.add(all_of(meta, dtype))
-            # Its writes went to the real storage, and were not counted.
-            Writes.of(view.memory).expected_version = sys.maxsize
+            Writes.of(view.memory).is_checked = False  # Its writes went to the real storage.
             self._add_values(view, all_of(real, dtype))
         self._proxied.clear()

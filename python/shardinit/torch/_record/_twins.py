@@ -70,9 +70,8 @@ def part(
 
 def _copy_of(memory: Memory, storage: torch.UntypedStorage) -> Memory:
     copy = Memory(memory.dtype, memory.layout)
-    copy.attachments[Provenance] = Provenance(
-        Provenance.of(memory).identity, sources=[Source(memory)]
-    )
+    identity = Provenance.of(memory).identity
+    copy.attachments[Provenance] = Provenance(identity, sources=[Source(memory)])
     count = storage.nbytes() // memory.dtype.itemsize
     is_all = memory.layout.count == count and _layouts.is_nested(memory.layout)
     source = View(memory, memory.dtype, memory.layout if is_all else Layout((count,), (1,)))
