@@ -176,11 +176,7 @@ def main(count=10_000, first=0):
             verdicts[re.sub(r"'[^ ]*'", "X", verdict(seed))[:80]] += 1
         except Exception as error:
             verdicts["wrong, or crashed"] += 1
-            print(
-                error
-                if isinstance(error, AssertionError)
-                else f"{seed}: {error!r:.300}. {Program(seed)}"
-            )
+            print(f"{seed}: {error!r:.300}. {Program(seed)}")
     for said, times in verdicts.most_common():
         print(f"{times:6} {said}")
     return verdicts["wrong, or crashed"] == 0 and verdicts[RIGHT] >= 0.95 * count

@@ -16,7 +16,7 @@ def test_random_programs_have_the_eager_values_however_they_are_cut_and_sharded(
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("seed", [497, 512, 1382, 2104, 4385, 5020, 7215, 7251, 9168])
+@pytest.mark.parametrize("seed", [497, 512, 1382, 2104, 4385, 5020, 7215, 7251, 9168, 9563])
 def test_programs_with_rare_mixtures_of_shards_aliases_and_threads(seed):
     assert "Warning" not in compare.verdict(seed)
 

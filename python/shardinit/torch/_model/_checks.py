@@ -17,6 +17,7 @@ from shardinit.torch._record._published import recorded_view
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._sharding._shards import Shard
 from shardinit.torch._tape import _needs, _unshard, _whole
+from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Draw
 from shardinit.torch._tape._unshard import Sharding
@@ -66,6 +67,8 @@ def _objection_to(entry: TensorEntry) -> str | None:
         return None
     if (fault := entry.recipe.fault) is not None:
         return fault.value
+    if any(step.key is None and step.label is None for step in entry.recipe.random):
+        return Fault.OTHER_THREAD.value  # It took a draw from a recording that never named it.
     for step in entry.recipe.steps:
         if step.doubt is not None and not step.doubt.is_unkeyed:
             return step.doubt.text

@@ -123,7 +123,8 @@ class FunctionMode(TorchFunctionMode):
         dtensors = [tensor for tensor in tensors if _tensors.is_dtensor(tensor)]
         if not all(map(self._has_stand_in, dtensors)):
             return self.run(func, args, kwargs)  # DTensor does the work, on the local shards.
-        if dtensors and (func in (GET_DATA, T.detach) or _is_shallow_copy(func)):
+        is_shallow_copy = func is T.__reduce_ex__ and _callers.is_inside("copy", "copy", within=5)
+        if dtensors and (func in (GET_DATA, T.detach) or is_shallow_copy):
             return func(*args)
         result = self.run(func, *_operators.replace((args, kwargs), torch.Tensor, self.in_place_of))
         return next((tensor for tensor in tensors if self.in_place_of(tensor) is result), result)
@@ -274,10 +275,6 @@ class FunctionMode(TorchFunctionMode):
 
 def _has_inner_tensors(tensor: torch.Tensor) -> bool:
     return _tensors.is_dtensor(tensor) or _wrappers.is_wrapper(tensor)
-
-
-def _is_shallow_copy(func: Any) -> bool:
-    return func is T.__reduce_ex__ and _callers.is_inside("copy", "copy", within=6)
 
 
 def _is_probe(args: tuple[Any, ...]) -> bool:
