@@ -260,7 +260,8 @@ class FunctionMode(TorchFunctionMode):
                     kwargs = kwargs | {"device": out.device}
             return func(*args, **kwargs)
         asks_for_meta = asked is not None and torch.device(asked) == META
-        if asks_for_meta and _is_probe(args) and self.is_loading():
+        is_probe = len(args) == 1 and isinstance(args[0], list) and not args[0]
+        if asks_for_meta and is_probe and self.is_loading():
             self._probe = func(*args, **kwargs)
             return self._probe
         if asks_for_meta:
@@ -275,10 +276,6 @@ class FunctionMode(TorchFunctionMode):
 
 def _has_inner_tensors(tensor: torch.Tensor) -> bool:
     return _tensors.is_dtensor(tensor) or _wrappers.is_wrapper(tensor)
-
-
-def _is_probe(args: tuple[Any, ...]) -> bool:
-    return len(args) == 1 and isinstance(args[0], list) and not args[0]
 
 
 @handles(SET_DATA, in_plain_code=True)

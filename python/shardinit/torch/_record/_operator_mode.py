@@ -100,9 +100,10 @@ class OperatorMode(_modes.DispatchMode):
         with _modes.without_function_hooks():
             result = self._dispatch(func, described := _operators.describe(func), args, kwargs)
             if described.signature.written == ("self",) and isinstance(args[0], list):
-                increment_version(
-                    args[0]
-                )  # The kernels of `_foreach_` calls do their own counting.
+                for tensor in args[0]:  # A `_foreach_` call leaves the counting to its kernel.
+                    if (memory := self.storages.find(tensor)) is not None:
+                        Writes.of(memory).expect(tensor)
+                    increment_version(tensor)
             return result
 
     def _dispatch(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
