@@ -1,6 +1,7 @@
 """The distributions: immutable, hashable, and validated when they are made."""
 
 import dataclasses
+import enum
 import numbers
 import operator
 from collections.abc import Mapping, Sequence
@@ -136,11 +137,12 @@ class TruncatedNormal(Distribution):
     upper: float = 2
 
 
-class DefaultAxis(int):
+class DefaultAxis(enum.IntEnum):
     """An axis that the caller has left out, and so may not have thought about."""
 
-
-_JAX_IN_AXIS, _JAX_OUT_AXIS = DefaultAxis(-2), DefaultAxis(-1)
+    IN = -2
+    OUT = -1
+    __repr__ = int.__repr__
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,8 +170,8 @@ class VarianceScaling(Distribution):
     scale: float
     mode: Mode
     distribution: Base
-    in_axis: Axes = _JAX_IN_AXIS
-    out_axis: Axes = _JAX_OUT_AXIS
+    in_axis: Axes = DefaultAxis.IN
+    out_axis: Axes = DefaultAxis.OUT
     batch_axis: Axes = ()
 
     def _normalize(self) -> list[Any]:
