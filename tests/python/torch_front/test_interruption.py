@@ -55,9 +55,13 @@ def assert_pytorch_is_as_it_was():
     assert torch.empty(1, device="meta").is_meta
 
 
-# Python cannot raise inside a weak reference's callback, and says so.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 class TestInterrupts:
+    @pytest.fixture(autouse=True)
+    def drop_unraisable(self, monkeypatch):
+        """Python cannot raise inside a weak reference's callback. pytest would keep that error,
+        and with it the frames and tensors of the build."""
+        monkeypatch.setattr(sys, "unraisablehook", lambda error: None)
+
     def test_in_deferred(self):
         expected = st.materialize(st.deferred(build), 0)
         line = 1

@@ -25,9 +25,8 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def set_version(tensor: torch.Tensor, count: int) -> None:
-    if not tensor.is_inference():
-        torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+def set_versions(counts: dict[torch.Tensor, int]) -> None:
+    torch._C._autograd._unsafe_set_version_counter(tuple(counts), tuple(counts.values()))
 
 
 def is_held_by_pytorch(tensor: torch.Tensor) -> bool:

@@ -49,7 +49,7 @@ class Reinit:
         self._views: dict[TensorEntry, View] = {}
         self._stand_ins: dict[TensorEntry, StandIn] = {}
         self._held: dict[Values, TensorEntry] = {}
-        self._versions: list[tuple[torch.Tensor, int]] = []
+        self._versions: dict[torch.Tensor, int] = {}
         self._path = ""  # of the module whose code is running
 
     def run(
@@ -58,7 +58,9 @@ class Reinit:
         """Gives the entries their recipes, and returns them with those that the code has added."""
         with _modes.without_modes():
             tensors = [tensor for entry in self._entries for tensor in (entry.tensor, entry.local)]
-            self._versions = [(tensor, _tensors.version(tensor)) for tensor in tensors]
+            self._versions = {
+                one: _tensors.version(one) for one in tensors if not one.is_inference()
+            }
             for entry in self._entries:
                 self._put_on_tape(entry)
         start = _steps.now()
@@ -84,8 +86,8 @@ class Reinit:
 
     def close(self) -> None:
         """Takes this call's steps off the tape, whose cycles must not keep weights alive."""
-        while self._versions:  # A write that is only recorded must not count as one.
-            _tensors.set_version(*self._versions.pop())
+        _tensors.set_versions(self._versions)  # A write that is only recorded must not count.
+        self._versions = {}
         self._storages.roll_back()
         for view in self._views.values():
             if view.memory not in self._storages.inherited:

@@ -33,4 +33,5 @@ class Writes(Attachment):
             Writes.of(old).counts |= self.counts
             self.counts = Writes.of(old).counts
         self.counts.add(count := max(self.counts) + 1000)
-        _tensors.set_version(tensor, count)
+        if not tensor.is_inference():
+            _tensors.set_versions({tensor: count})
