@@ -23,16 +23,22 @@ endif()
 
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
+include(cmake/nvcc_standard.cmake)
 include(GNUInstallDirs)
 include(cmake/flags.cmake)
 
 # The tests and the Python extension use the library's insides, so they link this one.
 add_library(shardinit STATIC
+  core/batch.cc
   core/finish.cc
   core/float_mode.cc
   core/key.cc
   core/layout.cc
+  core/mesh_ranks.cc
+  core/model.cc
   core/names.cc
+  core/overlap.cc
+  core/pieces.cc
   core/plan.cc
   core/resolve.cc
   core/rounding.cc
@@ -47,6 +53,7 @@ add_library(shardinit STATIC
   cpu/processor.cc
   cpu/scalar_kernels.cc
   cpu/schedule.cc
+  cpu/task_queue.cc
   cpu/task_set.cc
   cpu/vector_kernels.cc
   cpu/writer.cc
@@ -75,7 +82,7 @@ set_source_files_properties(cpu/scalar_kernels.cc PROPERTIES COMPILE_OPTIONS -fn
 
 if(SHARDINIT_HAS_CUDA)
   target_sources(shardinit PRIVATE cuda/driver.cc cuda/fill.cc cuda/finish_kernels.cu cuda/launch.cu
-    cuda/status.cc)
+    cuda/spot_check.cc cuda/status.cc)
   # The static runtime loads the driver on first use, so the library runs where there is none.
   list(APPEND linked_libraries CUDA::cudart_static)
 else()

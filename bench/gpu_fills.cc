@@ -88,8 +88,8 @@ void add_all() {
   for (const DType dtype : {DType::kFloat32, DType::kBfloat16, DType::kFloat8E4m3fn}) {
     const detail::FinishSteps finish{
         DType::kFloat32, {{Kind::kDividedBy, 3}, {.kind = Kind::kCast, .dtype = dtype}}};
-    const detail::Plan plan = detail::plan_fill({data, dtype, flat.shape()}, key(1), Normal{}, flat,
-                                                Algorithm::kPhilox, finish);
+    const detail::BoundPlan plan{detail::plan_fill({data, dtype, flat.shape()}, key(1), Normal{},
+                                                   flat, Algorithm::kPhilox, finish)};
     add_case("philox/normal/divided/" + std::string(name_of(dtype)), [=] {
       cuda::launch_all({&plan, 1}, nullptr);
     });

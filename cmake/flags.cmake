@@ -1,7 +1,8 @@
 # The settings of every target in this project.
 function(shardinit_configure target)
   set_target_properties(${target} PROPERTIES
-    CXX_STANDARD 20 CXX_EXTENSIONS OFF CUDA_RUNTIME_LIBRARY None POSITION_INDEPENDENT_CODE ON)
+    CXX_STANDARD 20 CXX_EXTENSIONS OFF CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None
+    POSITION_INDEPENDENT_CODE ON)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
   target_include_directories(${target} SYSTEM PRIVATE ${random123_headers})
   # Random123's SSE and AES types are of no use here, and not every compiler accepts them.
@@ -15,11 +16,6 @@ function(shardinit_configure target)
   if(SHARDINIT_CUDA_CODE)
     set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF)
     list(APPEND device ${SHARDINIT_CUDA_CODE})
-  endif()
-  if(CMAKE_VERSION VERSION_LESS 3.25.2)
-    list(APPEND device -std=c++20)  # Earlier versions do not know that nvcc has it.
-  else()
-    set_target_properties(${target} PROPERTIES CUDA_STANDARD 20)
   endif()
   # Linked with fast math, a library would flush subnormals in every program that loads it.
   target_link_options(${target} PRIVATE $<HOST_LINK:-fno-fast-math>)

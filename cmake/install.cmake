@@ -12,12 +12,23 @@ configure_package_config_file(cmake/shardinit-config.cmake.in shardinit-config.c
   INSTALL_DESTINATION ${package_dir})
 write_basic_package_version_file(shardinit-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/shardinit-config.cmake
-              ${PROJECT_BINARY_DIR}/shardinit-config-version.cmake DESTINATION ${package_dir})
+              ${PROJECT_BINARY_DIR}/shardinit-config-version.cmake cmake/nvcc_standard.cmake
+        DESTINATION ${package_dir})
 
 # Only one kind of library is installed, so a static one's dependencies are not Libs.private.
 set(link_flags "")
 if(NOT SHARDINIT_SHARED)
-  set(link_flags "${OpenMP_CXX_FLAGS} -pthread")
+  # By name, because nvcc knows neither -fopenmp nor -pthread.
+  foreach(library IN LISTS OpenMP_CXX_LIBRARIES)
+    cmake_path(GET library PARENT_PATH folder)
+    cmake_path(GET library STEM name)
+    if(NOT folder IN_LIST CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES)
+      string(APPEND link_flags " -L${folder}")
+    endif()
+    string(REGEX REPLACE "^lib" " -l" flag ${name})
+    string(APPEND link_flags ${flag})
+  endforeach()
+  string(APPEND link_flags " -lpthread")
   if(SHARDINIT_HAS_CUDA)
     get_target_property(cuda_runtime CUDA::cudart_static IMPORTED_LOCATION)
     cmake_path(GET cuda_runtime PARENT_PATH cuda_libraries)

@@ -65,6 +65,8 @@ inline constexpr auto kFormulas = list_enumerators<Formula, formula_name>();
 struct Line {
   float slope = 1;
   float intercept = 0;
+
+  bool operator==(const Line&) const = default;
 };
 
 /// The normal's mass below and above a point, as lines in the word read as a signed integer. That
@@ -73,6 +75,8 @@ struct Masses {
   float slope = 0;
   float below[2] = {};  ///< The intercepts for words below 2^31, and for the rest.
   float above[2] = {};
+
+  bool operator==(const Masses&) const = default;
 };
 
 /// The numbers in a formula.
@@ -86,6 +90,8 @@ struct Coefficients {
   bool clamps_body = true;   ///< Normals: false if the bounds act in the far tails at most.
   bool reaches_tail = true;  ///< The JAX normal: false if no element needs erf_inv's tail.
   bool flush = false;        ///< The JAX formulas: whether a subnormal can arise, for XLA to flush.
+
+  bool operator==(const Coefficients&) const = default;
 };
 
 /// What follows a draw in its kernel, as core/finish.cc arranges it: up to three steps, a clamp,
@@ -111,6 +117,8 @@ struct Finish {
   bool clamps = false;
 
   [[nodiscard]] bool computes() const { return has_first || has_middle || clamps; }
+
+  bool operator==(const Finish&) const = default;
 };
 
 /// All that decides an element's bits, but for its key and index.
@@ -119,6 +127,8 @@ struct KernelSpec {
   DType dtype = DType::kUint32;  ///< In memory.
   Coefficients coefficients;
   std::optional<Finish> finish{};
+
+  bool operator==(const KernelSpec&) const = default;
 };
 
 /// Every element equal to `value`, rounded to float32 and then to the dtype.

@@ -11,16 +11,6 @@
 namespace shardinit::detail {
 namespace {
 
-bool is_row_major(const View& out) {
-  if (out.byte_strides.empty()) return true;
-  auto stride = static_cast<std::uint64_t>(size_of(out.dtype));
-  for (std::size_t d = out.shape.size(); d-- > 0;) {
-    if (out.shape[d] > 1 && static_cast<std::uint64_t>(out.byte_strides[d]) != stride) return false;
-    stride *= static_cast<std::uint64_t>(out.shape[d]);
-  }
-  return true;
-}
-
 /// Fills `layout` with one axis for each dimension that has more than one element.
 void list_axes(const View& out, const Shard& shard, Layout& layout) {
   const bool row_major = is_row_major(out);
@@ -96,6 +86,16 @@ void arrange(Layout& layout, std::int64_t element_size) {
 }
 
 }  // namespace
+
+bool is_row_major(const View& out) {
+  if (out.byte_strides.empty()) return true;
+  auto stride = static_cast<std::uint64_t>(size_of(out.dtype));
+  for (std::size_t d = out.shape.size(); d-- > 0;) {
+    if (out.shape[d] > 1 && static_cast<std::uint64_t>(out.byte_strides[d]) != stride) return false;
+    stride *= static_cast<std::uint64_t>(out.shape[d]);
+  }
+  return true;
+}
 
 Layout plan_layout(const View& out, const Shard& shard) {
   Layout layout;

@@ -13,6 +13,8 @@ struct Axis {
   std::int64_t extent = 1;
   std::uint64_t index_stride = 0;  ///< The step in the global row-major index.
   std::int64_t byte_stride = 0;    ///< The step in the output.
+
+  bool operator==(const Axis&) const = default;
 };
 
 /// Where a shard's elements lie, in the global array and in memory, in as few loops as possible.
@@ -30,6 +32,8 @@ struct Layout {
   [[nodiscard]] constexpr const Axis& run() const { return axes[rank - 1]; }
   [[nodiscard]] constexpr const Axis& rows() const { return axes[rank - 2]; }
 };
+
+[[nodiscard]] bool is_row_major(const View& out);
 
 [[nodiscard]] Layout plan_layout(const View& out, const Shard& shard);
 

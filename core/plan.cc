@@ -1,9 +1,7 @@
 #include "core/plan.h"
 
 #include <cmath>
-#include <stdexcept>
 #include <string_view>
-#include <unordered_set>
 
 #include "core/dtypes.h"
 #include "core/float_mode.h"
@@ -74,29 +72,6 @@ Plan plan_fill(const View& out, Key key, const Distribution& distribution, const
   const ResolvedDistribution resolved =
       resolve(distribution, shard.global_shape(), finish.drawn, algorithm);
   return {key, plan_kernel(resolved, finish, out.dtype, algorithm), plan_layout(out, shard)};
-}
-
-std::vector<Plan> plan_model(std::span<const View> buffers, Key key,
-                             std::span<const Parameter> parameters, const Mesh& mesh,
-                             std::int64_t rank, Algorithm algorithm) {
-  if (buffers.size() != parameters.size()) {
-    refuse("there are ", buffers.size(), " buffers for ", parameters.size(), " parameters");
-  }
-  std::vector<Plan> plans;
-  plans.reserve(parameters.size());
-  std::unordered_set<std::string_view> names;
-  for (const Parameter& parameter : parameters) {
-    if (!names.insert(parameter.name).second) {
-      refuse("two parameters are named '", parameter.name, "', and would get the same values");
-    }
-    try {
-      plans.push_back(plan_fill(buffers[plans.size()], key.fold_in(parameter.name),
-                                parameter.distribution, parameter.shard(mesh, rank), algorithm));
-    } catch (const std::invalid_argument& error) {
-      refuse("parameter '", parameter.name, "': ", error.what());
-    }
-  }
-  return plans;
 }
 
 }  // namespace shardinit::detail

@@ -1,15 +1,10 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
-#include <vector>
-
 #include "core/finish.h"
 #include "core/kernel_spec.h"
 #include "core/layout.h"
 #include "core/resolve.h"
 #include "shardinit/key.h"
-#include "shardinit/parameter.h"
 #include "shardinit/shard.h"
 #include "shardinit/view.h"
 
@@ -31,10 +26,5 @@ struct Plan {
 /// The same for a draw of `finish.drawn` and the steps after it, which end in the dtype of `out`.
 [[nodiscard]] Plan plan_fill(const View& out, Key key, const Distribution& distribution,
                              const Shard& shard, Algorithm algorithm, const FinishSteps& finish);
-
-/// One plan for each parameter. An error names the parameter that caused it.
-[[nodiscard]] std::vector<Plan> plan_model(std::span<const View> buffers, Key key,
-                                           std::span<const Parameter> parameters, const Mesh& mesh,
-                                           std::int64_t rank, Algorithm algorithm);
 
 }  // namespace shardinit::detail

@@ -36,4 +36,14 @@ template <class... Parts>
   throw std::invalid_argument(message);
 }
 
+/// Runs `body`, and starts the message of any refusal with the parts that say where it arose.
+template <class Body, class... Parts>
+auto in_context(Body body, const Parts&... where) {
+  try {
+    return body();
+  } catch (const std::invalid_argument& error) {
+    refuse(where..., ": ", error.what());
+  }
+}
+
 }  // namespace shardinit::detail

@@ -5,35 +5,12 @@
 #include <utility>
 
 #include "core/divide_up.h"
+#include "core/mesh_ranks.h"
 #include "core/refuse.h"
 
 namespace shardinit {
-namespace {
 
 using detail::refuse;
-
-/// The position of `rank` along each axis of the mesh.
-Shape coordinates_of(const Mesh& mesh, std::int64_t rank) {
-  Shape sizes;
-  for (const MeshAxis& axis : mesh) {
-    if (axis.size < 1)
-      refuse("mesh axis '", axis.name, "' has size ", axis.size, "; it must be positive");
-    if (std::ranges::count(mesh, axis.name, &MeshAxis::name) > 1) {
-      refuse("the mesh has two axes named '", axis.name, "'");
-    }
-    sizes.push_back(axis.size);
-  }
-  if (rank < 0 || rank >= element_count(sizes))
-    refuse("rank ", rank, " is outside a mesh of shape ", sizes);
-  Shape coordinates(mesh.size());
-  for (std::size_t a = mesh.size(); a-- > 0;) {
-    coordinates[a] = rank % sizes[a];
-    rank /= sizes[a];
-  }
-  return coordinates;
-}
-
-}  // namespace
 
 std::int64_t element_count(const Shape& shape) {
   if (shape.size() > kMaxRank)
@@ -127,16 +104,13 @@ Shard Shard::of(const Shape& global_shape, const Mesh& mesh, const Partition& pa
     refuse("the partition has ", partition.size(), " entries, more than global shape ",
            global_shape, " has dimensions");
   }
-  const Shape coordinates = coordinates_of(mesh, rank);
+  const Shape coordinates = detail::coordinates_of(mesh, rank);
   std::vector<bool> used(mesh.size());
   Shape offset(global_shape.size(), 0);
   Shape shape = global_shape;
   for (std::size_t d = 0; d < partition.size(); ++d) {
     for (const std::string& name : partition[d]) {
-      const auto a =
-          static_cast<std::size_t>(std::ranges::find(mesh, name, &MeshAxis::name) - mesh.begin());
-      if (a == mesh.size())
-        refuse("the partition names '", name, "', which is not an axis of the mesh");
+      const std::size_t a = detail::axis_named(mesh, name, "the partition");
       if (used[a]) refuse("the partition names mesh axis '", name, "' twice");
       used[a] = true;
       if (shape[d] == 0) continue;

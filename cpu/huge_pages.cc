@@ -3,8 +3,9 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
-#include <span>
 #include <string_view>
+
+#include "core/overlap.h"
 
 namespace shardinit::cpu {
 namespace {
@@ -25,19 +26,15 @@ void advise_huge_pages(const detail::BoundPlan& bound) {
   const std::int64_t bytes = bound.bytes_in_copy() * bound.copies;
   if (!enabled || bytes < 2 * kHugePage) return;
 
-  std::int64_t begin = 0;
-  std::int64_t end = size_of(bound.plan.spec.dtype) + bound.offset_of(bound.copies - 1);
-  for (const detail::Axis& axis : std::span(layout.axes, static_cast<std::size_t>(layout.rank))) {
-    (axis.byte_stride < 0 ? begin : end) += axis.byte_stride * (axis.extent - 1);
-  }
+  const auto [begin, end] = detail::byte_range(layout, size_of(bound.plan.spec.dtype));
   // Only pages that the fill covers whole, so that the advice never adds to resident memory.
-  if (end - begin != bytes) return;
-  const auto skipped =
-      static_cast<std::int64_t>(-reinterpret_cast<std::uintptr_t>(layout.data + begin) % kHugePage);
+  if (static_cast<std::int64_t>(end - begin) + bound.offset_of(bound.copies - 1) != bytes) return;
+  const auto skipped = static_cast<std::int64_t>(-begin % kHugePage);
 #ifdef MADV_HUGEPAGE
   // A system without huge pages refuses, and the fill goes on without them.
-  madvise(layout.data + begin + skipped, static_cast<std::size_t>((bytes - skipped) & -kHugePage),
-          MADV_HUGEPAGE);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address is only passed to the system.
+  madvise(reinterpret_cast<std::byte*>(begin) + skipped,
+          static_cast<std::size_t>((bytes - skipped) & -kHugePage), MADV_HUGEPAGE);
 #endif
 }
 

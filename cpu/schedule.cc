@@ -9,8 +9,8 @@
 #include <future>
 #include <sstream>
 #include <string>
-#include <vector>
 
+#include "cpu/task_queue.h"
 #include "shardinit/cpu.h"
 
 namespace shardinit::cpu {
@@ -40,42 +40,36 @@ bool has_inherited_memory() {
 /// More threads than CPUs gain nothing, and libgomp aborts if it cannot create them.
 int usable(int threads) { return is_forked_child ? 1 : std::min(threads, omp_get_num_procs()); }
 
-void run_in_team(std::span<const TaskSet> sets, int team) {
-  // The tasks of all sets form one queue, so no thread waits at the end of a small tensor.
-  std::vector<std::int64_t> starts{0};
-  for (const TaskSet& tasks : sets) starts.push_back(starts.back() + tasks.task_count());
-  const std::int64_t task_count = starts.back();
-#pragma omp parallel for schedule(dynamic) num_threads(team)
-  for (std::int64_t task = 0; task < task_count; ++task) {
-    const auto start = std::upper_bound(starts.begin(), starts.end(), task) - 1;
-    sets[static_cast<std::size_t>(start - starts.begin())].run(task - *start);
-  }
+void run_in_team(TaskQueue& queue, int team) {
+#pragma omp parallel num_threads(team)
+  queue.drain();
 }
 
 }  // namespace
 
 int default_threads() { return usable(omp_get_max_threads()); }
 
-void run_tasks(std::span<const TaskSet> sets, int threads) {
-  std::int64_t elements = 0;
-  for (const TaskSet& tasks : sets) elements += tasks.element_count();
-  std::int64_t team = threads_worth_using(elements);
+void run_plans(std::span<const detail::BoundPlan> plans, int threads, InstructionSet set) {
+  const CallSize call(plans);
+  std::int64_t team = call.threads_worth_using();
   if (team > 1)
     team = std::min<std::int64_t>(team, threads == 0 ? default_threads() : usable(threads));
   if (team <= 1) {
-    for (const TaskSet& tasks : sets) {
+    for (const detail::BoundPlan& bound : plans) {
+      const TaskSet tasks(bound, call, set);
       for (std::int64_t task = 0; task < tasks.task_count(); ++task) tasks.run(task);
     }
     return;
   }
 
+  TaskQueue queue(plans, call, set);
   // No handler has seen a fork from before the library was loaded. libgomp keeps a team for each
   // thread that starts one, so a new thread cannot have inherited a dead one.
   static const bool loaded_after_fork = has_inherited_memory();
   if (loaded_after_fork) {
-    std::async(std::launch::async, run_in_team, sets, static_cast<int>(team)).get();
+    std::async(std::launch::async, run_in_team, std::ref(queue), static_cast<int>(team)).get();
   } else {
-    run_in_team(sets, static_cast<int>(team));
+    run_in_team(queue, static_cast<int>(team));
   }
 }
 

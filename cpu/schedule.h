@@ -2,11 +2,13 @@
 
 #include <span>
 
-#include "cpu/task_set.h"
+#include "core/bound_plan.h"
+#include "cpu/dispatch.h"
 
 namespace shardinit::cpu {
 
-/// Runs every task on at most `threads` OpenMP threads, or on `default_threads()` for 0.
-void run_tasks(std::span<const TaskSet> sets, int threads);
+/// Carries out plans on at most `threads` OpenMP threads, or on `default_threads()` for 0.
+void run_plans(std::span<const detail::BoundPlan> plans, int threads,
+               InstructionSet set = chosen_instruction_set());
 
 }  // namespace shardinit::cpu

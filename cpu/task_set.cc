@@ -26,12 +26,20 @@ bool is_transposed(const detail::Layout& layout, std::int64_t element_size) {
 
 }  // namespace
 
-TaskSet::TaskSet(const detail::BoundPlan& bound, InstructionSet set)
+CallSize::CallSize(std::span<const detail::BoundPlan> plans) {
+  for (const detail::BoundPlan& bound : plans) {
+    elements += bound.plan.layout.count * bound.copies;
+    bytes += bound.bytes_in_copy() * bound.copies;
+  }
+}
+
+TaskSet::TaskSet(const detail::BoundPlan& bound, CallSize call, InstructionSet set)
     : bound_(bound),
       kernels_(kernels_for(bound.plan.spec, set)),
-      streaming_(bound.bytes_in_copy() * bound.copies >= kLeastStreamingBytes),
+      streaming_(call.bytes >= kLeastStreamingBytes &&
+                 bound.bytes_in_copy() >= kLeastBytesInStreamingCopy),
       transposed_(is_transposed(bound.plan.layout, size_of(bound.plan.spec.dtype))),
-      task_size_(elements_in_task(element_count())),
+      task_size_(elements_in_task(call.elements)),
       tasks_in_copy_(divide_up(bound.plan.layout.count, task_size_)) {
   const detail::Layout& layout = bound.plan.layout;
   if (transposed_) {

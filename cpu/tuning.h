@@ -49,12 +49,16 @@ inline constexpr std::int64_t kStripWidth = 16;
 /// A strip with fewer rows would leave its vectors part empty.
 inline constexpr std::int64_t kLeastStripHeight = 64;
 
-/// An output this large will not be found in a cache again, so reading its lines first is waste.
+/// A call's outputs this large will not be found in a cache again, so reading their lines first is
+/// waste.
 inline constexpr std::int64_t kLeastStreamingBytes = std::int64_t{32} << 20;
+
+/// Each task that streams ends with a fence, which a smaller output would not repay.
+inline constexpr std::int64_t kLeastBytesInStreamingCopy = 16384;
 
 // The threads.
 
-/// A fill is cut into this many tasks, to even out the threads, within the two limits below.
+/// A call is cut into this many tasks, to even out the threads, within the two limits below.
 inline constexpr std::int64_t kTasksInFill = 64;
 
 /// A smaller task is not worth handing out.

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "cuda/launch.h"
+#include "cuda/spot_check.h"
 #include "shardinit/cuda.h"
 
 namespace shardinit::cuda {
@@ -21,7 +22,20 @@ void fill(std::span<const View>, Key, std::span<const Parameter>, const Mesh&, s
   refuse_gpu_work();
 }
 
-void launch_all(std::span<const detail::Plan>, Stream) { refuse_gpu_work(); }
+void fill(std::span<const Fill>, Stream, const Options&) { refuse_gpu_work(); }
+
+void fill(std::span<const View>, Key, std::span<const Weight>, const Mesh&, std::int64_t, Stream,
+          const Options&) {
+  refuse_gpu_work();
+}
+
+void load_kernels(int) { refuse_gpu_work(); }
+
+void spot_check(int, HostFill) { refuse_gpu_work(); }
+
+int device_of_thread() { refuse_gpu_work(); }
+
+void launch_all(std::span<const BoundPlan>, Stream) { refuse_gpu_work(); }
 
 void launch(BoundPlan, Stream) { refuse_gpu_work(); }
 

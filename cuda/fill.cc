@@ -5,6 +5,8 @@
 #include <span>
 #include <string>
 
+#include "core/batch.h"
+#include "core/model.h"
 #include "core/refuse.h"
 #include "cuda/driver.h"
 #include "cuda/launch.h"
@@ -29,12 +31,12 @@ void check_alignment(const detail::Plan& plan) {
 
 /// The device to launch on, unless all outputs are empty. Device memory decides it. Pinned and
 /// managed memory go to the thread's current device or, if it has none, to their own.
-std::optional<int> choose_device(std::span<const detail::Plan> plans) {
+std::optional<int> choose_device(std::span<const BoundPlan> plans) {
   std::optional<int> owner;
   std::optional<int> for_shared;
-  for (const detail::Plan& plan : plans) {
-    if (plan.layout.count == 0) continue;
-    const std::optional<Allocation> memory = allocation_at(plan.layout.data);
+  for (const BoundPlan& bound : plans) {
+    if (bound.plan.layout.count == 0) continue;
+    const std::optional<Allocation> memory = allocation_at(bound.plan.layout.data);
     if (!memory) {
       detail::refuse(
           "the output is in ordinary host memory: use cpu::fill, or allocate it on a GPU");
@@ -52,25 +54,39 @@ std::optional<int> choose_device(std::span<const detail::Plan> plans) {
 
 }  // namespace
 
-void launch_all(std::span<const detail::Plan> plans, Stream stream) {
-  for (const detail::Plan& plan : plans) {
-    if (plan.layout.count != 0) check_alignment(plan);
+void launch_all(std::span<const BoundPlan> plans, Stream stream) {
+  for (const BoundPlan& bound : plans) {
+    if (bound.plan.layout.count != 0) check_alignment(bound.plan);
   }
   const std::optional<int> device = choose_device(plans);
   if (!device) return;
   const DeviceScope scope(*device);
-  for (const detail::Plan& plan : plans) launch(BoundPlan{plan}, stream);
+  for (const BoundPlan& bound : plans) launch(bound, stream);
 }
 
 void fill(const View& out, Key key, const Distribution& distribution, const Shard& shard,
           Stream stream, const Options& options) {
-  const detail::Plan plan = detail::plan_fill(out, key, distribution, shard, options.algorithm);
-  launch_all({&plan, 1}, stream);
+  const BoundPlan bound{detail::plan_fill(out, key, distribution, shard, options.algorithm)};
+  launch_all({&bound, 1}, stream);
+}
+
+void fill(std::span<const Fill> batch, Stream stream, const Options& options) {
+  launch_all(detail::plan_batch(batch, options.algorithm), stream);
+}
+
+void fill(std::span<const View> buffers, Key key, std::span<const Weight> model, const Mesh& mesh,
+          std::int64_t rank, Stream stream, const Options& options) {
+  launch_all(detail::plan_model(buffers, key, model, mesh, rank, options.algorithm), stream);
 }
 
 void fill(std::span<const View> buffers, Key key, std::span<const Parameter> parameters,
           const Mesh& mesh, std::int64_t rank, Stream stream, const Options& options) {
   launch_all(detail::plan_model(buffers, key, parameters, mesh, rank, options.algorithm), stream);
+}
+
+void load_kernels(int device) {
+  const DeviceScope scope(device);
+  load_all_kernels();
 }
 
 bool is_built() { return true; }

@@ -27,7 +27,24 @@ FillKernel kernel_for(const detail::KernelSpec& spec) {
   return detail::visit_kernel(spec, FillKernelOf{});
 }
 
+template <class Argument>
+void load(void (*kernel)(Argument)) {
+  // CUDA loads a kernel on first use, and documents this query as the way to have it do so sooner.
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+}
+
 }  // namespace
+
+void load_all_kernels() {
+  load(fold_in_kernel);
+  for (const detail::KernelSpec& spec : detail::all_kernels()) load(kernel_for(spec));
+  for (const Formula formula : detail::kFinishedFormulas) {
+    for (const DType working : detail::kWorkingDTypes) {
+      for (const DType stored : detail::kFloatDTypes) load(finish_kernel(formula, working, stored));
+    }
+  }
+}
 
 void launch(BoundPlan bound, Stream stream) {
   if (bound.plan.layout.count == 0 || bound.copies == 0) return;

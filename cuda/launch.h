@@ -16,9 +16,11 @@ inline constexpr const char* kBuildAdvice =
     "-C cmake.define.SHARDINIT_CUDA=ON)";
 
 /// Checks the plans' memory, and enqueues them on the device that it belongs to.
-void launch_all(std::span<const detail::Plan> plans, Stream stream);
+void launch_all(std::span<const BoundPlan> plans, Stream stream);
 
-// These enqueue on the current device.
+// These use the current device.
+
+void load_all_kernels();
 
 void launch(BoundPlan bound, Stream stream);
 

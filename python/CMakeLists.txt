@@ -20,9 +20,9 @@ file(STRINGS ${jaxlib_package}/version.py jaxlib_version REGEX "^_version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" jaxlib_version "${jaxlib_version}")
 
 pybind11_add_module(_core NO_EXTRAS
-  binding/arguments.cc binding/arrays.cc binding/distributions.cc binding/module.cc
-  binding/tables.cc
-  xla/cpu_handlers.cc xla/cuda_handlers.cc xla/request.cc)
+  binding/arguments.cc binding/arrays.cc binding/distributions.cc binding/fills.cc
+  binding/module.cc binding/tables.cc
+  xla/cpu_handlers.cc xla/cuda_handlers.cc xla/first_contact.cc xla/request.cc)
 shardinit_configure(_core)
 target_include_directories(_core SYSTEM PRIVATE ${jaxlib_package}/include ${dlpack_headers})
 target_compile_definitions(_core PRIVATE

@@ -7,10 +7,12 @@
 #include "shardinit/algorithm.h"
 #include "shardinit/distribution.h"
 #include "shardinit/export.h"
+#include "shardinit/fill.h"
 #include "shardinit/key.h"
 #include "shardinit/parameter.h"
 #include "shardinit/shard.h"
 #include "shardinit/view.h"
+#include "shardinit/weight.h"
 
 /// Fills host memory. Bad input throws std::invalid_argument before the first write. Any number of
 /// threads may call these at once.
@@ -25,8 +27,15 @@ struct Options {
 SHARDINIT_EXPORT void fill(const View& out, Key key, const Distribution& distribution,
                            const Shard& shard, const Options& options = {});
 
-/// Writes the part of each parameter that `rank` owns to the buffer at the same position. The
-/// threads share the whole model's work, so many small tensors use every core too.
+/// Does a batch of fills. Two outputs may share memory only if they are the very same fill.
+/// The threads share all the work, so many small tensors use every core too.
+SHARDINIT_EXPORT void fill(std::span<const Fill> batch, const Options& options = {});
+
+/// Writes what `rank` holds of each weight to the buffer at the same position, as one batch.
+SHARDINIT_EXPORT void fill(std::span<const View> buffers, Key key, std::span<const Weight> model,
+                           const Mesh& mesh, std::int64_t rank, const Options& options = {});
+
+/// The same for a model that has nothing fused or flat.
 SHARDINIT_EXPORT void fill(std::span<const View> buffers, Key key,
                            std::span<const Parameter> parameters, const Mesh& mesh,
                            std::int64_t rank, const Options& options = {});

@@ -7,10 +7,12 @@
 #include "shardinit/algorithm.h"
 #include "shardinit/distribution.h"
 #include "shardinit/export.h"
+#include "shardinit/fill.h"
 #include "shardinit/key.h"
 #include "shardinit/parameter.h"
 #include "shardinit/shard.h"
 #include "shardinit/view.h"
+#include "shardinit/weight.h"
 
 struct CUstream_st;  // NOLINT(readability-identifier-naming): CUDA's name
 
@@ -31,10 +33,23 @@ struct Options {
 SHARDINIT_EXPORT void fill(const View& out, Key key, const Distribution& distribution,
                            const Shard& shard, Stream stream, const Options& options = {});
 
-/// Writes the part of each parameter that `rank` owns to the buffer at the same position.
+/// Does a batch of fills. Two outputs may share memory only if they are the very same fill.
+SHARDINIT_EXPORT void fill(std::span<const Fill> batch, Stream stream, const Options& options = {});
+
+/// Writes what `rank` holds of each weight to the buffer at the same position, as one batch.
+SHARDINIT_EXPORT void fill(std::span<const View> buffers, Key key, std::span<const Weight> model,
+                           const Mesh& mesh, std::int64_t rank, Stream stream,
+                           const Options& options = {});
+
+/// The same for a model that has nothing fused or flat.
 SHARDINIT_EXPORT void fill(std::span<const View> buffers, Key key,
                            std::span<const Parameter> parameters, const Mesh& mesh,
                            std::int64_t rank, Stream stream, const Options& options = {});
+
+/// Loads all the kernels on a device, which CUDA would otherwise do in the first fill of each kind.
+/// Loading may wait for the device, so call this before any collective is in flight. Throws if the
+/// GPU or its driver cannot run them.
+SHARDINIT_EXPORT void load_kernels(int device);
 
 /// Whether this build of the library has the CUDA kernels.
 [[nodiscard]] SHARDINIT_EXPORT bool is_built();

@@ -8,21 +8,29 @@
 namespace shardinit {
 
 /// The generator's raw words, as uint32.
-struct Bits {};
+struct Bits {
+  friend bool operator==(const Bits&, const Bits&) = default;
+};
 
 struct Constant {
   double value = 0;
+
+  friend bool operator==(const Constant&, const Constant&) = default;
 };
 
 /// Uniform on [low, high). Equal bounds give that value.
 struct Uniform {
   double low = 0;
   double high = 1;
+
+  friend bool operator==(const Uniform&, const Uniform&) = default;
 };
 
 struct Normal {
   double mean = 0;
   double std = 1;
+
+  friend bool operator==(const Normal&, const Normal&) = default;
 };
 
 /// A normal cut to [mean + lower * std, mean + upper * std]. The bounds are in sigmas and may be
@@ -32,6 +40,8 @@ struct TruncatedNormal {
   double std = 1;
   double lower = -2;
   double upper = 2;
+
+  friend bool operator==(const TruncatedNormal&, const TruncatedNormal&) = default;
 };
 
 /// Variance `scale / fan`, as `jax.nn.initializers.variance_scaling`. Fans come from the global
@@ -46,6 +56,8 @@ struct VarianceScaling {
   Shape in_axis = Shape(1, -2);
   Shape out_axis = Shape(1, -1);
   Shape batch_axis = Shape();
+
+  friend bool operator==(const VarianceScaling&, const VarianceScaling&) = default;
 };
 
 using Distribution =

@@ -18,4 +18,10 @@ using Mesh = std::vector<MeshAxis>;
 /// `{{}, {"model"}}` splits the columns. The tensor is replicated over the axes not named.
 using Partition = std::vector<std::vector<std::string>>;
 
+/// The ranks at one index of an axis: `{"pipeline", 0}` is the first stage.
+struct MeshPosition {
+  std::string axis;
+  std::int64_t index = 0;
+};
+
 }  // namespace shardinit

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <ranges>
+#include <stdexcept>
+#include <utility>
 
 #include "shardinit/dtype.h"
 #include "shardinit/shape.h"
@@ -19,13 +21,34 @@ struct View {
   Shape byte_strides = Shape();  ///< May be negative. Empty means row-major.
 };
 
+/// A row-major view of the memory at a pointer, which may be a device's.
+template <Element T>
+[[nodiscard]] View view(T* data, Shape shape) {
+  static_assert(sizeof(T) == size_of(kDTypeOf<T>), "the type does not have the size of its DType");
+  return {data, kDTypeOf<T>, std::move(shape)};
+}
+
+/// A one-dimensional view of `count` elements there.
+template <Element T>
+[[nodiscard]] View view(T* data, std::int64_t count) {
+  return view(data, Shape(1, count));
+}
+
 /// A one-dimensional view of a vector, array or span.
 template <std::ranges::contiguous_range Range>
 requires Element<std::ranges::range_value_t<Range>> && std::ranges::borrowed_range<Range>
 [[nodiscard]] View view(Range&& range) {
-  return {std::ranges::data(range),
-          kDTypeOf<std::ranges::range_value_t<Range>>,
-          {static_cast<std::int64_t>(std::ranges::size(range))}};
+  return view(std::ranges::data(range), static_cast<std::int64_t>(std::ranges::size(range)));
+}
+
+/// The same for unsigned integers that hold the bits of `dtype`, as uint16_t does for bfloat16.
+template <std::ranges::contiguous_range Range>
+requires std::unsigned_integral<std::ranges::range_value_t<Range>> &&
+    std::ranges::borrowed_range<Range>
+[[nodiscard]] View view(Range&& range, DType dtype) {
+  if (std::cmp_not_equal(sizeof(std::ranges::range_value_t<Range>), size_of(dtype)))
+    throw std::invalid_argument("the integers of the range do not have the size of the dtype");
+  return {std::ranges::data(range), dtype, {static_cast<std::int64_t>(std::ranges::size(range))}};
 }
 
 }  // namespace shardinit

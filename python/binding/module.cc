@@ -3,7 +3,6 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -11,14 +10,13 @@
 #include <tuple>
 
 #include "core/plan.h"
-#include "core/refuse.h"
-#include "cpu/dispatch.h"
-#include "cpu/schedule.h"
 #include "cuda/launch.h"
 #include "python/binding/arguments.h"
 #include "python/binding/arrays.h"
 #include "python/binding/distributions.h"
+#include "python/binding/fills.h"
 #include "python/binding/tables.h"
+#include "python/xla/first_contact.h"
 #include "python/xla/handlers.h"
 #include "shardinit/shardinit.h"
 
@@ -28,34 +26,6 @@ namespace {
 namespace py = pybind11;
 using Words = std::array<std::uint32_t, 2>;
 using ResolvedFields = std::tuple<int, double, double, double, double>;
-
-int to_threads(py::handle threads) {
-  if (threads.is_none()) return 0;
-  const std::int64_t count = to_integer(threads, "threads");
-  if (count < 1) detail::refuse("threads must be at least 1, or None, not ", count);
-  return static_cast<int>(std::min<std::int64_t>(count, INT32_MAX));
-}
-
-void fill(py::handle array, Words words, const py::tuple& fields, py::handle global_shape,
-          py::handle offset, py::handle step, std::string_view algorithm, py::handle threads,
-          std::uintptr_t stream, std::optional<std::string_view> finish) {
-  const auto [out, on_gpu] = to_output(array);
-  const Distribution distribution = to_distribution(fields);
-  const Shard shard = to_shard(out.shape, global_shape, offset, step);
-  const Algorithm known = algorithm_named(algorithm);
-  const int thread_count = to_threads(threads);
-  const py::gil_scoped_release unlocked;
-  const detail::Plan plan = finish ? detail::plan_fill(out, {words}, distribution, shard, known,
-                                                       detail::parse_finish(*finish))
-                                   : detail::plan_fill(out, {words}, distribution, shard, known);
-  if (on_gpu) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): Python frameworks hand streams out as integers.
-    cuda::launch_all({&plan, 1}, reinterpret_cast<cuda::Stream>(stream));
-  } else {
-    const cpu::TaskSet tasks({plan}, cpu::chosen_instruction_set());
-    cpu::run_tasks({&tasks, 1}, thread_count);
-  }
-}
 
 detail::ResolvedDistribution to_resolved(const ResolvedFields& fields) {
   const auto [family, lower, upper, scale, shift] = fields;
@@ -116,13 +86,17 @@ ResolvedFields resolve(const py::tuple& fields, py::handle shape, std::string_vi
   return result;
 }
 
+/// For each call, its handler for each stage, as `jax.ffi.register_ffi_target` takes them.
 py::dict capsules_of(const xla::Handlers& handlers) {
-  const auto capsule = [](XLA_FFI_Handler* handler) {
-    return py::capsule(reinterpret_cast<void*>(handler));
-  };
   using namespace py::literals;
-  return py::dict("fill"_a = capsule(handlers.fill), "fill_shard"_a = capsule(handlers.fill_shard),
-                  "fold_in"_a = capsule(handlers.fold_in));
+  const auto stages = [&](XLA_FFI_Handler* execute) {
+    py::dict capsules("execute"_a = py::capsule(reinterpret_cast<void*>(execute)));
+    if (handlers.initialize != nullptr)
+      capsules["initialize"] = py::capsule(reinterpret_cast<void*>(handlers.initialize));
+    return capsules;
+  };
+  return py::dict("fill"_a = stages(handlers.fill), "fill_shard"_a = stages(handlers.fill_shard),
+                  "fold_in"_a = stages(handlers.fold_in));
 }
 
 }  // namespace
@@ -142,9 +116,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("validate", [](const py::tuple& fields) { validate(to_distribution(fields)); });
   module.def("checked_shape",
              [](py::handle shape) { return Shard::whole(to_shape(shape, "shape")).shape(); });
-  using namespace py::literals;
-  module.def("fill", fill, "array"_a, "words"_a, "fields"_a, "global_shape"_a, "offset"_a, "step"_a,
-             "algorithm"_a, "threads"_a, "stream"_a, "finish"_a = py::none());
+  export_fills(module);
   module.def("finish_fits",
              [](std::string_view finish) { return detail::fits(detail::parse_finish(finish)); });
   module.def("finish_is_safe", finish_is_safe);
@@ -158,6 +130,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("cuda_is_built", cuda::is_built);
   module.def("cuda_device_count", cuda::device_count);
   module.def("why_no_cuda_devices", cuda::why_no_devices);
+  module.def("problem_of_gpu", xla::problem_of_gpu, py::call_guard<py::gil_scoped_release>());
   module.def("cpu_handlers", [] { return capsules_of(xla::cpu_handlers()); });
   module.def("cuda_handlers", [] { return capsules_of(xla::cuda_handlers()); });
 }

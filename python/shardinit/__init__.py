@@ -15,7 +15,7 @@ from shardinit._distributions import (
     Uniform,
     VarianceScaling,
 )
-from shardinit._fill import Algorithm, fill, generate
+from shardinit._fill import Algorithm, Fill, fill, fill_batch, generate
 from shardinit._info import info
 from shardinit._key import Key, key
 from shardinit._model_plan import ModelPlan, TensorPlan
@@ -34,6 +34,7 @@ __all__ = [
     "Bits",
     "Constant",
     "Distribution",
+    "Fill",
     "JaxVersionWarning",
     "KernelMismatchWarning",
     "Key",
@@ -50,6 +51,7 @@ __all__ = [
     "WholeTensorWarning",
     "__version__",
     "fill",
+    "fill_batch",
     "generate",
     "info",
     "key",

@@ -1,7 +1,7 @@
 """Filling arrays in place, and making new ones."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
 import numpy as np
@@ -56,6 +56,53 @@ def fill(
     memory, stream = _arrays.export(out)
     _core.fill(memory, words, fields, global_shape, offset, None, algorithm, threads, stream)
     return out
+
+
+class Fill(NamedTuple):
+    """The arguments of one `fill` in a batch."""
+
+    out: Any
+    key: _key.KeyLike
+    dist: Distribution
+    global_shape: Sequence[int] | int | None = None
+    offset: Sequence[int] | int | None = None
+
+
+def fill_batch(
+    batch: Iterable[Fill], *, algorithm: Algorithm = "philox", threads: int | None = None
+) -> None:
+    """Does many fills in one call. All are checked first, and the threads share all the work.
+
+    Args:
+        batch: Each is a `Fill`, or a tuple of its fields. The arrays are all on the CPU, or all on
+            one stream of one GPU.
+        algorithm: "philox", or "threefry" for JAX's numbers.
+        threads: The most CPU threads to use. By default OpenMP's count.
+
+    Raises:
+        ValueError: As for `fill`, with the position in the batch; or two different fills write
+            the same memory. Nothing has been written.
+        TypeError: As for `fill`.
+
+    Examples:
+        >>> import shardinit as si
+        >>> qkv = np.empty((3, 4, 8), "float32")
+        >>> keys = [si.key(42).fold_in(name) for name in "qkv"]
+        >>> si.fill_batch(si.Fill(part, key, si.Normal()) for part, key in zip(qkv, keys))
+        >>> np.array_equal(qkv[1], si.generate(keys[1], si.Normal(), (4, 8)))
+        True
+    """
+    calls: list[tuple[object, ...]] = []
+    for given in batch:
+        try:
+            out, key, dist, global_shape, offset = given if type(given) is Fill else Fill(*given)
+            words, fields = _key.key(key).words, fields_of(dist)
+            memory, stream = _arrays.export(out)
+        except (TypeError, ValueError) as error:
+            error.add_note(f"in fill {len(calls)} of the batch")
+            raise
+        calls.append((memory, words, fields, global_shape, offset, None, stream, None))
+    _core.fill_batch(calls, algorithm, threads)
 
 
 def generate(

@@ -1,6 +1,8 @@
 // XLA makes the buffers' device current before it calls a handler.
 
 #include "cuda/launch.h"
+#include "cuda/spot_check.h"
+#include "python/xla/first_contact.h"
 #include "python/xla/handlers.h"
 #include "python/xla/request.h"
 
@@ -31,6 +33,16 @@ ffi::Error fold_in(cuda::Stream stream, WordBuffer keys, WordBuffer numbers,
   return guarded([&] { cuda::launch(fold_in_batch_of(keys, numbers, *out), stream); });
 }
 
+/// Loading a kernel may wait for the whole device, and so for ever if a collective is in flight.
+/// XLA starts no collective and no capture of a program until all its devices have passed this
+/// stage. Lowering has usually met the GPU already, but an exported program was lowered elsewhere.
+ffi::Error initialize() {
+  return guarded([] {
+    const std::string& problem = problem_of_gpu(cuda::device_of_thread());
+    if (!problem.empty()) throw std::runtime_error(problem);
+  });
+}
+
 auto with_stream() {
   return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cuda::Stream>>().Arg<WordBuffer>();
 }
@@ -46,9 +58,10 @@ XLA_FFI_DEFINE_HANDLER(kFillShard, fill_shard,
                        {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kFoldIn, fold_in, with_stream().Arg<WordBuffer>().Ret<WordBuffer>(),
                        {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kInitialize, initialize, ffi::Ffi::BindInitialize(), {kRecordable});
 
 }  // namespace
 
-Handlers cuda_handlers() { return {kFill, kFillShard, kFoldIn}; }
+Handlers cuda_handlers() { return {kFill, kFillShard, kFoldIn, kInitialize}; }
 
 }  // namespace shardinit::xla

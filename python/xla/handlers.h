@@ -15,6 +15,9 @@ struct Handlers {
 
   /// (keys, u32[batch...]) -> keys.
   XLA_FFI_Handler* fold_in;
+
+  /// If set, the stage of each of these that XLA runs before any part of their program.
+  XLA_FFI_Handler* initialize = nullptr;
 };
 
 [[nodiscard]] Handlers cpu_handlers();

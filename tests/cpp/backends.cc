@@ -29,8 +29,8 @@ void fill_on_gpu(const Request& request, std::span<std::byte> buffer) {
   moved.out.data =
       device.data() + skew + (static_cast<std::byte*>(request.out.data) - buffer.data());
   if (moved.finish) {
-    const detail::Plan plan = moved.plan();
-    cuda::launch_all({&plan, 1}, nullptr);  // Only the front ends ask for a finish.
+    const detail::BoundPlan bound{moved.plan()};
+    cuda::launch_all({&bound, 1}, nullptr);  // Only the front ends ask for a finish.
   } else {
     cuda::fill(moved.out, moved.key, moved.distribution, moved.shard, nullptr, {moved.algorithm});
   }
@@ -49,8 +49,8 @@ std::vector<Backend> backends() {
   std::vector<Backend> all;
   for (const cpu::InstructionSet set : cpu::supported_instruction_sets()) {
     all.push_back({std::string(name_of(set)), [set](const Request& request, std::span<std::byte>) {
-                     const cpu::TaskSet tasks({request.plan()}, set);
-                     cpu::run_tasks({&tasks, 1}, 0);
+                     const detail::BoundPlan bound{request.plan()};
+                     cpu::run_plans({&bound, 1}, 0, set);
                    }});
   }
   all.push_back({"cuda_body", fill_with_cuda_body});

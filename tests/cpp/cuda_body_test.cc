@@ -6,8 +6,7 @@
 #include <vector>
 
 #include "core/kernel_list.h"
-#include "cpu/dispatch.h"
-#include "cpu/task_set.h"
+#include "cpu/schedule.h"
 #include "cuda/grid_plan.h"
 #include "tests/cpp/host_grid.h"
 #include "tests/cpp/random_request.h"
@@ -145,8 +144,7 @@ TEST(CudaBody, FinishesAsTheCpuDoesInAnyLayout) {
 
     const std::vector<std::byte> from_body = trial.buffer;
     std::ranges::fill(trial.buffer, kGuard);
-    const cpu::TaskSet tasks(bound, cpu::chosen_instruction_set());
-    for (std::int64_t task = 0; task < tasks.task_count(); ++task) tasks.run(task);
+    cpu::run_plans({&bound, 1}, 1);
     ASSERT_TRUE(from_body == trial.buffer) << seed;
     ++compared;
   }

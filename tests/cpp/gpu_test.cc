@@ -12,8 +12,10 @@
 #include <memory>
 #include <vector>
 
+#include "cpu/schedule.h"
 #include "cuda/driver.h"
 #include "cuda/launch.h"
+#include "cuda/spot_check.h"
 #include "shardinit/shardinit.h"
 #include "tests/cpp/device_buffer.h"
 #include "tests/cpp/refusal.h"
@@ -149,6 +151,43 @@ TEST_F(Gpu, OneModelMayHavePooledManagedAndPinnedBuffers) {
   check(cudaFree(pooled), "free");
   check(cudaFree(managed), "free");
   check(cudaFreeHost(pinned), "free");
+}
+
+TEST_F(Gpu, ABatchOfStridedShardsEqualsTheCpusAndIsCheckedFirst) {
+  const auto batch_in = [](float* data) {
+    return std::vector<Fill>{
+        {view(data, {30, 100}), key(1), Normal{}, Shard::strided({100, 90}, 7, {30, 100}, {2, 90})},
+        {view(data + 3000, 1001), key(2), Uniform{}, Shard::flat({50, 50}, 3, 1001)},
+        {view(data + 4001, 0), key(3), Normal{}, Shard::whole({0})},
+        // These two are the even and the odd elements of the rest.
+        {{data + 4002, DType::kFloat32, {2999}, {8}}, key(4), Constant{3}, Shard::whole({2999})},
+        {{data + 4001, DType::kFloat32, {3, 1000}, {8000, 8}},
+         key(5),
+         TruncatedNormal{},
+         Shard::strided({1000}, 0, {3, 1000}, {0, 1})}};
+  };
+  std::vector<float> expected(kCount);
+  std::vector<float> found(kCount);
+  const DeviceBuffer device(std::as_bytes(std::span(found)));
+  std::vector<Fill> batch = batch_in(reinterpret_cast<float*>(device.data()));
+
+  batch.push_back({view(expected), key(6), Normal{}, Shard::whole({kCount})});
+  EXPECT_TRUE(refuses("ordinary host memory", [&] { cuda::fill(batch, nullptr); }));
+  device.read(0, std::as_writable_bytes(std::span(found)));
+  EXPECT_TRUE(found == expected) << "a refused batch has written";
+
+  batch.pop_back();
+  cuda::fill(batch, nullptr);
+  cpu::fill(batch_in(expected.data()));
+  device.read(0, std::as_writable_bytes(std::span(found)));
+  EXPECT_TRUE(found == expected);
+}
+
+TEST_F(Gpu, EveryKernelLoadsAndPassesItsSpotCheck) {
+  cuda::load_kernels(0);
+  cuda::spot_check(0, [](const detail::BoundPlan& bound) { cpu::run_plans({&bound, 1}, 1); });
+  EXPECT_TRUE(refuses<std::runtime_error>(
+      "other values than the CPU", [] { cuda::spot_check(0, [](const detail::BoundPlan&) {}); }));
 }
 
 TEST_F(Gpu, HostMemoryAndMisalignedMemoryAreRefused) {

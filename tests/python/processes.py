@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+BUILD = Path(os.getenv("SHARDINIT_BUILD_DIR", ROOT / "build/release"))
 
 
 def run_python(*arguments, **environment):

@@ -123,3 +123,37 @@ def test_minus_zero_is_a_constant_of_its_own():
     assert len({si.Constant(0), si.Constant(0.0), si.Constant(-0.0)}) == 2
     for dtype in FLOATS:
         assert np.signbit(si.generate(0, si.Constant(-0.0), 70, dtype)).all()
+
+
+def test_a_batch_equals_its_fills_one_by_one():
+    matrix, flat = np.zeros((6, 8), "float16"), np.zeros(5, "uint32")
+    batch = [
+        si.Fill(matrix[:, :3], 1, si.Normal(), global_shape=(9, 9), offset=(2, 4)),
+        (matrix[:, 3:], si.key(2), si.Uniform()),
+        (flat, 3, si.Bits(), (4, 4), 7),
+    ]
+    si.fill_batch(iter(batch), algorithm="threefry", threads=2)
+
+    def whole(*arguments):
+        return si.generate(*arguments, algorithm="threefry")
+
+    assert np.array_equal(matrix[:, :3], whole(1, si.Normal(), (9, 9), "float16")[2:8, 4:7])
+    assert np.array_equal(matrix[:, 3:], whole(2, si.Uniform(), (6, 5), "float16"))
+    assert np.array_equal(flat, whole(3, si.Bits(), (4, 4)).ravel()[7:12])
+    si.fill_batch([])
+
+
+@pytest.mark.parametrize(
+    ("second", "kind", "message"),
+    [
+        (lambda out: (out[3:], 1, si.Normal()), ValueError, "fills 0 and 1 .* same memory"),
+        (lambda out: (out[4:], 1, si.Normal(), 3), ValueError, "fill 1 of the batch: .*exceeds"),
+        (lambda out: (np.zeros(2, int), 1, si.Normal()), TypeError, "fill 1 of the batch: "),
+        (lambda out: (out[4:], -1, si.Normal()), ValueError, "in fill 1 of the batch"),
+    ],
+)
+def test_a_bad_fill_in_a_batch_is_named_before_any_is_written(second, kind, message):
+    out = np.zeros(8, "float32")
+    with pytest.raises(kind, match=message):
+        si.fill_batch([(out[:4], 0, si.Normal()), second(out)])
+    assert not out.any()

@@ -1,6 +1,5 @@
 """One seed and one set of rules give the same bytes in every framework."""
 
-import os
 import subprocess
 from pathlib import Path
 
@@ -12,10 +11,9 @@ import shardinit.jax as sj
 import transformer
 from bitwise import assert_same_bits
 from meshes import mesh_of
-from processes import ROOT, run_ranks
+from processes import BUILD, run_ranks
 
 WEIGHTS = transformer.numpy_weights()
-BUILD = Path(os.getenv("SHARDINIT_BUILD_DIR", ROOT / "build/release"))
 
 
 def test_cpp_ranks_hold_numpys_bytes(tmp_path):

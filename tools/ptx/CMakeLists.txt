@@ -1,5 +1,5 @@
-# The C++ tests and the Python extension, linked again with a stand-in for CUDA. `./dev ptx` builds
-# them, from the objects of the ordinary build.
+# The C++ tests, the CUDA example and the Python extension, linked again with a stand-in for CUDA.
+# `./dev ptx` builds them, from the objects of the ordinary build.
 if(NOT SHARDINIT_HAS_CUDA)
   return()
 endif()
@@ -24,6 +24,9 @@ endfunction()
 add_executable(ptx_tests EXCLUDE_FROM_ALL $<TARGET_OBJECTS:shardinit_tests>)
 shardinit_link_stand_in(ptx_tests)
 target_link_libraries(ptx_tests PRIVATE GTest::gtest_main)
+
+add_executable(ptx_llama_rank EXCLUDE_FROM_ALL $<TARGET_OBJECTS:llama_rank_cuda>)
+shardinit_link_stand_in(ptx_llama_rank)
 
 if(SHARDINIT_PYTHON)
   add_library(ptx_core MODULE EXCLUDE_FROM_ALL $<TARGET_OBJECTS:_core>)

@@ -9,8 +9,10 @@
 #include <cuda_runtime_api.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <cstring>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -66,6 +68,16 @@ CUctx_st* activate(int device) {
 int device_in_use() {
   if (current == nullptr) current = activate(0);
   return current->device;
+}
+
+/// A kernel is loaded on each device by its first use there, which is reported.
+cudaError_t load(const void* function) {
+  if (machine_is("old-gpu")) return cudaErrorNoKernelImageForDevice;
+  if (machine_is("new-gpu")) return cudaErrorUnsupportedPtxVersion;
+  static std::set<std::pair<int, const void*>> loaded;
+  if (const int device = device_in_use(); loaded.emplace(device, function).second)
+    std::fprintf(stderr, "loaded %s on GPU %d\n", kernel_names().at(function).c_str(), device);
+  return cudaSuccess;
 }
 
 /// For the calls that a global capture forbids.
@@ -192,6 +204,11 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind)
   return outside_capture();
 }
 
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t) {
+  return cudaMemcpy(to, from, bytes, kind);
+}
+
 cudaError_t cudaMemset(void* to, int byte, size_t bytes) {
   std::memset(to, byte, bytes);
   return outside_capture();
@@ -229,10 +246,15 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return cudaSuccess;
 }
 
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return outside_capture(); }
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void* function) {
+  return load(function);
+}
+
 cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments, size_t,
                              cudaStream_t stream) {
-  if (machine_is("old-gpu")) return cudaErrorNoKernelImageForDevice;
-  if (machine_is("new-gpu")) return cudaErrorUnsupportedPtxVersion;
+  if (const cudaError_t status = load(function); status != cudaSuccess) return status;
   if (stream == cudaStreamLegacy) stream = nullptr;
   const int device = device_in_use();
   if (stream != nullptr && stream->device != device) return cudaErrorInvalidResourceHandle;
