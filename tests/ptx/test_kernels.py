@@ -1,11 +1,15 @@
 """The PTX that ships, run on the host by the C++ GPU tests; and faults planted in it."""
 
+import os
 import re
+import subprocess
 
 import pytest
 from instructions import UnknownInstructionError
-from stand_in import plant, run_tests
+from stand_in import FOLDER, plant, run_tests
 from translate import compile_for_host, entries, translate
+
+from processes import BUILD
 
 GOLDEN = "*GoldenDigests.Hold/gpu"
 
@@ -23,6 +27,18 @@ def test_the_digests_hold_whichever_way_an_approximation_errs(kernels, phase):
     run = run_tests(GOLDEN, kernels=kernels, phase=phase)
     assert run.returncode == 0, run.stdout
     assert "[  PASSED  ] 1 test." in run.stdout
+
+
+@pytest.mark.parametrize("rank", [0, 11])
+def test_the_cuda_example_writes_the_cpu_examples_bytes(kernels, rank, tmp_path):
+    def files_of(program):
+        (folder := tmp_path / program.name).mkdir()
+        environment = os.environ | {"SHARDINIT_PTX_KERNELS": str(kernels)}
+        subprocess.run([program, "3", "2", "2", str(rank), folder], env=environment, check=True)
+        return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+    on_cpu = files_of(BUILD / "examples/llama_rank")
+    assert on_cpu["master"] and files_of(FOLDER / "ptx_llama_rank") == on_cpu
 
 
 WRONG_DIGEST = r"digest_of\(golden"

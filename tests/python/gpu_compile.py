@@ -1,4 +1,11 @@
-"""Compiles the full-size layer for eight H100s that are not there. Needs JAX's CUDA plugin."""
+"""Compiles the full-size layer for eight H100s that are not there. Needs JAX's CUDA plugin.
+
+XLA records calls in command buffers, which are CUDA graphs, only for a driver that it knows.
+"""
+
+import re
+import tempfile
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,8 +17,8 @@ from meshes import assert_in_place
 H100 = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
-dnn_version_info { major: 9 }
 gpu_device_info {
+  driver_version: "13.0.0"  runtime_version: "13.0.0"  dnn_version: "9.12.0"
   cuda_compute_capability { major: 9 }
   core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
   threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
@@ -41,4 +48,15 @@ def layers(key):
 assert_in_place(
     jax.jit(sj.accelerate(layers), out_shardings=jax.NamedSharding(mesh, jax.P("x", "y"))), key
 )
+
+with tempfile.TemporaryDirectory() as folder:
+    options = {"xla_dump_to": folder, "xla_gpu_graph_min_graph_size": 1}
+    sharded = jax.NamedSharding(mesh, jax.P("x", "y"))
+    compiled = jax.jit(sj.accelerate(layers), out_shardings=sharded).lower(key).compile(options)
+    (dump,) = Path(folder).glob("*thunk_sequence_after*.txt")
+    steps = dump.read_text()
+# The steps of a command buffer are indented under it.
+recorded = re.findall(r"^\s+\d+: kCustomCall", steps, re.MULTILINE)
+calls = compiled.as_text().count('custom_call_target="shardinit_')
+assert "kCommandBuffer" in steps and len(recorded) == calls > 0, steps
 print("checked")

@@ -40,7 +40,8 @@ def jax(platform):
 @pytest.mark.skipif(not INFO["cuda"], reason="needs a build with the CUDA Toolkit")
 def test_the_sharded_layer_compiles_in_place_for_eight_gpus():
     """This needs no GPU. ./dev test keeps the plugin apart, as it complains where there is none."""
-    plugin = [] if INFO["cuda_devices"] else [str(ROOT / "build/cuda-plugin")]
+    apart = os.getenv("SHARDINIT_CUDA_PLUGIN", str(ROOT / "build/cuda-plugin"))
+    plugin = [] if INFO["cuda_devices"] else [apart]
     script = Path(__file__).with_name("gpu_compile.py")
     path = os.pathsep.join([*plugin, os.getenv("PYTHONPATH", ".")])
     assert run_python(script, JAX_PLATFORMS="cpu", PYTHONPATH=path) == "checked\n"

@@ -10,7 +10,7 @@ import shardinit as si
 import shardinit.jax as sj
 from bitwise import assert_same_bits
 from dtypes import FLOATS
-from shardinit.jax._primitive import _ffi, _fill_spec
+from shardinit.jax._primitive import _fill_spec, _platforms
 
 KEY = jax.random.key(5)
 SHAPE = (24, 40)
@@ -128,7 +128,7 @@ def test_traced_uniform_bounds_are_kept(dtype):
         (ValueError, "broadcast to", lambda: sj.uniform(KEY, (2,), maxval=np.ones((3, 2)))),
         (ValueError, "needs a mesh", lambda: sj.normal(KEY, (8,), out_sharding=P("x"))),
         (ValueError, "read-only", lambda: si.fill(jnp.zeros(3), 0, si.Normal())),
-        (ImportError, "needs jaxlib 0.10.2", lambda: _ffi.check_jaxlib("0.9.11", "0.10.2")),
+        (ImportError, "needs jaxlib 0.10.2", lambda: _platforms.check_jaxlib("0.9.11", "0.10.2")),
     ],
 )
 def test_what_cannot_work_says_what_to_do(error, words, call):
@@ -177,13 +177,13 @@ def test_a_malformed_custom_call_is_an_error_and_not_a_crash(words, change):
         **change,
     }
     given = {name: value for name, value in given.items() if value is not None}
-    call = jax.ffi.ffi_call(_ffi.FILL_SHARD, jax.ShapeDtypeStruct((4, 4), given.pop("dtype")))
+    call = jax.ffi.ffi_call(_platforms.FILL_SHARD, jax.ShapeDtypeStruct((4, 4), given.pop("dtype")))
     with pytest.raises(jax.errors.JaxRuntimeError, match=words):
         call(given.pop("keys"), given.pop("origin"), **given).block_until_ready()
 
 
 def test_a_malformed_key_derivation_is_an_error():
-    call = jax.ffi.ffi_call(_ffi.FOLD_IN, jax.ShapeDtypeStruct((9, 2), "uint32"))
+    call = jax.ffi.ffi_call(_platforms.FOLD_IN, jax.ShapeDtypeStruct((9, 2), "uint32"))
     with pytest.raises(jax.errors.JaxRuntimeError, match="must have one shape"):
         call(np.zeros((3, 2), "u4"), np.zeros(3, "u4")).block_until_ready()
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 
-from shardinit.jax._primitive import _ffi
+from shardinit.jax._primitive import _platforms
 
 Rule = Callable[..., Any]
 
@@ -25,7 +25,7 @@ def define(
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
     primitive.def_abstract_eval(abstract_eval)
-    _ffi.register_lowering(primitive, lowering, portable, cacheable)
+    _platforms.register_lowering(primitive, lowering, portable, cacheable)
 
     @functools.lru_cache(maxsize=1024)
     def compiled(**params: object) -> Rule:

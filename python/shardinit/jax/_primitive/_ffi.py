@@ -1,19 +1,14 @@
-"""Registers the extension's handlers with XLA, and emits calls to them."""
+"""Emits calls to the extension's handlers."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
-import jaxlib
-from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from numpy.typing import ArrayLike, DTypeLike
 
-from shardinit import _core
-from shardinit._warnings import NoKernelsWarning, warn
-from shardinit.jax._primitive._hooks import Context, Value
+from shardinit.jax._primitive._hooks import Value
 
 FILL = "shardinit_fill"
 FILL_SHARD = "shardinit_fill_shard"
@@ -24,47 +19,6 @@ FILL_MANY = "shardinit_fill_many"
 WAIT = "shardinit_wait"
 
 Attributes = dict[str, object]
-
-
-def check_jaxlib(installed: str, built_on: str) -> None:
-    """An older jaxlib refuses, or crashes on, handlers that were built on newer headers."""
-
-    def numbers(version: str) -> list[int]:
-        return [int(part) for part in version.split(".")[:3] if part.isdigit()]
-
-    if numbers(installed) < numbers(built_on):
-        raise ImportError(
-            f"this build of shardinit needs jaxlib {built_on} or later, but {installed} is "
-            f"installed: pip install 'jax>={built_on}'"
-        )
-
-
-def register_lowering(
-    primitive: Primitive, rule: Callable[..., Any], portable: Callable[..., Any], cacheable: bool
-) -> None:
-    """Lowers with `rule` where there are kernels, and elsewhere as the JAX function `portable`."""
-
-    by_jax = mlir.lower_fun(portable, multiple_results=primitive.multiple_results)
-
-    def without_cuda_kernels(ctx: Context, *args: Value, **params: Any) -> Any:
-        fillings = params.get("fillings", ())
-        algorithms = {piece.spec.algorithm for each in fillings for piece in each.keyed}
-        if "philox" in algorithms:  # JAX's operations would not give its bits.
-            raise RuntimeError(f"{_core.cuda_build_advice}, or use algorithm 'threefry'")
-        if algorithms:
-            warn(
-                NoKernelsWarning,
-                f"JAX itself makes these draws on the GPU, because {_core.cuda_build_advice}",
-            )
-        return by_jax(ctx, *args, **params)
-
-    rules = {
-        None: by_jax,
-        "cpu": rule,
-        "cuda": rule if _core.cuda_is_built() else without_cuda_kernels,
-    }
-    for platform, each in rules.items():
-        mlir.register_lowering(primitive, each, platform=platform, cacheable=cacheable)
 
 
 def tensor_type(shape: Sequence[int], dtype: DTypeLike) -> ir.RankedTensorType:
@@ -142,16 +96,3 @@ def fill_shard(
     in_place = {"output_operand_aliases": f"[#stablehlo.output_operand_alias<{alias}>]"}
     operands = [keys, origin, *written]
     return call(FILL_SHARD, results, operands, attributes, extras=in_place if written else None)
-
-
-def _register_handlers() -> None:
-    check_jaxlib(jaxlib.__version__, _core.jaxlib_version)
-    platforms = {"cpu": _core.cpu_handlers()}
-    if _core.cuda_is_built():
-        platforms["CUDA"] = _core.cuda_handlers()
-    for platform, handlers in platforms.items():
-        for name, handler in handlers.items():
-            jax.ffi.register_ffi_target(f"shardinit_{name}", handler, platform=platform)
-
-
-_register_handlers()

@@ -69,6 +69,19 @@ def register_partitioners(callbacks: Mapping[str, tuple[Callback, Callback]]) ->
     return True
 
 
+def refusal_of_handler(handler: object) -> str:
+    """Registers an FFI handler under a spare name, at once, and gives XLA's error if it has one."""
+    try:
+        from jaxlib._jax import register_custom_call_target
+
+        register_custom_call_target("shardinit_trial", handler, "cpu", 1)
+    except (ImportError, TypeError):
+        _warn_of_move("register_custom_call_target", "it is not asked whether it takes our FFI")
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
 def tiled_sharding(devices: NDArray[np.int64] | None) -> HloSharding:
     """The sharding that tiles like `devices`, whose last axis holds replicas."""
     from jaxlib import xla_client
