@@ -54,7 +54,8 @@ def test_a_draw_and_its_constant_steps_are_one_launch(name, gpu, traffic):
     model = made(ONE_LAUNCH[name], TYPE)
     calls, uploads = traffic
     assert gpu.on_device == 1 and not uploads
-    assert set(calls) <= {"copy_"} and calls.get("copy_", 0) <= 3  # the spot check's reads
+    # The spot check gathers three windows, and reads them back at once.
+    assert set(calls) <= {"copy_"} and calls.get("copy_", 0) <= 3 + 1
     assert_same_values(model, made(ONE_LAUNCH[name], CPU))
 
 

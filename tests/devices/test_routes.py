@@ -55,10 +55,27 @@ def test_the_check_of_an_installation_does_not_take_the_cpus_values(gpu):
         with_torch.Checker()._check_model(TYPE)
 
 
-def test_a_small_tensor_does_not_clear_a_kernel(gpu):
-    for uses in (1, 2):
-        st.materialize(st.deferred(nn.Embedding, 2, 2), 0, device=TYPE)
-        assert len(gpu.on_cpu) == uses
+def test_a_model_of_small_tensors_waits_once_for_each_kernel(gpu, monkeypatch):
+    waits, copy = [], torch.Tensor.copy_
+
+    def noting(out, source, **options):
+        waits.extend([source] if out.is_cpu and not source.is_cpu else [])
+        return copy(out, source, **options)
+
+    model = st.deferred(lambda: nn.Sequential(*(nn.Linear(n, 3) for n in range(1, 20))))
+    monkeypatch.setattr(torch.Tensor, "copy_", noting)
+    st.materialize(model, 0, device=TYPE)
+    assert len(waits) == 1
+
+
+def test_a_fault_that_only_a_large_fill_shows_is_caught_after_a_small_one(gpu):
+    def build():
+        return nn.Sequential(nn.Embedding(2, 2), nn.Embedding(100, 100))
+
+    gpu.fault = lambda out: out.view(-1)[1000:].zero_()
+    with pytest.warns(si.KernelMismatchWarning):
+        model = st.materialize(st.deferred(build), 0, device=TYPE)
+    assert_same_values(model, st.materialize(st.deferred(build), 0))
 
 
 def test_a_single_fill_is_never_read_back(gpu):
@@ -165,6 +182,8 @@ def late_stream(without_kernels, monkeypatch):
         return tensor
 
     def enqueue(out, piece, non_blocking=False):
+        if out.is_cpu:
+            return copy(out, piece)
         assert non_blocking
         stream.queue.append(lambda: copy(out, piece))
 
@@ -180,9 +199,21 @@ def test_copies_overlap_with_the_draws_and_no_buffer_is_reused_early(late_stream
     shapes = [(5000, 4100), (7,), (3000, 3000)]
     tensors = [st.uniform_(torch.empty(shape, device=TYPE), key=0) for shape in shapes]
     late_stream.run_until(len(late_stream.queue))
-    assert late_stream.longest == 4 and late_stream.pinned_bytes == 32 * 2**20
+    # Four buffers are in flight, and the small tensor shares one of them.
+    assert late_stream.longest == 4 + 1 and late_stream.pinned_bytes == 32 * 2**20
     for tensor in tensors:
         assert_same_bits(tensor, si.generate(0, si.Uniform(), tensor.shape))
+
+
+def test_an_upload_outlives_its_source_and_small_ones_never_wait(late_stream):
+    tensors = [torch.empty(100, 7, device=TYPE) for _ in range(50)]
+    values = torch.empty(7, 100).T
+    for number, tensor in enumerate(tensors):
+        _pieces.upload(tensor, values.fill_(number))
+    assert late_stream.done == 0
+    late_stream.run_until(len(late_stream.queue))
+    for number, tensor in enumerate(tensors):
+        assert_same_bits(tensor, torch.full((100, 7), float(number)))
 
 
 def test_a_graph_may_not_capture_the_pieces(late_stream, monkeypatch):

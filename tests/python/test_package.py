@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import inspect
+import os
 import re
 import typing
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 import shardinit
 import shardinit.jax
 import shardinit.torch
+from processes import run_python
 from shardinit import _core, _distributions
 
 PACKAGE = Path(shardinit.__file__).parent
@@ -46,6 +48,15 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_the_annotated_choices_are_the_extensions():
     assert set(typing.get_args(_distributions.Mode)) == _core.scaling_modes.keys()
     assert set(typing.get_args(_distributions.Base)) == _core.scaling_bases.keys()
+
+
+def test_the_stub_has_what_the_extension_has(tmp_path):
+    """The stub stands alone here, or mypy would first check the whole package."""
+    (tmp_path / "_core.pyi").write_text((PACKAGE / "_core.pyi").read_text())
+    (tmp_path / Path(_core.__file__).name).symlink_to(_core.__file__)
+    paths = {"PYTHONPATH": str(tmp_path), "MYPYPATH": str(tmp_path)}
+    output = run_python("-m", "mypy.stubtest", "--mypy-config-file", os.devnull, "_core", **paths)
+    assert output.startswith("Success")
 
 
 def public_objects():

@@ -6,6 +6,7 @@ import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
 from fake_ranks import fake_mesh
+from shardinit.torch._fill import _compiled
 
 KEY = si.key(5)
 FILLS = {
@@ -30,6 +31,20 @@ def test_a_fill_compiles_into_one_graph_and_writes_the_eager_bits(case):
     ours, eager = torch.zeros(6, 8), torch.zeros(6, 8)
     assert_same_bits(compiled(FILLS[case])(ours).contiguous(), FILLS[case](eager).contiguous())
     assert_same_bits(ours, eager)
+
+
+@pytest.mark.parametrize("case", ["plain", "with axes", "a view", "a shard"])
+def test_the_operator_passes_pytorchs_own_checks(case, monkeypatch):
+    calls = []
+    monkeypatch.setattr(_compiled, "_fill", lambda *arguments: calls.append(arguments))
+    tensor = torch.zeros(6, 8, dtype=torch.bfloat16)
+    if case == "a shard":
+        st.mark_shard(tensor, (24, 8), ([slice(3), slice(12, 15)],))
+    dist = si.VarianceScaling(1, "fan_in", "normal", 1, 0) if case == "with axes" else si.Normal()
+    _compiled.fill(tensor.T[::2] if case == "a view" else tensor, KEY, dist, "philox")
+    (arguments,) = calls
+    results = torch.library.opcheck(torch.ops.shardinit.fill_.default, arguments)
+    assert len(results) >= 4 and set(results.values()) == {"SUCCESS"}
 
 
 def test_inductor_follows_seeds_deviations_and_shapes_that_change():

@@ -213,3 +213,51 @@ def test_another_librarys_experts_are_not_taken_for_megatrons():
         layer, 0, aliases={f"experts.2.{name}": f"experts.6.{name}" for name in ("weight", "bias")}
     )
     assert_same_bits(layer.experts["2"].weight, drawn("experts.6.weight", default, (2, 2)))
+
+
+@pytest.mark.parametrize("total", [None, 2])
+def test_unknown_experts_are_refused_on_the_first_rank_too(total):
+    def build(count):
+        layer = nn.ModuleDict({"experts": nn.ModuleList([nn.Linear(2, 2, bias=False)])})
+        layer.local_expert_indices, layer.num_experts = [0], count
+        return layer
+
+    with fake_rank(0, 2):
+        whole, layer = st.materialize(st.deferred(build, 1), 0), st.deferred(build, total)
+        with refused(layer, "'experts.0.weight' belongs to the experts.*an alias"):
+            st.materialize(layer, 0)
+        st.materialize(layer, 0, aliases={"experts.0.weight": "experts.0.weight"})
+    assert_same_bits(layer.experts[0].weight, whole.experts[0].weight)
+
+
+@pytest.mark.parametrize("flag", ["primary_weights_in_fp8", "_with_quantized_weight"])
+def test_transformer_engines_quantized_parameters_are_refused_by_name(flag):
+    class Quantized(nn.Module):
+        def __init__(self, device=None):
+            super().__init__()
+            setattr(self, flag, True)
+            self.weight = nn.Parameter(torch.ones(2, 2, device=device))
+
+    message = f"Quantized has {flag} set.*FP8 and FP4"
+    with pytest.raises(NotImplementedError, match=message):
+        st.deferred(Quantized)
+    layer = Quantized("meta")
+    with refused(layer, message, NotImplementedError):
+        st.materialize(layer, 0, {"*": si.Normal()})
+
+    # One that has its values is no obstacle to the rest of a model.
+    model = nn.Sequential(Quantized(), st.deferred(nn.Linear, 2, 2))
+    assert not st.materialize(model, 0, only_missing=True)[1].weight.is_meta
+
+
+@pytest.mark.parametrize("option", ["fp8_param", "fp4_param"])
+def test_megatrons_quantized_parameters_are_refused_on_a_stage_that_has_none(option):
+    class Stage(nn.Linear):
+        __module__ = "megatron.core.transformer"
+
+        def __init__(self):
+            super().__init__(2, 2)
+            self.config = SimpleNamespace(**{option: True})
+
+    with pytest.raises(NotImplementedError, match=f"Stage has {option} set"):
+        st.deferred(Stage)

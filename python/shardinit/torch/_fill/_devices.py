@@ -2,7 +2,8 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
+from typing import Protocol
 
 import torch
 
@@ -10,7 +11,7 @@ from shardinit import _core
 from shardinit._warnings import KernelMismatchWarning, NoKernelsWarning, warn
 from shardinit.torch._fill import _pieces
 from shardinit.torch._fill._pieces import Launch
-from shardinit.torch._sharding._layouts import Layout
+from shardinit.torch._sharding._layouts import Layout, row_major
 from shardinit.torch._sharding._shards import at, layout_of
 
 # One element of a normal in 500 takes another path, so a few thousand meet both.
@@ -19,6 +20,16 @@ _WINDOW = 2048
 _are_checking = contextvars.ContextVar("shardinit spot checks", default=False)
 _without_kernels: set[torch.device] = set()
 _trusted: set[tuple[torch.device, Hashable]] = set()
+
+
+class Call(Protocol):
+    def launch(self, out: torch.Tensor, index: Layout) -> None: ...
+
+    def kernel_for(self, dtype: torch.dtype) -> Hashable:
+        """Equal for two calls that run the same code."""
+
+    def enlarged(self, count: int) -> "Call":
+        """The same kind of draw, of an array with at least so many elements."""
 
 
 @contextlib.contextmanager
@@ -35,9 +46,8 @@ def is_nvidia(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None  # ROCm calls itself CUDA too.
 
 
-def fill(out: torch.Tensor, index: Layout, launch: Launch, kernel: Callable[[], Hashable]) -> None:
-    """`kernel` tells which one `launch` runs."""
-    device = out.device
+def fill(out: torch.Tensor, index: Layout, call: Call) -> None:
+    device, launch = out.device, call.launch
     if not is_nvidia(device) or device in _without_kernels:
         _pieces.fill(out, index, launch)
     elif problem := _try_launch(out, index, launch):
@@ -50,8 +60,10 @@ def fill(out: torch.Tensor, index: Layout, launch: Launch, kernel: Callable[[], 
                 f"shardinit's kernels cannot run on {device}, so its weights are drawn on the CPU "
                 f"and copied there, which gives the same bits more slowly. The reason: {problem}",
             )
-    elif _are_checking.get() and (use := (device, kernel())) not in _trusted:
-        if not _agrees_with_the_cpu(out, index, launch):
+    elif _are_checking.get() and (use := (device, call.kernel_for(out.dtype))) not in _trusted:
+        if _agrees_with_the_cpu(out, index, call):
+            _trusted.add(use)
+        else:
             _without_kernels.add(device)
             _pieces.fill(out, index, launch)
             warn(
@@ -60,8 +72,6 @@ def fill(out: torch.Tensor, index: Layout, launch: Launch, kernel: Callable[[], 
                 "process now draws that GPU's weights on the CPU and copies them there, and they "
                 "are right. Please run `shardinit check` on this machine, and report its output",
             )
-        elif out.numel() >= _WINDOW:  # A smaller fill may not reach the kernel's main loop.
-            _trusted.add(use)
 
 
 def _try_launch(out: torch.Tensor, index: Layout, launch: Launch) -> str:
@@ -75,14 +85,28 @@ def _try_launch(out: torch.Tensor, index: Layout, launch: Launch) -> str:
     return ""
 
 
-def _agrees_with_the_cpu(out: torch.Tensor, index: Layout, launch: Launch) -> bool:
-    for positions, indices in _windows(layout_of(out), index):
-        expected = torch.empty(positions.shape, dtype=out.dtype, device="cpu")
-        launch(expected, indices)
-        found = torch.empty_like(expected).copy_(at(out.detach(), positions))
-        if not torch.equal(*(tensor.view(-1).view(torch.uint8) for tensor in (found, expected))):
-            return False
-    return True
+def _agrees_with_the_cpu(out: torch.Tensor, index: Layout, call: Call) -> bool:
+    """Gathers samples on the GPU, so that reading them all back is one wait."""
+    samples = [
+        (at(out.detach(), positions), indices, call)
+        for positions, indices in _windows(layout_of(out), index)
+    ]
+    if out.numel() < _WINDOW:  # So small a fill may not have reached the kernel's main loop.
+        larger, indices = call.enlarged(_WINDOW), row_major((_WINDOW,))
+        spare = torch.empty(_WINDOW, dtype=out.dtype, device=out.device)
+        larger.launch(spare, indices)
+        samples.append((spare, indices, larger))
+
+    sizes = [values.numel() for values, _, _ in samples]
+    found, expected = (
+        torch.empty(sum(sizes), dtype=out.dtype, device=device) for device in (out.device, "cpu")
+    )
+    parts = zip(samples, found.split(sizes), expected.split(sizes), strict=True)
+    for (values, indices, source), on_gpu, on_cpu in parts:
+        on_gpu.view(values.shape).copy_(values)
+        source.launch(on_cpu.view(values.shape), indices)
+    found = torch.empty_like(expected).copy_(found)
+    return torch.equal(found.view(torch.uint8), expected.view(torch.uint8))
 
 
 def _windows(positions: Layout, index: Layout) -> set[tuple[Layout, Layout]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -72,7 +73,7 @@ def fill(
     if out.is_cpu or out.is_meta:
         call.launch(out, index)
     elif out.numel():
-        _devices.fill(out, index, call.launch, lambda: call.kernel_for(out.dtype))
+        _devices.fill(out, index, call)
 
 
 class KernelCall(NamedTuple):
@@ -87,6 +88,10 @@ class KernelCall(NamedTuple):
         resolved = _resolve(fields_of(self.dist), self.shape, drawn, self.algorithm)
         steps = None if self.finish is None else self.finish.text
         return _core.kernel_of(resolved, steps, dtype_name(dtype), self.algorithm)
+
+    def enlarged(self, count: int) -> "KernelCall":
+        first, *rest = self.shape or (1,)
+        return self._replace(shape=(max(first, -(-count // math.prod(rest))), *rest))
 
     def launch(self, out: torch.Tensor, index: Layout) -> None:
         shape, key, dist, algorithm, finish = self

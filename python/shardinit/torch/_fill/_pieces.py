@@ -1,6 +1,7 @@
-"""Fills a tensor on any device with the CPU kernels' values, a bounded piece at a time."""
+"""Fills a tensor on any device with values from the CPU, a bounded piece at a time."""
 
 import collections
+import dataclasses
 import threading
 from collections.abc import Callable, Iterator
 
@@ -9,13 +10,14 @@ import torch
 from shardinit import _arrays
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout
-from shardinit.torch._sharding._shards import layout_of
+from shardinit.torch._sharding._shards import at, layout_of
 
 Launch = Callable[[torch.Tensor, Layout], None]
 """Has the kernels write the values of some global indices into a tensor of that shape."""
 
 _PIECE_BYTES = 8 * 2**20
 _PIECES_IN_FLIGHT = 4
+_CACHE_LINE = 64
 
 
 def fill(out: torch.Tensor, index: Layout, launch: Launch) -> None:
@@ -29,6 +31,24 @@ def fill(out: torch.Tensor, index: Layout, launch: Launch) -> None:
     send = _pinned_buffers.send if _has_streams(out.device) else _send_and_wait
     for part, indices in _parts(out.detach(), index):
         send(part, indices, launch)
+
+
+def upload(out: torch.Tensor, values: torch.Tensor) -> None:
+    """From host memory of the same dtype, which may be changed or freed as soon as this returns.
+
+    A blocking copy would wait for all that was launched before. One that does not block may read
+    its source later, so it reads a pinned buffer of ours.
+    """
+    if out.is_cpu or not _has_streams(out.device):
+        out.copy_(values)
+        return
+
+    def stage(piece: torch.Tensor, positions: Layout) -> None:
+        piece.copy_(at(values, positions))
+
+    values = values.expand(out.shape)
+    for part, positions in _parts(out.detach(), layout_of(values)):
+        _pinned_buffers.send(part, positions, stage)
 
 
 def _parts(out: torch.Tensor, index: Layout) -> Iterator[tuple[torch.Tensor, Layout]]:
@@ -54,15 +74,24 @@ def _send_and_wait(out: torch.Tensor, index: Layout, launch: Launch) -> None:
     out.copy_(piece)
 
 
+@dataclasses.dataclass
+class _Buffer:
+    memory: torch.Tensor
+    used: int = 0
+    last_copies: dict[object, torch.Event] = dataclasses.field(default_factory=dict)
+    """By stream, the event that follows its latest copy from this buffer."""
+
+
 class PinnedBuffers:
-    """The CPU fills one while the device copies from the others.
+    """The CPU fills one while the device copies from the others. Small pieces share a buffer,
+    so the host waits only when it is all of the buffers ahead.
 
     They are our own, because PyTorch's allocator would keep a set for each size of piece.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._in_flight: collections.deque[tuple[torch.Tensor, torch.Event]] = collections.deque()
+        self._in_flight: collections.deque[_Buffer] = collections.deque()
 
     def send(self, out: torch.Tensor, index: Layout, launch: Launch) -> None:
         module = torch.get_device_module(out.device)
@@ -72,21 +101,27 @@ class PinnedBuffers:
                 "fill the tensor outside the graph"
             )
         with self._lock:
-            buffer = self._free_buffer()
-            piece = buffer[: out.nbytes].view(out.dtype).view(out.shape)
+            buffer = self._buffer_with_room(out.nbytes)
+            piece = buffer.memory.narrow(0, buffer.used, out.nbytes).view(out.dtype).view(out.shape)
+            buffer.used += -(-out.nbytes // _CACHE_LINE) * _CACHE_LINE
             launch(piece, index)
             out.copy_(piece, non_blocking=True)
-            copied = module.Event()
-            copied.record(module.current_stream(out.device))
-            self._in_flight.append((buffer, copied))
+            stream, copied = module.current_stream(out.device), module.Event()
+            copied.record(stream)
+            buffer.last_copies[stream] = copied
 
-    def _free_buffer(self) -> torch.Tensor:
+    def _buffer_with_room(self, size: int) -> _Buffer:
+        if self._in_flight and self._in_flight[-1].used + size <= _PIECE_BYTES:
+            return self._in_flight[-1]
         if len(self._in_flight) < _PIECES_IN_FLIGHT:
             with torch.inference_mode(False):
-                return torch.empty(_PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
-        buffer, copied = self._in_flight.popleft()
-        copied.synchronize()
-        return buffer
+                memory = torch.empty(_PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        else:
+            for copied in self._in_flight[0].last_copies.values():
+                copied.synchronize()
+            memory = self._in_flight.popleft().memory
+        self._in_flight.append(_Buffer(memory))
+        return self._in_flight[-1]
 
 
 _pinned_buffers = PinnedBuffers()

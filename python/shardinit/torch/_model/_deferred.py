@@ -10,7 +10,14 @@ from torch.nn import Module
 
 from shardinit.torch._compat import _modes, _tensors
 from shardinit.torch._compat._process import paused_collector
-from shardinit.torch._model import _equal_keys, _hugging_face, _megatron, _probe, _slots
+from shardinit.torch._model import (
+    _equal_keys,
+    _hugging_face,
+    _megatron,
+    _probe,
+    _slots,
+    _transformer_engine,
+)
 from shardinit.torch._model._looks import Looks
 from shardinit.torch._model._slots import Held, ModuleRecord, SlotRecord
 from shardinit.torch._record import (
@@ -83,6 +90,12 @@ def _record(build: Callable[[], Model]) -> Model:
     return _session.then_always(lambda: construction.run(build), construction.close)
 
 
+def _meet_module(module: Module) -> None:
+    """Runs whenever the code that is recorded sets an attribute of a module."""
+    _transformer_engine.refuse_quantized(module)
+    _megatron.draw_shared_embedding(module)
+
+
 class Construction:
     """One recording, from the call of `build` to the naming of its tensors."""
 
@@ -91,7 +104,7 @@ class Construction:
         self._looks: Looks = Looks(self.session)
         self._storages = self.session.storages
         self._storages.before_outside_write = self._looks.refuse_draw_into_real_tensor
-        self.session.on_attach = _megatron.draw_shared_embedding
+        self.session.on_attach = _meet_module
         self.session.functions.carries_over = True
         self.session.functions.is_loading = _hugging_face.is_loading
         self._recording = Recording()

@@ -21,6 +21,7 @@ from shardinit.torch._model import (
     _placement,
     _recordings,
     _slots,
+    _transformer_engine,
 )
 from shardinit.torch._model._allocate import Installation
 from shardinit.torch._model._apply_rules import apply_rules
@@ -84,6 +85,9 @@ class Job:
             self._take_inventory()
             device = _placement.default_device(self.entries, request.device)
             self._place(device)
+        for entry in self.entries:
+            if not entry.is_kept:
+                _transformer_engine.refuse_quantized(entry.slots[0].module)
         if request.init_fn is not None:
             _megatron.refuse_init_fn_on_copies(self.entries)
 

@@ -10,7 +10,7 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
@@ -22,6 +22,16 @@ from shardinit.torch._model._slots import join
 
 _EMBEDDING = "embedding.word_embeddings.weight"
 SHARE = "setup_embeddings_and_output_layer"
+_EXPERT_COUNTS = ("num_moe_experts", "num_experts", "n_routed_experts")
+
+
+class Unnamed(NamedTuple):
+    """A parameter whose name in the model of one process is not known. Every rank refuses it, so
+    that none goes on to wait for the others."""
+
+    holder: str
+    is_first: bool
+    """Whether this is the first of those ranks, whose name for it may be the right one."""
 
 
 @dataclass
@@ -31,8 +41,8 @@ class Renaming:
     That is empty for a container that was put round a chunk after it was recorded."""
     copies: dict[str, str] = field(default_factory=dict)
     """By the name of a shared embedding's copy, that of the original."""
-    unknown: dict[str, str] = field(default_factory=dict)
-    """By the name of a parameter that other ranks use for another, what it belongs to."""
+    unknown: dict[str, Unnamed] = field(default_factory=dict)
+    """By name, the parameters whose names other ranks use for others."""
 
     def __or__(self, other: "Renaming") -> "Renaming":
         return Renaming(
@@ -55,58 +65,67 @@ def renaming_of(named: Sequence[tuple[str, Module]]) -> Renaming:
         attributes = vars(module)
         if "layer_number" in attributes and path != root:
             _number_layer(renaming, path, module)
-        if (first := _first_expert(module)) and _is_megatrons(module):
+        first = _first_expert(module)
+        if first is not None and is_megatrons(module):
             _number_experts(renaming, join(path, "experts"), module.experts, first)
-        elif first and isinstance(module.experts, Module):
+        elif first is not None:
             # Other libraries have copied the attribute, but we do not know their names for experts.
             names = (name for name, _ in module.experts.named_parameters(join(path, "experts")))
-            renaming.unknown |= dict.fromkeys(names, f"the experts of {type(module).__name__}")
-        elif path == root and "num_local_experts" in attributes and _is_megatrons(module):
-            rank = attributes["ep_group"].rank() if "ep_group" in attributes else 0
-            _number_experts(renaming, path, module, rank * attributes["num_local_experts"])
+            unnamed = Unnamed(f"the experts of {type(module).__name__}", first == 0)
+            renaming.unknown |= dict.fromkeys(names, unnamed)
+        elif path == root and "num_local_experts" in attributes and is_megatrons(module):
+            group = attributes.get("ep_group")
+            if group is not None and group.size() > 1:
+                _number_experts(renaming, path, module, group.rank() * module.num_local_experts)
         if "vp_stage" in attributes and hasattr(module, SHARE):
             _name_stage(renaming, path, root, module)
     return renaming
 
 
-def _is_megatrons(module: Module) -> bool:
+def is_megatrons(module: Module) -> bool:
     return any(base.__module__.startswith("megatron.") for base in type(module).__mro__)
 
 
-def _first_expert(layer: Module) -> int:
+def _first_expert(layer: Module) -> int | None:
+    """The number of this rank's first expert, if other ranks may hold more of the layer's."""
     indices = vars(layer).get("local_expert_indices")
-    has_experts = isinstance(indices, list) and hasattr(layer, "experts")
-    return int(indices[0]) if has_experts and indices else 0
+    if not isinstance(indices, list) or not indices:
+        return None
+    if not isinstance(getattr(layer, "experts", None), Module):
+        return None
+    owners = (layer, vars(layer).get("config"))
+    counts = [getattr(owner, name, None) for owner in owners for name in _EXPERT_COUNTS]
+    if totals := [count for count in counts if isinstance(count, int)]:
+        is_split = max(totals) > len(indices)
+    else:
+        is_split = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+    return int(indices[0]) if indices[0] or is_split else None
 
 
 def may_lie_on_other_ranks(pattern: str, named: Sequence[tuple[str, Module]]) -> bool:
     """Whether it may match layers or experts that this rank has never built."""
-    configs = [vars(module).get("config") for _, module in named if _is_megatrons(module)]
+    configs = [vars(module).get("config") for _, module in named if is_megatrons(module)]
     kinds = ("pipeline", "expert") if re.search(r"\d", pattern) else ("pipeline",)
     return any(getattr(c, f"{kind}_model_parallel_size", 1) > 1 for c in configs for kind in kinds)
 
 
 def _number_layer(renaming: Renaming, path: str, layer: Any) -> None:
     own_number = path.rpartition(".")[2]
-    if not own_number.isdigit() or not _is_megatrons(layer):
+    if not own_number.isdigit() or not is_megatrons(layer):
         return
     config = getattr(layer, "config", None)
     if getattr(config, "pipeline_model_parallel_size", None) == 1 or layer.layer_number is None:
         return
     number = str(layer.layer_number - 1)
-    if number == own_number:
-        return
     if getattr(config, "moe_shortcut_connection", False):
         # One process numbers a pair of such layers as one, and earlier stages' pairs are not here.
-        for name, _ in layer.named_parameters():
-            renaming.unknown[join(path, name)] = "a pipeline stage with shortcut connections"
-    else:
+        unnamed = Unnamed("a pipeline stage with shortcut connections", number == own_number)
+        renaming.unknown |= {join(path, name): unnamed for name, _ in layer.named_parameters()}
+    elif number != own_number:
         renaming.numbers[path] = number
 
 
 def _number_experts(renaming: Renaming, path: str, experts: Any, first: int) -> None:
-    if first == 0:
-        return
     for name, _ in experts.named_parameters():
         owner, _, attribute = name.rpartition(".")
         if apart := re.match(r"(local_experts\.)(\d+)", name):
@@ -116,7 +135,9 @@ def _number_experts(renaming: Renaming, path: str, experts: Any, first: int) -> 
         ):
             renaming.numbers[join(path, name)] = f"{grouped[1]}{first + int(grouped[2])}"
         else:
-            renaming.unknown[join(path, name)] = f"the experts of {type(experts).__name__}"
+            renaming.unknown[join(path, name)] = Unnamed(
+                f"the experts of {type(experts).__name__}", first == 0
+            )
 
 
 def _name_stage(renaming: Renaming, path: str, root: str, model: Any) -> None:

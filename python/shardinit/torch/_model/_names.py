@@ -63,12 +63,14 @@ class Names:
 
     def check_known(self, name: str) -> None:
         """Raises if other ranks have other values under this name, and it has no alias."""
-        holder = self._renaming.unknown.get(name)
-        if holder is not None and self.alias(name) == self._renaming.whole_name(name):
+        if (unnamed := self._renaming.unknown.get(name)) is None:
+            return
+        whole = self._renaming.whole_name(name)
+        if self.alias(name) == whole and not (unnamed.is_first and whole in self._aliases):
             raise ValueError(
-                f"{self.alias(name)!r} belongs to {holder}, and other ranks give that name to "
-                "other weights, which would be equal: give it an alias with its name in the model "
-                "of one process, or say which part it is with shardinit.torch.mark_shard"
+                f"{whole!r} belongs to {unnamed.holder}, and other ranks give that name to other "
+                "weights, which would be equal: give it an alias with its name in the model of one "
+                "process, or say which part it is with shardinit.torch.mark_shard"
             )
 
     def of_label(self, label: Label) -> str:

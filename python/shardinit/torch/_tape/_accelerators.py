@@ -2,6 +2,8 @@
 
 import torch
 
+from shardinit.torch._fill import _pieces
+
 CPU = torch.device("cpu")
 
 # A piece stays in a CPU's cache, and keeps a GPU busy for longer than its launch takes.
@@ -37,12 +39,7 @@ def fill(out: torch.Tensor, value: torch.Tensor) -> None:
     number = value.item()
     if number == number:
         out.fill_(number)
-    else:
-        out.copy_(value.reshape(()).to(out.device))  # A Python number loses a NaN's bits.
-
-
-def upload(out: torch.Tensor, values: torch.Tensor) -> None:
-    """From host memory of the same dtype, which may be changed as soon as this returns."""
-    # CUDA has read memory that is not pinned by the time it returns, and a blocking copy would
-    # also wait for all that was launched before.
-    out.copy_(values, non_blocking=out.is_cuda and not values.is_pinned())
+    else:  # A Python number loses a NaN's bits.
+        on_device = torch.empty((), dtype=value.dtype, device=out.device)
+        _pieces.upload(on_device, value.reshape(()))
+        out.copy_(on_device)

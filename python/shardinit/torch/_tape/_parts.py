@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from shardinit._finish import Finish
+from shardinit.torch._fill import _pieces
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, TooManyPartsError, Walk, row_major
 from shardinit.torch._sharding._shards import at, layout_of
@@ -261,7 +262,7 @@ class Parts:
             _accelerators.fill(out, values)
         elif values.is_cpu and not out.is_cpu:
             values = values.to(out.dtype)
-            _accelerators.upload(out, values)
+            _pieces.upload(out, values)
         else:
             values = out.copy_(values)
         # Only the host casts to float8, and the piece is still in its cache.
