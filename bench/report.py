@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -217,6 +217,30 @@ def ranks_table(figures: Figures) -> str:
     return table("One rank of a full-size model, on every core", columns, rows)
 
 
+def models_table(figures: Figures) -> str:
+    def each_count(figure: Callable[[str], float]) -> list[str]:
+        return [number(figure(threads)) for threads in "12"]
+
+    def batch_overhead(threads: str) -> float:
+        return (figures[f"batch/{threads}/call"] - figures[f"batch/{threads}/one_draw"]) * 1e6 / 1e4
+
+    rows: Rows = {
+        "a 70B Llama's rank of 1.2B bfloat16: seconds": each_count(
+            lambda threads: figures[f"llama/{threads}/call"]
+        ),
+        "its time / one plain draw of as many": each_count(
+            lambda threads: figures[f"llama/{threads}/call"] / figures[f"llama/{threads}/one_draw"]
+        ),
+        "its rise in resident memory, KiB": each_count(
+            lambda threads: figures[f"llama/{threads}/bytes"] / 1024
+        ),
+        "10,000 tensors of 1 KiB: microseconds each, above one plain draw": each_count(
+            batch_overhead
+        ),
+    }
+    return table("The model call and the batch, in touched memory", ["one thread", "two"], rows)
+
+
 def compilation_table(figures: Figures) -> str:
     rows: Rows = {
         label: [number(figures[f"{name}/compile"]), number(figures[f"{name}/temporaries"] / 2**20)]
@@ -334,6 +358,7 @@ def figures(record: Mapping[str, Any]) -> str:
     sections = [
         f"## Machine\n\n{INSTRUCTION_SETS[instruction_set]}: {record['machine']}.\n",
         section("One core", one_core_tables(results, instruction_set)),
+        section("C++", [models_table(results["models"])]),
         section("Fresh memory, every core", fresh_memory_tables(results)),
         section(
             "Steps after a draw", [recipes_table(results["recipes"]), ranks_table(results["ranks"])]

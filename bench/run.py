@@ -21,7 +21,7 @@ import cpu_rows
 import huge_pages
 import report
 import targets
-from suites import google_benchmark, python_script
+from suites import google_benchmark, python_script, run_program
 from timing import Samples
 
 import shardinit as si
@@ -64,6 +64,7 @@ def llama() -> Samples:
 SUITES: dict[str, Callable[[], Samples]] = {
     "kernels": lambda: cpu_rows.measure(PROGRAM, rounds=9, **mkl()),
     "one_core": lambda: python_script("one_core.py", preexec_fn=pin_to_one_core),
+    "models": lambda: run_program(PROGRAM.with_name("model_bench")),
     "layer": layer,
     "llama": llama,
     "compilation": lambda: python_script("jax_models.py", "threefry2x32"),

@@ -32,10 +32,15 @@ def google_benchmark(
     return dict(sorted(samples.items()))
 
 
-def python_script(name: str, *arguments: str, **options: Any) -> Samples:
-    command = [sys.executable, str(Path(__file__).with_name(name)), *arguments]
-    samples: Samples = json.loads(subprocess.check_output(command, **options).splitlines()[-1])
+def run_program(*command: object, **options: Any) -> Samples:
+    """A suite's last line of output is its result."""
+    output = subprocess.check_output(list(map(str, command)), **options)
+    samples: Samples = json.loads(output.splitlines()[-1])
     return samples
+
+
+def python_script(name: str, *arguments: str, **options: Any) -> Samples:
+    return run_program(sys.executable, Path(__file__).with_name(name), *arguments, **options)
 
 
 def medians(samples: Samples) -> dict[str, float]:

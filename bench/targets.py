@@ -47,6 +47,8 @@ def within_one_build(results: Results) -> list[Target]:
     recipe = np.min([recipes[f"{name}/plain"] / recipes[f"{name}/recorded"] for name in RECIPES])
     cases = [f"{model}/{route}" for model in WORLD_SIZES for route in BFLOAT16_ROUTES]
     rank = np.min([ranks[f"{case}/one_buffer"] / ranks[f"{case}/seconds"] for case in cases])
+    models = results["models"]
+    model_call = min(models[f"llama/{n}/one_draw"] / models[f"llama/{n}/call"] for n in "12")
     return [
         Target("uniform, against oneMKL's fastest", over_mkl("uniform", "uniform"), goal=1),
         Target("normal, against oneMKL's fastest", over_mkl("normal", "normal"), 1.1, 1.5),
@@ -67,6 +69,7 @@ def within_one_build(results: Results) -> list[Target]:
         Target("compiling 80 layers, against JAX", compiling, 10),
         Target("a draw with steps after it, against the plain draw", recipe, 0.8, 0.91),
         Target("one rank of a full-size model, against one plain draw", rank, 0.8),
+        Target("the C++ model call, against one plain draw", model_call, 0.91),
     ]
 
 
