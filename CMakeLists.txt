@@ -53,6 +53,7 @@ add_library(shardinit STATIC
   cpu/processor.cc
   cpu/scalar_kernels.cc
   cpu/schedule.cc
+  cpu/table.cc
   cpu/task_queue.cc
   cpu/task_set.cc
   cpu/vector_kernels.cc

@@ -112,6 +112,7 @@ bool add_all() {
         with(Fill{Uniform{-1, 1}}, &Fill::shard, Shard::whole({size.elements})));
   }
   add("philox/bits", with(Fill{Bits{}}, &Fill::dtype, DType::kUint32));
+  add("threefry/bits", Fill{Bits{}, Algorithm::kThreefry, DType::kUint32});
   add("philox/truncated/3_sigma", Fill{TruncatedNormal{0, 0.02, -3, 3}});
   add_small_tensors("philox/small_tensors", 1);
   add_small_tensors("philox/small_tensors/two_threads", 2);

@@ -1,6 +1,7 @@
 #include "core/batch.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/overlap.h"
 #include "core/refuse.h"
@@ -11,35 +12,53 @@ namespace {
 bool is_same_fill(const Plan& first, const Plan& second) {
   const Layout& a = first.layout;
   const Layout& b = second.layout;
-  return first.key == second.key && first.spec == second.spec && a.data == b.data &&
-         a.first_index == b.first_index &&
+  const auto sign = [](const Plan& plan) {
+    return std::signbit(plan.spec.coefficients.outer.intercept);  // -0 is a constant of its own.
+  };
+  return sign(first) == sign(second) && first.key == second.key && first.spec == second.spec &&
+         a.data == b.data && a.first_index == b.first_index &&
          std::equal(a.axes, a.axes + a.rank, b.axes, b.axes + b.rank);
 }
 
-}  // namespace
+using Clash = std::optional<std::pair<std::size_t, std::size_t>>;
 
-std::optional<std::pair<std::size_t, std::size_t>> drop_repeats_and_find_clash(
-    std::span<BoundPlan> plans) {
-  struct Output {
-    ByteRange bytes;
-    std::size_t position;
-  };
-  std::vector<Output> outputs;
-  outputs.reserve(plans.size());
-  for (std::size_t i = 0; i < plans.size(); ++i) {
-    const Plan& plan = plans[i].plan;
-    if (plan.layout.count > 0)
-      outputs.push_back({byte_range(plan.layout, size_of(plan.spec.dtype)), i});
-  }
+struct Output {
+  ByteRange bytes;
+  std::size_t position;
+};
+
+void sort_by_address(std::vector<Output>& outputs) {
   std::ranges::sort(outputs, {}, [](const Output& output) { return output.bytes.begin; });
+}
 
+/// Outputs whose ranges intersect are mostly columns of one matrix. Modulo its rows' stride their
+/// ranges lie apart again, so that few pairs need the exact test.
+std::vector<Output> modulo_rows(std::span<const Output> tangled, std::span<const BoundPlan> plans) {
+  const Layout& first = plans[tangled.front().position].plan.layout;
+  std::int64_t period = 1;
+  for (int d = 0; d < first.rank; ++d)
+    period = std::max(period, std::abs(first.axes[d].byte_stride));
+  const auto row = static_cast<std::uintptr_t>(period);
+  std::vector<Output> folded;
+  for (const Output& output : tangled) {
+    const Plan& plan = plans[output.position].plan;
+    const ByteRange bytes = byte_range_modulo(plan.layout, size_of(plan.spec.dtype), period);
+    const std::uintptr_t end = bytes.begin % row + (bytes.end - bytes.begin);
+    folded.push_back({{bytes.begin % row, end}, output.position});
+    if (end > row) folded.push_back({{0, end - row}, output.position});
+  }
+  sort_by_address(folded);
+  return folded;
+}
+
+Clash compare_neighbours(std::span<const Output> outputs, std::span<BoundPlan> plans) {
   for (auto lower = outputs.begin(); lower != outputs.end(); ++lower) {
-    for (auto higher = lower + 1; higher != outputs.end() && higher->bytes.begin < lower->bytes.end;
+    const Plan& first = plans[lower->position].plan;
+    for (auto higher = lower + 1; first.layout.count > 0 && higher != outputs.end() &&
+                                  higher->bytes.begin < lower->bytes.end;
          ++higher) {
-      const Plan& first = plans[lower->position].plan;
       Plan& second = plans[higher->position].plan;
-      if (first.layout.count == 0) break;
-      if (second.layout.count == 0) continue;
+      if (&second == &first || second.layout.count == 0) continue;
       if (is_same_fill(first, second)) {
         second.layout = Layout{};
       } else if (overlap(first.layout, size_of(first.spec.dtype), second.layout,
@@ -47,6 +66,28 @@ std::optional<std::pair<std::size_t, std::size_t>> drop_repeats_and_find_clash(
         return std::minmax(lower->position, higher->position);
       }
     }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Clash drop_repeats_and_find_clash(std::span<BoundPlan> plans) {
+  std::vector<Output> outputs;
+  outputs.reserve(plans.size());
+  for (std::size_t i = 0; i < plans.size(); ++i) {
+    const Plan& plan = plans[i].plan;
+    if (plan.layout.count > 0)
+      outputs.push_back({byte_range(plan.layout, size_of(plan.spec.dtype)), i});
+  }
+  sort_by_address(outputs);
+
+  for (auto first = outputs.begin(), last = first; first != outputs.end(); first = last) {
+    std::uintptr_t end = first->bytes.end;
+    while (++last != outputs.end() && last->bytes.begin < end) end = std::max(end, last->bytes.end);
+    if (last - first == 1) continue;
+    if (const Clash clash = compare_neighbours(modulo_rows({first, last}, plans), plans))
+      return clash;
   }
   return std::nullopt;
 }

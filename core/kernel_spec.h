@@ -128,6 +128,10 @@ struct KernelSpec {
   Coefficients coefficients;
   std::optional<Finish> finish{};
 
+  /// With kThreefryBits, on the CPU alone: each block's first word, in place of the XOR of its two.
+  /// JAX's 64-bit draws need both.
+  bool takes_first_word = false;
+
   bool operator==(const KernelSpec&) const = default;
 };
 

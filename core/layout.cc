@@ -101,7 +101,10 @@ Layout plan_layout(const View& out, const Shard& shard) {
   Layout layout;
   layout.data = static_cast<std::byte*>(out.data);
   layout.count = element_count(out.shape);
-  if (layout.count != shard.size()) {
+  // With the right count and other sizes, rows and columns have most likely been swapped.
+  const bool is_misshapen = !shard.is_flat() && layout.count > 0 &&
+                            out.shape.size() == shard.shape().size() && out.shape != shard.shape();
+  if (layout.count != shard.size() || is_misshapen) {
     refuse("an output of shape ", out.shape, " cannot hold a shard of shape ", shard.shape());
   }
   if (!out.byte_strides.empty() && out.byte_strides.size() != out.shape.size()) {

@@ -51,6 +51,7 @@ class Parameters {
 
 /// Checks a buffer, and gives its byte stride for each dimension of `shape`.
 Shape strides_of(const View& buffer, const Shape& shape) {
+  if (buffer.data == nullptr && shape == Shape{0}) return {0};  // Other ranks hold the weight.
   std::ignore = plan_layout(buffer, Shard::whole(shape));
   if (!is_row_major(buffer)) return buffer.byte_strides;
   Shape strides = row_major_strides(shape);
@@ -121,6 +122,8 @@ std::vector<BoundPlan> plan_model(std::span<const View> buffers, Key key,
     for (const Parameter* parameter : parameters_of(model[i])) {
       const auto check = [&] {
         const Parameter& source = parameters.source_of(*parameter);
+        if (source.distribution == Distribution() && is_float(buffers[i].dtype))
+          refuse("it needs a distribution or tied_to: the default, Bits, needs dtype uint32");
         std::ignore = resolve(source.distribution, source.global_shape, DType::kFloat32, algorithm);
       };
       in_context(check, "parameter '", parameter->name, "'");
@@ -141,7 +144,8 @@ std::vector<BoundPlan> plan_model(std::span<const View> buffers, Key key,
   if (const auto clash = drop_repeats_and_find_clash(plans)) {
     refuse(describe(model[weight_of_plan[clash->first]]), " and ",
            describe(model[weight_of_plan[clash->second]]),
-           " have other values for the same memory: give each a buffer of its own, or tie them");
+           " have other values for the same memory: give each a buffer, or tie them with one "
+           "partition");
   }
   return plans;
 }

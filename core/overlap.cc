@@ -46,9 +46,14 @@ bool can_add_up_to(std::uint64_t distance, Steps::const_iterator step, std::uint
 }  // namespace
 
 ByteRange byte_range(const Layout& layout, std::int64_t element_size) {
+  return byte_range_modulo(layout, element_size, 0);
+}
+
+ByteRange byte_range_modulo(const Layout& layout, std::int64_t element_size, std::int64_t period) {
   const auto data = reinterpret_cast<std::uintptr_t>(layout.data);
   ByteRange range{data, data + static_cast<std::uintptr_t>(element_size)};
   for (const Axis& axis : axes_of(layout)) {
+    if (period != 0 && axis.byte_stride % period == 0) continue;
     (axis.byte_stride < 0 ? range.begin : range.end) +=
         static_cast<std::uintptr_t>(axis.byte_stride * (axis.extent - 1));
   }

@@ -54,8 +54,8 @@ InstructionSet chosen_instruction_set() {
 
 std::string_view instruction_set() { return name_of(chosen_instruction_set()); }
 
-Kernels kernels_for(const detail::KernelSpec& spec, InstructionSet set) {
-  return set == kScalar ? scalar_kernels(spec) : vector_kernels(spec, set);
+Kernels kernels_for(const detail::KernelSpec& spec, InstructionSet set, Values values) {
+  return set == kScalar ? scalar_kernels(spec, values) : vector_kernels(spec, values, set);
 }
 
 }  // namespace shardinit::cpu

@@ -15,6 +15,7 @@ namespace shardinit::cpu {
 /// The best supported set that SHARDINIT_ISA allows. Throws if that names no set.
 [[nodiscard]] InstructionSet chosen_instruction_set();
 
-[[nodiscard]] Kernels kernels_for(const detail::KernelSpec& spec, InstructionSet set);
+[[nodiscard]] Kernels kernels_for(const detail::KernelSpec& spec, InstructionSet set,
+                                  Values values = Values::kComputed);
 
 }  // namespace shardinit::cpu

@@ -25,11 +25,15 @@ void fill(std::span<const Fill> batch, const Options& options) {
   run_plans(detail::plan_batch(batch, options.algorithm), threads_of(options));
 }
 
+template <class>
 void fill(std::span<const View> buffers, Key key, std::span<const Weight> model, const Mesh& mesh,
           std::int64_t rank, const Options& options) {
   run_plans(detail::plan_model(buffers, key, model, mesh, rank, options.algorithm),
             threads_of(options));
 }
+
+template void fill(std::span<const View>, Key, std::span<const Weight>, const Mesh&, std::int64_t,
+                   const Options&);
 
 void fill(std::span<const View> buffers, Key key, std::span<const Parameter> parameters,
           const Mesh& mesh, std::int64_t rank, const Options& options) {

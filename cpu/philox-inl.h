@@ -23,8 +23,12 @@ class Philox {
         detail::split(std::uint64_t{counter.high ^ key.words[0]} * kMultiplier0);
     shared_high_ = hn::Xor(hn::Set(WordTag(), shared.high), keys_[1][1]);
     shared_low_ = hn::Set(WordTag(), shared.low);
-    next_product_ =
-        low_product(hn::Add(hn::Set(QuadTag(), counter.low), lane_order()), multiplier0_);
+    seek(first_quad);
+  }
+
+  /// Has `next` go on from another quad, with the same high word.
+  SHARDINIT_PORTABLE void seek(std::uint64_t quad) {
+    next_product_ = low_product(hn::Add(hn::Set(QuadTag(), quad), lane_order()), multiplier0_);
   }
 
   /// Writes the next step of consecutive quads, which must share their counter's high word. The

@@ -7,6 +7,7 @@
 #include "core/scalar.h"
 #include "core/words.h"
 #include "cpu/kernels.h"
+#include "cpu/table.h"
 
 namespace shardinit::cpu {
 namespace {
@@ -49,14 +50,19 @@ void transform_and_finish(const KernelSpec& spec, const std::uint32_t* words, De
   }
 }
 
-template <Algorithm kAlgorithm>
+template <class Codes, std::int64_t kSize>
+void transform_by_table(const KernelSpec& /*spec*/, const std::uint32_t* words, Destination out) {
+  look_up_each<Codes, kSize>(out.table, words, out.count, out.data);
+}
+
+template <Algorithm kAlgorithm, bool kFirstWord>
 void listed_words(Key key, const std::uint64_t* quads, std::uint32_t* words, std::int64_t count) {
   for (std::int64_t i = 0; i < count; i += kQuad)
-    detail::quad_words<kAlgorithm>(key, *quads++, words + i);
+    detail::quad_words<kAlgorithm, kFirstWord>(key, *quads++, words + i);
 }
 
 /// The counters share their high word, which lets the compiler use whatever vectors it has.
-template <Algorithm kAlgorithm>
+template <Algorithm kAlgorithm, bool kFirstWord>
 void consecutive_words(Key key, std::uint64_t quad, std::uint32_t* words, std::int64_t count) {
   if constexpr (kAlgorithm == Algorithm::kPhilox) {
     detail::Counter counter = detail::split(quad);
@@ -66,7 +72,7 @@ void consecutive_words(Key key, std::uint64_t quad, std::uint32_t* words, std::i
     static_assert(kAlgorithm == Algorithm::kThreefry);
     detail::Counter counter = detail::split(quad * kQuad);
     for (std::int64_t i = 0; i < count; ++i, ++counter.low)
-      words[i] = detail::threefry_word(key, counter);
+      words[i] = detail::threefry_word<kFirstWord>(key, counter);
   }
 }
 
@@ -79,24 +85,29 @@ void generate(const KernelSpec& spec, Destination out, MakeWords make_words) {
     const std::int64_t count = std::min(kMaxStep, out.count - done);
     if constexpr (Tag::kFormula != detail::Formula::kConstant)
       make_words(static_cast<std::uint64_t>(done / kQuad), words, count);
-    kTransform(spec, words, {out.data + done * size_of(spec.dtype), count});
+    kTransform(spec, words, {out.data + done * size_of(spec.dtype), count, false, out.table});
   }
 }
 
-template <class Tag, auto kTransform>
+template <class Tag, auto kTransform, bool kFirstWord>
 void listed(const KernelSpec& spec, Key key, const std::uint64_t* quads, Destination out) {
-  generate<Tag, kTransform>(spec, out,
-                            [=](std::uint64_t done, std::uint32_t* words, std::int64_t count) {
-                              listed_words<Tag::kAlgorithm>(key, quads + done, words, count);
-                            });
+  generate<Tag, kTransform>(
+      spec, out, [=](std::uint64_t done, std::uint32_t* words, std::int64_t count) {
+        listed_words<Tag::kAlgorithm, kFirstWord>(key, quads + done, words, count);
+      });
 }
 
-template <class Tag, auto kTransform>
-void consecutive(const KernelSpec& spec, Key key, std::uint64_t quad, Destination out) {
-  generate<Tag, kTransform>(spec, out,
-                            [=](std::uint64_t done, std::uint32_t* words, std::int64_t count) {
-                              consecutive_words<Tag::kAlgorithm>(key, quad + done, words, count);
-                            });
+template <class Tag, auto kTransform, bool kFirstWord>
+void consecutive(const KernelSpec& spec, Key key, QuadRows rows, Destination out) {
+  const std::int64_t length = std::min(rows.steps_in_row, out.count / kQuad) * kQuad;
+  for (std::int64_t start = 0; start < out.count; start += length, rows.first += rows.stride) {
+    const Destination row{out.data + start * size_of(spec.dtype),
+                          std::min(length, out.count - start), false, out.table};
+    generate<Tag, kTransform>(
+        spec, row, [&](std::uint64_t done, std::uint32_t* words, std::int64_t count) {
+          consecutive_words<Tag::kAlgorithm, kFirstWord>(key, rows.first + done, words, count);
+        });
+  }
 }
 
 std::uint64_t* list_quads(const Rows& rows, std::uint64_t* list) {
@@ -109,20 +120,31 @@ std::uint64_t* list_quads(const Rows& rows, std::uint64_t* list) {
   return list;
 }
 
-template <class Tag, auto kTransform>
+template <class Tag, auto kTransform, bool kFirstWord = false>
 Kernels kernels_of() {
   return {kQuad,
           kQuad,
-          consecutive<Tag, kTransform>,
-          listed<Tag, kTransform>,
-          listed_words<Tag::kAlgorithm>,
+          consecutive<Tag, kTransform, kFirstWord>,
+          listed<Tag, kTransform, kFirstWord>,
+          listed_words<Tag::kAlgorithm, kFirstWord>,
+          detail::words_of_keys<Tag::kAlgorithm, kFirstWord>,
           kTransform,
           list_quads};
 }
 
 }  // namespace
 
-Kernels scalar_kernels(const KernelSpec& spec) {
+Kernels scalar_kernels(const KernelSpec& spec, Values values) {
+  if (values == Values::kFromTable) {
+    using AnyCoded = detail::KernelTag<detail::Formula::kJaxNormal, DType::kBfloat16>;
+    return visit_table(spec, []<class Codes, class Size>(Codes, Size) {
+      return kernels_of<AnyCoded, transform_by_table<Codes, Size::value>>();
+    });
+  }
+  if (spec.takes_first_word) {
+    using Bits = detail::KernelTag<detail::Formula::kThreefryBits, DType::kUint32>;
+    return kernels_of<Bits, transform<Bits>, true>();
+  }
   if (spec.finish) {
     return detail::visit_draw(spec.formula, spec.finish->working, []<class Tag>(Tag) {
       return kernels_of<Tag, transform_and_finish<Tag>>();

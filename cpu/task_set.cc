@@ -6,6 +6,7 @@
 #include "core/float_mode.h"
 #include "cpu/dispatch.h"
 #include "cpu/huge_pages.h"
+#include "cpu/table.h"
 #include "cpu/writer.h"
 
 namespace shardinit::cpu {
@@ -33,22 +34,40 @@ CallSize::CallSize(std::span<const detail::BoundPlan> plans) {
   }
 }
 
+TaskSet::Cut TaskSet::cut_for(const detail::BoundPlan& bound) {
+  const detail::Layout& layout = bound.plan.layout;
+  const std::int64_t element_size = size_of(bound.plan.spec.dtype);
+  if (bound.copies > 1 && bound.keys != nullptr && layout.count > 0 &&
+      layout.count <= kMostElementsAcrossKeys && is_dense(layout, element_size) &&
+      bound.offset_of(1) == bound.bytes_in_copy())
+    return Cut::kCopies;
+  const bool has_strips = is_transposed(layout, element_size) && !is_worth_staging(layout);
+  return has_strips ? Cut::kRowsOfStrip : Cut::kElements;
+}
+
 TaskSet::TaskSet(const detail::BoundPlan& bound, CallSize call, InstructionSet set)
     : bound_(bound),
-      kernels_(kernels_for(bound.plan.spec, set)),
+      table_(table_for(bound.plan.spec, bound.plan.layout.count * bound.copies, set)),
+      kernels_(kernels_for(bound.plan.spec, set,
+                           table_.empty() ? Values::kComputed : Values::kFromTable)),
       streaming_(call.bytes >= kLeastStreamingBytes &&
                  bound.bytes_in_copy() >= kLeastBytesInStreamingCopy),
-      transposed_(is_transposed(bound.plan.layout, size_of(bound.plan.spec.dtype))),
-      task_size_(elements_in_task(call.elements)),
-      tasks_in_copy_(divide_up(bound.plan.layout.count, task_size_)) {
+      cut_(cut_for(bound)),
+      task_size_(elements_in_task(call.elements)) {
   const detail::Layout& layout = bound.plan.layout;
-  if (transposed_) {
+  if (cut_ == Cut::kCopies) {
+    task_size_ /= layout.count;
+  } else if (cut_ == Cut::kRowsOfStrip) {
     const std::int64_t height = layout.rows().extent;
     const std::int64_t width = layout.run().extent;
     task_size_ /= kStripWidth;
     tasks_in_copy_ = layout.count / (height * width) * divide_up(width, kStripWidth) *
                      divide_up(height, task_size_);
+  } else {
+    tasks_in_copy_ = divide_up(layout.count, task_size_);
   }
+  task_count_ =
+      cut_ == Cut::kCopies ? divide_up(bound.copies, task_size_) : tasks_in_copy_ * bound.copies;
   advise_huge_pages(bound);
 }
 
@@ -69,18 +88,22 @@ void TaskSet::run(std::int64_t task) const {
     write(bound_.plan, task);  // A copy of the plan would cost a small fill a twentieth more.
     return;
   }
-  const std::int64_t copy = task / tasks_in_copy_;
+  const std::int64_t copy = cut_ == Cut::kCopies ? task * task_size_ : task / tasks_in_copy_;
   detail::Plan plan = bound_.plan;
   plan.key = bound_.key_of(copy);
   plan.layout.first_index = bound_.first_index();
   plan.layout.data += bound_.offset_of(copy);
-  write(plan, task % tasks_in_copy_);
+  write(plan, cut_ == Cut::kCopies ? task : task % tasks_in_copy_);
 }
 
 void TaskSet::write(const detail::Plan& plan, std::int64_t task) const {
   const detail::StandardFloatMode mode;
-  Writer writer(plan, kernels_, streaming_);
-  if (transposed_) {
+  Writer writer(plan, kernels_, table_.data(), streaming_);
+  if (cut_ == Cut::kCopies) {
+    const std::int64_t first = task * task_size_;
+    writer.write_copies(bound_.keys + 2 * first, std::min(task_size_, bound_.copies - first),
+                        plan.layout.data);
+  } else if (cut_ == Cut::kRowsOfStrip) {
     writer.write_strip(strip(plan.layout, task));
   } else {
     writer.write_range(task * task_size_,

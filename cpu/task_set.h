@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "core/bound_plan.h"
 #include "cpu/kernels.h"
@@ -25,26 +26,34 @@ struct CallSize {
 /// does, and under JAX, XLA's own pool.
 class TaskSet {
  public:
-  /// `call` is the size of all the plans that run with this one, which must outlive the set. Also
-  /// asks the system for huge pages under a large output.
+  /// `bound` must outlive the set. `call` is the size of all the plans that run with it. Also asks
+  /// the system for huge pages under a large output.
   TaskSet(const detail::BoundPlan& bound, CallSize call, InstructionSet set);
+  TaskSet(detail::BoundPlan&& bound, CallSize call, InstructionSet set) = delete;
 
-  [[nodiscard]] std::int64_t task_count() const { return tasks_in_copy_ * bound_.copies; }
+  [[nodiscard]] std::int64_t task_count() const { return task_count_; }
 
   void run(std::int64_t task) const;
 
  private:
+  /// What a task is a number of.
+  enum class Cut : std::uint8_t { kElements, kRowsOfStrip, kCopies };
+
+  [[nodiscard]] static Cut cut_for(const detail::BoundPlan& bound);
+
   /// Runs a task of one copy, whose key and position the plan holds.
   void write(const detail::Plan& plan, std::int64_t task) const;
 
   [[nodiscard]] Rows strip(const detail::Layout& layout, std::int64_t task) const;
 
   const detail::BoundPlan& bound_;
+  std::vector<std::byte> table_;
   Kernels kernels_;
   bool streaming_;
-  bool transposed_;
-  std::int64_t task_size_;  ///< Elements in a task or, if transposed, rows.
-  std::int64_t tasks_in_copy_;
+  Cut cut_;
+  std::int64_t task_size_;  ///< In elements, rows or copies.
+  std::int64_t tasks_in_copy_ = 1;
+  std::int64_t task_count_ = 0;
 };
 
 }  // namespace shardinit::cpu

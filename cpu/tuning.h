@@ -3,7 +3,7 @@
 // The numbers that decide the CPU back end's speed and nothing else: any of them gives the same
 // values. They were chosen on AMD's Zen 3 with AVX2, and Zen 4 with AVX2 and AVX-512. On Intel's
 // Skylake only kPacksInStep was varied, with AVX2. Emerald Rapids decided the loops that overlap
-// steps on AVX-512, and on NEON nothing was timed.
+// steps on AVX-512, and Zen 5 the normal's ring and Threefry's loops. On NEON nothing was timed.
 
 #include <cstdint>
 
@@ -23,6 +23,10 @@ inline constexpr std::int64_t kPacksInStep = 4;
 /// Threefry's state is two vectors, and six chains are the most that AVX2's registers hold.
 inline constexpr std::int64_t kThreefryChains = 6;
 
+/// AVX-512 holds a whole step. On Zen 5, whose integer operations take two cycles, that is a
+/// seventh faster than six chains and two fifths faster than four.
+inline constexpr std::int64_t kThreefryChainsOnAvx512 = 8;
+
 /// The most words that a generator makes at a time. A run's edges cost a whole step each, and the
 /// stores of a longer one come in bursts that stall.
 inline constexpr std::int64_t kMaxStep = 128;
@@ -30,6 +34,14 @@ inline constexpr std::int64_t kMaxStep = 128;
 /// A shorter run of normals gains less from overlapping its steps than its first and last ones
 /// lose.
 inline constexpr std::int64_t kLeastOverlappedNormals = 1024;
+
+/// The normal's ring. Each round of mending its tails costs about 150 cycles, and at its largest it
+/// is 16 KiB, half of a small first-level cache.
+inline constexpr std::int64_t kLeastStepsInRing = 8;
+inline constexpr std::int64_t kMostStepsInRing = 32;
+
+/// A table of `threefry`'s values is made for a fill with so many elements for each entry.
+inline constexpr std::int64_t kLeastUsesOfTableEntry = 3;
 
 /// Far enough ahead to cover the latency of memory at the fastest kernel's pace.
 inline constexpr std::int64_t kPrefetchBytes = 2048;
@@ -48,6 +60,14 @@ inline constexpr std::int64_t kStripWidth = 16;
 
 /// A strip with fewer rows would leave its vectors part empty.
 inline constexpr std::int64_t kLeastStripHeight = 64;
+
+/// A permuted output whose indices are consecutive, as a channels-last convolution's, is drawn so
+/// many bytes at a time and then put in place, if its runs have at most kWidestStagedRun elements.
+inline constexpr std::int64_t kStageBytes = 16384;
+inline constexpr std::int64_t kWidestStagedRun = 64;
+
+/// Up to this many elements for each of many keys, a vector has a key in each lane.
+inline constexpr std::int64_t kMostElementsAcrossKeys = 32;
 
 /// A call's outputs this large will not be found in a cache again, so reading their lines first is
 /// waste.

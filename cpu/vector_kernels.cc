@@ -16,6 +16,8 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 
@@ -26,8 +28,10 @@
 #include "core/portable.h"
 #include "core/scalar.h"
 #include "core/threefry/coefficients.h"
+#include "core/words.h"
 #include "cpu/kernels.h"
 #include "cpu/processor.h"
+#include "cpu/table.h"
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE
@@ -64,26 +68,35 @@ using detail::Masses;
 #include "cpu/steps-inl.h"
 // clang-format on
 
-template <Algorithm kAlgorithm>
-using Generator = std::conditional_t<kAlgorithm == Algorithm::kPhilox, Philox, Threefry>;
+template <Algorithm kAlgorithm, bool kFirstWord>
+using GeneratorOf =
+    std::conditional_t<kAlgorithm == Algorithm::kPhilox, Philox, Threefry<kFirstWord>>;
 
-/// The words of the quads from one on.
-template <Algorithm kAlgorithm>
+/// The words of rows of consecutive quads.
+template <class Generator>
 class Consecutive {
  public:
-  SHARDINIT_PORTABLE Consecutive(Key key, std::uint64_t first_quad) : generator_(key, first_quad) {}
+  SHARDINIT_PORTABLE Consecutive(Key key, QuadRows rows)
+      : generator_(key, rows.first), rows_(rows), steps_left_(rows.steps_in_row) {}
 
-  /// Philox can be given `other_work` to do between its rounds.
+  /// The generator can be given `other_work` to do between its rounds.
   SHARDINIT_PORTABLE void next(std::uint32_t* words, auto... other_work) {
+    if (steps_left_-- == 0) [[unlikely]] {
+      rows_.first += rows_.stride;
+      generator_.seek(rows_.first);
+      steps_left_ = rows_.steps_in_row - 1;
+    }
     generator_.next(words, other_work...);
   }
 
  private:
-  Generator<kAlgorithm> generator_;
+  Generator generator_;
+  QuadRows rows_;
+  std::int64_t steps_left_;
 };
 
 /// The words of the quads in a list.
-template <Algorithm kAlgorithm>
+template <class Generator>
 class Listed {
  public:
   SHARDINIT_PORTABLE Listed(Key key, const std::uint64_t* quads)
@@ -95,7 +108,7 @@ class Listed {
   }
 
  private:
-  Generator<kAlgorithm> generator_;
+  Generator generator_;
   const std::uint64_t* quads_;
 };
 
@@ -134,8 +147,11 @@ HWY_NOINLINE void transform_words(const KernelSpec& spec, const std::uint32_t* w
   }
 }
 
+#include "cpu/table-inl.h"
+
 #if HWY_TARGET == HWY_AVX3
-#include "cpu/overlap-inl.h"
+#include "cpu/philox_overlap-inl.h"
+#include "cpu/threefry_overlap-inl.h"
 #endif
 
 /// `generate`, or a loop that overlaps its steps where the formula and the target have one.
@@ -144,8 +160,14 @@ constexpr auto fastest_generate() {
 #if HWY_TARGET == HWY_AVX3
   if constexpr (Tag::kFormula == Formula::kUniform)
     return generate_uniform<Tag, Output, Source, Start>;
-  else if constexpr (Tag::kFormula == Formula::kNormal || Tag::kFormula == Formula::kCentralNormal)
+  else if constexpr (Tag::kFormula == Formula::kNormal)
     return generate_normal<Tag, Output, Source, Start>;
+  else if constexpr (Tag::kFormula == Formula::kCentralNormal)
+    return generate_central_normal<Tag, Output, Source, Start>;
+  else if constexpr (Tag::kFormula == Formula::kJaxUniform && Tag::kDType == DType::kFloat32)
+    return generate_in_stages<JaxUniformStages, Tag, Output, Source, Start>;
+  else if constexpr (Tag::kFormula == Formula::kJaxNormal && Tag::kDType == DType::kFloat32)
+    return generate_in_stages<JaxNormalStages, Tag, Output, Source, Start>;
   else
     return generate<Tag, Output, Source, Start>;
 #else
@@ -153,10 +175,16 @@ constexpr auto fastest_generate() {
 #endif
 }
 
-template <Algorithm kAlgorithm>
+template <class Generator>
 void listed_words(Key key, const std::uint64_t* quads, std::uint32_t* words, std::int64_t count) {
-  Listed<kAlgorithm> source(key, quads);
+  Listed<Generator> source(key, quads);
   for (std::int64_t done = 0; done < count; done += kStep) call_next(source, words + done);
+}
+
+template <Algorithm kAlgorithm, bool kFirstWord = false>
+void words_of_keys(const std::uint32_t* keys, std::uint64_t index, std::uint32_t* words,
+                   std::int64_t count) {
+  detail::words_of_keys<kAlgorithm, kFirstWord>(keys, index, words, count);
 }
 
 std::uint64_t* list_quads(const Rows& given, std::uint64_t* list) {
@@ -176,20 +204,43 @@ std::uint64_t* list_quads(const Rows& given, std::uint64_t* list) {
   return list;
 }
 
-template <class Tag, class Output>
+template <class Tag, class Output, bool kFirstWord = false>
 Kernels kernels_of() {
+  using Generator = GeneratorOf<Tag::kAlgorithm, kFirstWord>;
   return {kStep,
           kLanesInPack,
-          fastest_generate<Tag, Output, Consecutive<Tag::kAlgorithm>, std::uint64_t>(),
-          fastest_generate<Tag, Output, Listed<Tag::kAlgorithm>, const std::uint64_t*>(),
-          listed_words<Tag::kAlgorithm>,
+          fastest_generate<Tag, Output, Consecutive<Generator>, QuadRows>(),
+          fastest_generate<Tag, Output, Listed<Generator>, const std::uint64_t*>(),
+          listed_words<Generator>,
+          words_of_keys<Tag::kAlgorithm, kFirstWord>,
           transform_words<Tag, Output>,
+          list_quads};
+}
+
+template <class Codes, std::int64_t kSize>
+Kernels table_kernels() {
+  return {kStep,
+          kLanesInPack,
+          generate_by_table<Codes, kSize, Consecutive<Threefry<>>, QuadRows>,
+          generate_by_table<Codes, kSize, Listed<Threefry<>>, const std::uint64_t*>,
+          listed_words<Threefry<>>,
+          words_of_keys<Algorithm::kThreefry>,
+          transform_by_table<Codes, kSize>,
           list_quads};
 }
 
 }  // namespace
 
-Kernels kernels_for(const KernelSpec& spec) {
+Kernels kernels_for(const KernelSpec& spec, Values values) {
+  if (values == Values::kFromTable) {
+    return visit_table(spec, []<class Codes, class Size>(Codes, Size) {
+      return table_kernels<Codes, Size::value>();
+    });
+  }
+  if (spec.takes_first_word) {
+    using Bits = detail::KernelTag<Formula::kThreefryBits, DType::kUint32>;
+    return kernels_of<Bits, PlainOutput<Bits::kDType>, true>();
+  }
   if (spec.finish) {
     return detail::visit_draw(spec.formula, spec.finish->working,
                               []<class Tag>(Tag) { return kernels_of<Tag, FinishingOutput>(); });
@@ -206,7 +257,7 @@ HWY_AFTER_NAMESPACE();
 namespace shardinit::cpu {
 namespace {
 
-using KernelsFor = Kernels (*)(const detail::KernelSpec&);
+using KernelsFor = Kernels (*)(const detail::KernelSpec&, Values);
 
 // Highway's own dispatch has one choice for the whole process, which SHARDINIT_ISA and the tests
 // would change under its other users. This is null for a set that was not compiled.
@@ -218,8 +269,8 @@ KernelsFor compiled_for(InstructionSet set) {
 
 }  // namespace
 
-Kernels vector_kernels(const detail::KernelSpec& spec, InstructionSet set) {
-  return compiled_for(set)(spec);
+Kernels vector_kernels(const detail::KernelSpec& spec, Values values, InstructionSet set) {
+  return compiled_for(set)(spec, values);
 }
 
 bool is_supported(InstructionSet set) {

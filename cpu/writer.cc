@@ -4,12 +4,16 @@
 #include <cstring>
 
 #include "core/dtypes.h"
+#include "core/portable.h"
 
 namespace shardinit::cpu {
 namespace {
 
 using detail::Axis;
 using detail::kQuad;
+
+/// A kernel's indices must not cross a multiple of this.
+constexpr std::uint64_t kCarry = std::uint64_t{1} << 32;
 
 /// `unit` is a power of two.
 std::int64_t round_down_to(std::int64_t count, std::int64_t unit) { return count & -unit; }
@@ -18,19 +22,14 @@ std::int64_t round_up_to(std::int64_t count, std::int64_t unit) {
   return round_down_to(count + unit - 1, unit);
 }
 
+std::int64_t until_carry(std::uint64_t index) {
+  return static_cast<std::int64_t>(kCarry - index % kCarry);
+}
+
 bool has_whole_quads(const detail::Layout& layout) {
   std::uint64_t bits = layout.first_index | static_cast<std::uint64_t>(layout.run().extent);
   for (int d = 0; d < layout.rank - 1; ++d) bits |= layout.axes[d].index_stride;
   return bits % kQuad == 0;
-}
-
-bool is_dense(const detail::Layout& layout, std::int64_t element_size) {
-  for (int d = layout.rank - 1; d >= 0; --d) {
-    const Axis& axis = layout.axes[d];
-    if (axis.extent > 1 && axis.byte_stride != element_size) return false;
-    element_size *= axis.extent;
-  }
-  return true;
 }
 
 /// Copies the words that some rows use out of the quads that they touch, and advances both
@@ -56,9 +55,31 @@ void for_each_rows(Cursor& cursor, std::int64_t count, Visit visit) {
   }
 }
 
+constexpr std::int64_t kLeastColumnHeight = 8;
+
+/// Copies the first element of each row to consecutive memory.
+template <std::size_t kSize>
+void copy_column(const std::byte* from, const Rows& rows, std::byte* to) {
+  constexpr std::int64_t kBytes = kSize;
+  const std::int64_t pitch = rows.length * kBytes;
+  const std::int64_t height = rows.count;
+  std::int64_t row = 0;
+  for (; row + kLeastColumnHeight <= height; row += kLeastColumnHeight) {
+    SHARDINIT_UNROLL
+    for (std::int64_t i = row; i < row + kLeastColumnHeight; ++i)
+      std::memcpy(to + i * kBytes, from + i * pitch, kSize);
+  }
+  for (; row < height; ++row) std::memcpy(to + row * kBytes, from + row * pitch, kSize);
+}
+
 template <std::size_t kSize>
 const std::byte* scatter(const std::byte* from, const Rows& rows, const detail::Layout& layout) {
   const std::int64_t stride = layout.run().byte_stride;
+  if (layout.rows().byte_stride == kSize && rows.count >= kLeastColumnHeight) {
+    for (std::int64_t column = 0; column < rows.length; ++column)
+      copy_column<kSize>(from + column * std::int64_t{kSize}, rows, rows.address + column * stride);
+    return from + rows.count * rows.length * std::int64_t{kSize};
+  }
   for (std::int64_t row = 0; row < rows.count; ++row) {
     std::byte* to = rows.address + row * layout.rows().byte_stride;
     if (stride == kSize && rows.length > kQuad) {
@@ -74,10 +95,30 @@ const std::byte* scatter(const std::byte* from, const Rows& rows, const detail::
 
 }  // namespace
 
-Writer::Writer(const detail::Plan& plan, const Kernels& kernels, bool streaming)
+bool is_dense(const detail::Layout& layout, std::int64_t element_size) {
+  for (int d = layout.rank - 1; d >= 0; --d) {
+    const Axis& axis = layout.axes[d];
+    if (axis.extent > 1 && axis.byte_stride != element_size) return false;
+    element_size *= axis.extent;
+  }
+  return true;
+}
+
+bool is_worth_staging(const detail::Layout& layout) {
+  std::uint64_t index_stride = 1;
+  for (int d = layout.rank - 1; d >= 0; --d) {
+    if (layout.axes[d].extent > 1 && layout.axes[d].index_stride != index_stride) return false;
+    index_stride *= static_cast<std::uint64_t>(layout.axes[d].extent);
+  }
+  return layout.run().extent <= kWidestStagedRun && layout.rows().extent > 1;
+}
+
+Writer::Writer(const detail::Plan& plan, const Kernels& kernels, const std::byte* table,
+               bool streaming)
     : plan_(plan),
       layout_(plan.layout),
       kernels_(kernels),
+      table_(table),
       element_size_(size_of(plan.spec.dtype)),
       streaming_(streaming),
       dense_(is_dense(layout_, element_size_)),
@@ -87,18 +128,79 @@ void Writer::write_range(std::int64_t first, std::int64_t count) {
   Cursor cursor(layout_, first);
   const bool has_long_runs = layout_.run().byte_stride == element_size_ &&
                              layout_.run().extent >= std::min(kLongRun, layout_.count);
-  if (has_long_runs) {
-    while (count > 0) {
+  const bool has_rows_of_steps =
+      dense_ && whole_quads_ && layout_.run().extent % kernels_.step == 0;
+  const bool stages = is_worth_staging(layout_);
+  while (count > 0) {
+    if (has_rows_of_steps && write_whole_rows(cursor, count)) continue;
+    if (stages && write_staged(cursor, count)) continue;
+    if (has_long_runs) {
       const Rows run = cursor.take(std::min(count, cursor.left_in_run()));
       write_run(run.index, run.address, run.length);
       count -= run.length;
+    } else {
+      // The tile ends with a row, if whole rows can follow.
+      const bool ends_row = has_rows_of_steps && cursor.left_in_run() < layout_.run().extent &&
+                            is_on_line_or_cached(cursor.address());
+      const std::int64_t tile =
+          next_tile(cursor, ends_row ? std::min(count, cursor.left_in_run()) : count);
+      write_tile(cursor, tile);
+      count -= tile;
     }
-    return;
   }
-  while (count > 0) {
-    const std::int64_t tile = next_tile(cursor, count);
-    write_tile(cursor, tile);
-    count -= tile;
+}
+
+/// Has one call of the kernel write the next rows, if there are several that it can.
+bool Writer::write_whole_rows(Cursor& cursor, std::int64_t& count) {
+  const std::int64_t length = layout_.run().extent;
+  const std::uint64_t stride = layout_.rows().index_stride;
+  const std::int64_t room = until_carry(cursor.index());
+  if (cursor.left_in_run() < length || std::min(count, room) / 2 < length || stride == 0 ||
+      !is_on_line_or_cached(cursor.address()))
+    return false;
+  const auto before_carry =
+      static_cast<std::int64_t>(static_cast<std::uint64_t>(room - length) / stride + 1);
+  const Rows rows = cursor.take(std::min(count / length, before_carry) * length);
+  kernels_.consecutive(plan_.spec, plan_.key,
+                       {rows.index / kQuad, length / kernels_.step, stride / kQuad},
+                       destination(rows.address, rows.count * length));
+  count -= rows.count * length;
+  return true;
+}
+
+/// Draws the next elements into the stage as one run, from the quad before to the step after.
+bool Writer::write_staged(Cursor& cursor, std::int64_t& count) {
+  const std::int64_t phase = phase_of(cursor.index());
+  const std::int64_t length = layout_.run().extent;
+  const std::int64_t most = (kStageBytes / element_size_ - kQuad) / length * length;
+  const std::int64_t taken = std::min(count, most - (length - cursor.left_in_run()));
+  const std::int64_t drawn = round_up_to(phase + taken, kernels_.step);
+  if (drawn > until_carry(cursor.index()) + phase) return false;
+  kernels_.consecutive(plan_.spec, plan_.key, {cursor.index() / kQuad},
+                       {stage_, drawn, false, table_});
+  scatter_stage(stage_ + phase * element_size_, cursor, taken);
+  count -= taken;
+  return true;
+}
+
+void Writer::scatter_stage(const std::byte* from, Cursor& cursor, std::int64_t count) const {
+  const auto copy = detail::visit_among<detail::kDTypes>(
+      plan_.spec.dtype, [](auto dtype) { return &scatter<size_of(decltype(dtype)::value)>; });
+  for_each_rows(cursor, count, [&](const Rows& rows) { from = copy(from, rows, layout_); });
+}
+
+void Writer::write_copies(const std::uint32_t* keys, std::int64_t copies, std::byte* address) {
+  const std::int64_t size = layout_.count;
+  const std::int64_t most = std::min(kTile, kTile * kQuad / size);
+  for (std::int64_t done = 0; done < copies; done += most) {
+    const std::int64_t count = std::min(most, copies - done);
+    Cursor cursor(layout_, 0);
+    for (std::int64_t element = 0; element < size; ++element) {
+      kernels_.words_of_keys(keys + 2 * done, cursor.take(1).index, ordered_words_, count);
+      for (std::int64_t i = 0; i < count; ++i) words_[i * size + element] = ordered_words_[i];
+    }
+    std::fill_n(words_ + count * size, kMaxStep, 0);  // The last pack reads on.
+    transform_to(words_, address + done * size * element_size_, count * size);
   }
 }
 
@@ -118,9 +220,8 @@ std::int64_t Writer::head_of_run(std::uint64_t index, const std::byte* address) 
 }
 
 void Writer::write_run(std::uint64_t index, std::byte* address, std::int64_t count) {
-  constexpr std::uint64_t kCarry = std::uint64_t{1} << 32;
   while (count > 0) {
-    const std::int64_t room = std::min(count, static_cast<std::int64_t>(kCarry - index % kCarry));
+    const std::int64_t room = std::min(count, until_carry(index));
     const std::int64_t head = head_of_run(index, address);
     std::int64_t length = room;
     if (head > 0) {
@@ -130,7 +231,7 @@ void Writer::write_run(std::uint64_t index, std::byte* address, std::int64_t cou
       write_edge({index, address, length});
     } else {
       length = round_down_to(room, kernels_.step);
-      kernels_.consecutive(plan_.spec, plan_.key, index / kQuad, destination(address, length));
+      kernels_.consecutive(plan_.spec, plan_.key, {index / kQuad}, destination(address, length));
     }
     index += static_cast<std::uint64_t>(length);
     address += length * element_size_;
@@ -168,11 +269,8 @@ void Writer::write_tile(Cursor& cursor, std::int64_t count) {
     return;
   }
   transform_to_stage(words, count);
-  const auto copy = detail::visit_among<detail::kDTypes>(
-      plan_.spec.dtype, [](auto dtype) { return &scatter<size_of(decltype(dtype)::value)>; });
   Cursor again = start;
-  const std::byte* from = stage_;
-  for_each_rows(again, count, [&](const Rows& rows) { from = copy(from, rows, layout_); });
+  scatter_stage(stage_, again, count);
 }
 
 // Words come a row at a time, and memory runs down the columns. Transposing the words, rather than
@@ -249,7 +347,7 @@ void Writer::transform_to(const std::uint32_t* words, std::byte* address, std::i
 }
 
 void Writer::transform_to_stage(const std::uint32_t* words, std::int64_t count) {
-  kernels_.transform(plan_.spec, words, {stage_, round_up_to(count, kernels_.pack)});
+  kernels_.transform(plan_.spec, words, {stage_, round_up_to(count, kernels_.pack), false, table_});
 }
 
 std::int64_t Writer::elements_to_line(const std::byte* address) const {
@@ -257,9 +355,12 @@ std::int64_t Writer::elements_to_line(const std::byte* address) const {
          element_size_;
 }
 
+bool Writer::is_on_line_or_cached(const std::byte* address) const {
+  return !streaming_ || reinterpret_cast<std::uintptr_t>(address) % kCacheLine == 0;
+}
+
 Destination Writer::destination(std::byte* address, std::int64_t count) const {
-  return {address, count,
-          streaming_ && reinterpret_cast<std::uintptr_t>(address) % kCacheLine == 0};
+  return {address, count, streaming_ && is_on_line_or_cached(address), table_};
 }
 
 }  // namespace shardinit::cpu

@@ -24,10 +24,14 @@ void fill(std::span<const View>, Key, std::span<const Parameter>, const Mesh&, s
 
 void fill(std::span<const Fill>, Stream, const Options&) { refuse_gpu_work(); }
 
+template <class>
 void fill(std::span<const View>, Key, std::span<const Weight>, const Mesh&, std::int64_t, Stream,
           const Options&) {
   refuse_gpu_work();
 }
+
+template void fill(std::span<const View>, Key, std::span<const Weight>, const Mesh&, std::int64_t,
+                   Stream, const Options&);
 
 void load_kernels(int) { refuse_gpu_work(); }
 

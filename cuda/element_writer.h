@@ -55,7 +55,7 @@ SHARDINIT_PORTABLE Pair<kDType> to_clamped_pair(float first, float second, float
 /// registers, because loading its many constants would cost nearly two instructions an element.
 template <class Tag>
 SHARDINIT_PORTABLE decltype(auto) constants_for(const detail::KernelSpec& spec) {
-  if constexpr (kHasOwnSteps<Tag> && size_of(Tag::kDType) == 2) {
+  if constexpr (kHasOwnSteps<Tag> && size_of(Tag::kDType) == 2 && !kHasTable<Tag>) {
     detail::KernelSpec copy = spec;
     detail::Finish& finish = *copy.finish;
     for (detail::Line* line :
@@ -96,7 +96,21 @@ class ElementWriter {
 
   [[nodiscard]] SHARDINIT_PORTABLE std::array<Element, detail::kQuad> elements_of(
       std::uint64_t quad) const {
-    return elements_of(Generator<Tag::kAlgorithm>(key_).words_of(quad));
+    const lanes::Words words = Generator<Tag::kAlgorithm>(key_).words_of(quad);
+    if constexpr (kHasTable<Tag>)
+      return looked_up(words);
+    else
+      return elements_of(words);
+  }
+
+  /// Works out four entries of the table, from code `first` on.
+  SHARDINIT_PORTABLE void write_entries(unsigned first) {
+    lanes::Words words;
+    SHARDINIT_UNROLL
+    for (unsigned i = 0; i < detail::kQuad; ++i) words.v[i] = CodesOf<Tag>::word_with(first + i);
+    const auto elements = elements_of(words);
+    SHARDINIT_UNROLL
+    for (unsigned i = 0; i < detail::kQuad; ++i) memory_.table()[first + i] = elements[i];
   }
 
   SHARDINIT_PORTABLE void store(std::byte* address, Element element) {
@@ -135,11 +149,30 @@ class ElementWriter {
     SHARDINIT_UNROLL
     for (unsigned q = 0; q < kQuads + (kStraddles ? 1 : 0); ++q)
       words[q] = generator.words_of(quad + q);
-    lanes::Floats values[kQuads];
+    const auto words_of_quad = [&](unsigned q) {
+      return kStraddles ? between(words[q], words[q + 1], phase) : words[q];
+    };
+    if constexpr (kHasTable<Tag>) {
+      Vector vector;
+      SHARDINIT_UNROLL
+      for (unsigned q = 0; q < kQuads; ++q)
+        memcpy(vector.words + 2 * q, looked_up(words_of_quad(q)).data(), sizeof vector / kQuads);
+      memory_.store(address, vector);
+    } else {
+      lanes::Floats values[kQuads];
+      SHARDINIT_UNROLL
+      for (unsigned q = 0; q < kQuads; ++q) values[q] = values_of(words_of_quad(q));
+      store_chunk(address, values);
+    }
+  }
+
+  [[nodiscard]] SHARDINIT_PORTABLE std::array<Element, detail::kQuad> looked_up(
+      lanes::Words words) const {
+    std::array<Element, detail::kQuad> elements{};
     SHARDINIT_UNROLL
-    for (unsigned q = 0; q < kQuads; ++q)
-      values[q] = values_of(kStraddles ? between(words[q], words[q + 1], phase) : words[q]);
-    store_chunk(address, values);
+    for (unsigned i = 0; i < detail::kQuad; ++i)
+      elements[i] = memory_.table()[CodesOf<Tag>::of(words.v[i])];
+    return elements;
   }
 
   /// A chunk of float8 in a loop, so that a kernel with every formula holds each only once. The

@@ -74,10 +74,14 @@ void fill(std::span<const Fill> batch, Stream stream, const Options& options) {
   launch_all(detail::plan_batch(batch, options.algorithm), stream);
 }
 
+template <class>
 void fill(std::span<const View> buffers, Key key, std::span<const Weight> model, const Mesh& mesh,
           std::int64_t rank, Stream stream, const Options& options) {
   launch_all(detail::plan_model(buffers, key, model, mesh, rank, options.algorithm), stream);
 }
+
+template void fill(std::span<const View>, Key, std::span<const Weight>, const Mesh&, std::int64_t,
+                   Stream, const Options&);
 
 void fill(std::span<const View> buffers, Key key, std::span<const Parameter> parameters,
           const Mesh& mesh, std::int64_t rank, Stream stream, const Options& options) {

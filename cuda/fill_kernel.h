@@ -8,7 +8,12 @@
 
 namespace shardinit::cuda {
 
-struct GlobalMemory {
+struct DeviceMemory {
+  __device__ std::uint16_t* table() const {
+    __shared__ std::uint16_t entries[detail::Codes<DType::kFloat16>::kCount];
+    return entries;
+  }
+
   template <class Element>
   __device__ void store(std::byte* address, Element element) const {
     *reinterpret_cast<Element*>(address) = element;
@@ -29,7 +34,12 @@ __device__ inline Thread this_thread() {
 template <class Tag>
 __global__ void __launch_bounds__(kThreadsInBlock, resident_blocks(Tag::kDType))
     fill_kernel(const __grid_constant__ GridPlan grid) {
-  fill_thread<Tag>(grid, this_thread(), GlobalMemory{});
+  if constexpr (kHasTable<Tag>) {
+    const unsigned in_block = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+    make_table<Tag>(grid, in_block, blockDim.x * blockDim.y * blockDim.z, DeviceMemory{});
+    __syncthreads();
+  }
+  fill_thread<Tag>(grid, this_thread(), DeviceMemory{});
 }
 
 using FillKernel = void (*)(GridPlan);

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "core/kernel_list.h"
+#include "core/threefry/codes.h"
 
 namespace shardinit::cuda {
 
@@ -45,6 +46,22 @@ inline constexpr bool kHasOwnSteps = requires {
 template <class Tag>
 inline constexpr bool kHasSharedFinish =
     std::is_same_v<Tag, SharedFinishTag<Tag::kAlgorithm, Tag::kDType>>;
+
+template <class Tag>
+constexpr DType dtype_drawn_by() {
+  if constexpr (kHasOwnFinish<Tag>)
+    return Tag::kWorking;
+  else
+    return Tag::kDType;
+}
+
+/// Whether the kernel looks its elements up in a table, which each block makes first.
+template <class Tag>
+inline constexpr bool kHasTable = Tag::kAlgorithm == Algorithm::kThreefry &&
+                                  !kHasSharedFinish<Tag> && size_of(dtype_drawn_by<Tag>()) == 2;
+
+template <class Tag>
+using CodesOf = detail::Codes<dtype_drawn_by<Tag>()>;
 
 /// Calls `visitor` with the FinishTag or SharedFinishTag of a spec that has a finish.
 template <class Visitor>

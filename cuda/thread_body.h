@@ -1,7 +1,7 @@
 #pragma once
 
-// All that one thread of a kernel does. It uses no shared memory and no shuffles, so that the tests
-// can loop it over thread ids on the host, under sanitizers.
+// All that one thread of a kernel does. Within `make_table` and `fill_thread` no thread needs
+// another, so the tests can loop each over thread ids on the host, under sanitizers.
 
 #include <cstddef>
 #include <cstdint>
@@ -102,7 +102,17 @@ SHARDINIT_PORTABLE void write_plane(ElementWriter<Tag, Memory> writer, const Gri
   }
 }
 
-/// `Memory` has `store(address, value)`.
+/// One thread's share of its block's table, among `threads`. The block must wait for all of it.
+template <class Tag, class Memory>
+SHARDINIT_PORTABLE void make_table(const GridPlan& grid, unsigned thread, unsigned threads,
+                                   Memory memory) {
+  ElementWriter<Tag, Memory> writer(grid.bound, {}, memory);
+  SHARDINIT_NO_UNROLL
+  for (unsigned quad = thread; quad < CodesOf<Tag>::kCount / detail::kQuad; quad += threads)
+    writer.write_entries(quad * detail::kQuad);
+}
+
+/// `Memory` has `store(address, value)`, and the block's `table()` of 16-bit elements.
 template <class Tag, class Memory>
 SHARDINIT_PORTABLE void fill_thread(const GridPlan& grid, Thread thread, Memory memory) {
   const BoundPlan& bound = grid.bound;

@@ -94,7 +94,7 @@ inline std::vector<si::Weight> describe(const Config& config, const Parallelism&
 
 /// ZeRO's float32 master weights: all that a rank holds, flattened and split over "data".
 inline si::Weight master_weights(const std::vector<si::Weight>& model) {
-  si::Flat flat{.parts = {}, .split_over = {"data"}, .part_alignment = 64, .total_alignment = 128};
+  si::Flat flat{.parts = {}, .partition = {{"data"}}, .part_alignment = 64, .total_alignment = 128};
   for (const si::Weight& weight : model) {
     if (const auto* fused = std::get_if<si::Fused>(&weight))
       flat.parts.emplace_back(*fused);

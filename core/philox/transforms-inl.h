@@ -65,6 +65,12 @@ SHARDINIT_PORTABLE Floats normal_variable(Words word) {
   return mul_add(centred(word), 0x1p-31F, 0x1p-32F);
 }
 
+/// The mass beyond a word's normal, which `normal_variable` has lost in the word's low bits. Read
+/// as signed, the word is the distance to the nearer end.
+SHARDINIT_PORTABLE Floats mass_beyond(Words word) {
+  return absolute(mul_add(to_float(word), 0x1p-32F, 0x1p-33F));
+}
+
 /// `again` equals `word`. The rare path starts from it, so that a caller who can read it anew need
 /// keep nothing in registers for that path.
 SHARDINIT_PORTABLE Floats normal(Words word, Words again, const Coefficients& c) {
@@ -75,9 +81,7 @@ SHARDINIT_PORTABLE Floats normal(Words word, Words again, const Coefficients& c)
   if (is_mixed) [[unlikely]] {
     const Floats x_again = normal_variable(again);
     const Mask tail = in_tail(neg_mul_add(x_again, x_again, 1.0F));
-    // x has lost the word's low bits. Read as signed, the word is the distance to the nearer end.
-    const Floats mass = absolute(mul_add(to_float(again), 0x1p-32F, 0x1p-33F));
-    return clamp(apply(c.outer, with_tails(z, tail, x_again, mass)), c);
+    return clamp(apply(c.outer, with_tails(z, tail, x_again, mass_beyond(again))), c);
   }
   const Floats value = apply(c.outer, z);
   if (c.clamps_body) [[unlikely]]

@@ -14,20 +14,27 @@ SHARDINIT_PORTABLE Floats xla_log(Floats x) {
   return mul_add(exponent_steps, kExponentStep * SHARDINIT_XLA_LN2_HEAD, add(head, series));
 }
 
-/// XLA's log1p, for -1 < x <= 0. The division starts first, and the logarithm hides its latency.
-SHARDINIT_PORTABLE Floats xla_log1p(Floats x) {
+/// XLA's log1p of an `x` near 0, within (-1, 0].
+SHARDINIT_PORTABLE Floats log1p_near_zero(Floats x) {
   const Floats ratio =
       proven_divide(polynomial(x, SHARDINIT_XLA_LOG1P_TOP), monic(x, SHARDINIT_XLA_LOG1P_BOTTOM));
-  const Floats far = xla_log(add(x, 1.0F));
   const Floats x2 = multiply(x, x);
-  const Floats near = add(x, mul_add(x2, -0.5F, multiply(multiply(x, x2), ratio)));
-  return select(less(-SHARDINIT_XLA_LOG1P_LIMIT, x), near, far);
+  return add(x, mul_add(x2, -0.5F, multiply(multiply(x, x2), ratio)));
 }
+
+/// XLA's log1p, for -1 < x <= 0. `near` is `log1p_near_zero(x)`, which comes first so that the
+/// logarithm hides the latency of its division.
+SHARDINIT_PORTABLE Floats xla_log1p(Floats x, Floats near) {
+  return select(less(-SHARDINIT_XLA_LOG1P_LIMIT, x), near, xla_log(add(x, 1.0F)));
+}
+
+/// Adding -0 changes nothing, so this is u * -u without an instruction for the sign.
+SHARDINIT_PORTABLE Floats minus_square(Floats u) { return neg_mul_add(u, u, -0.0F); }
 
 /// log(1 - u^2), which is -w in XLA's erf_inv.
 SHARDINIT_PORTABLE Floats minus_w_of(Floats u) {
-  // Adding -0 changes nothing, so this is u * -u without an instruction for the sign.
-  return xla_log1p(neg_mul_add(u, u, -0.0F));
+  const Floats x = minus_square(u);
+  return xla_log1p(x, log1p_near_zero(x));
 }
 
 SHARDINIT_PORTABLE Floats xla_erf_inv(Floats u, Floats minus_w, bool reaches_tail) {

@@ -19,16 +19,20 @@ SHARDINIT_PORTABLE Key threefry(Key key, Counter counter) {
   return {{block.v[0], block.v[1]}};
 }
 
-/// Each element has a block of its own, whose counter is its index.
+/// Each element has a block of its own, whose counter is its index. For `kFirstWord`, see
+/// `KernelSpec::takes_first_word`.
+template <bool kFirstWord = false>
 SHARDINIT_PORTABLE std::uint32_t threefry_word(Key key, Counter index) {
   const Key block = threefry(key, index);
-  return block.words[0] ^ block.words[1];
+  return kFirstWord ? block.words[0] : block.words[0] ^ block.words[1];
 }
 
 /// `first` is the index of the quad's first element.
+template <bool kFirstWord = false>
 SHARDINIT_PORTABLE void threefry_quad(Key key, Counter first, std::uint32_t* words) {
   SHARDINIT_UNROLL
-  for (unsigned i = 0; i < kQuad; ++i) words[i] = threefry_word(key, {first.high, first.low + i});
+  for (unsigned i = 0; i < kQuad; ++i)
+    words[i] = threefry_word<kFirstWord>(key, {first.high, first.low + i});
 }
 
 }  // namespace shardinit::detail

@@ -37,6 +37,8 @@ SHARDINIT_EXPORT void fill(const View& out, Key key, const Distribution& distrib
 SHARDINIT_EXPORT void fill(std::span<const Fill> batch, Stream stream, const Options& options = {});
 
 /// Writes what `rank` holds of each weight to the buffer at the same position, as one batch.
+/// It is a template only so that a braced list of Parameters chooses the next function.
+template <class = void>
 SHARDINIT_EXPORT void fill(std::span<const View> buffers, Key key, std::span<const Weight> model,
                            const Mesh& mesh, std::int64_t rank, Stream stream,
                            const Options& options = {});

@@ -22,6 +22,8 @@ using Partition = std::vector<std::vector<std::string>>;
 struct MeshPosition {
   std::string axis;
   std::int64_t index = 0;
+
+  friend bool operator==(const MeshPosition&, const MeshPosition&) = default;
 };
 
 }  // namespace shardinit

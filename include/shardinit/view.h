@@ -12,8 +12,8 @@ namespace shardinit {
 
 /// Memory to fill, which the caller owns. Values follow the logical index, whatever the strides.
 ///
-/// A view has its shard's shape. A row-major view, or any view of a flat range, needs only the
-/// shard's number of elements.
+/// A view has its shard's shape. A row-major view with another number of dimensions, or any view of
+/// a flat range, needs only the shard's number of elements.
 struct View {
   void* data = nullptr;  ///< The element at index (0, ..., 0).
   DType dtype = DType::kFloat32;

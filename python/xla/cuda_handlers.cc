@@ -34,13 +34,11 @@ ffi::Error fold_in(cuda::Stream stream, WordBuffer keys, WordBuffer numbers,
 }
 
 /// Loading a kernel may wait for the whole device, and so for ever if a collective is in flight.
-/// XLA starts no collective and no capture of a program until all its devices have passed this
-/// stage. Lowering has usually met the GPU already, but an exported program was lowered elsewhere.
+/// XLA starts none of a program's collectives until all its devices have passed this stage.
+/// Lowering has usually loaded and checked the kernels already, but an exported program was lowered
+/// elsewhere. A check would allocate and wait, while another device may be capturing its graph.
 ffi::Error initialize() {
-  return guarded([] {
-    const std::string& problem = problem_of_gpu(cuda::device_of_thread());
-    if (!problem.empty()) throw std::runtime_error(problem);
-  });
+  return guarded([] { load_kernels_once(cuda::device_of_thread()); });
 }
 
 auto with_stream() {

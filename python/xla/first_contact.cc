@@ -1,7 +1,9 @@
 #include "python/xla/first_contact.h"
 
+#include <atomic>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <stdexcept>
 
 #include "cpu/schedule.h"
@@ -13,7 +15,7 @@ namespace {
 
 std::string find_problem(int device) {
   try {
-    cuda::load_kernels(device);
+    load_kernels_once(device);
     cuda::spot_check(device, [](const detail::BoundPlan& bound) {
       cpu::run_plans({&bound, 1}, 1);
     });
@@ -25,8 +27,9 @@ std::string find_problem(int device) {
 }
 
 struct Verdict {
-  std::once_flag once;
-  std::string problem;
+  std::mutex checking;
+  std::atomic<bool> is_loaded = false;
+  std::optional<std::string> problem;
 };
 
 /// The lock is not held during a check, so that no device's thread waits for another device.
@@ -39,10 +42,18 @@ Verdict& verdict_on(int device) {
 
 }  // namespace
 
+void load_kernels_once(int device) {
+  std::atomic<bool>& is_loaded = verdict_on(device).is_loaded;
+  if (is_loaded) return;
+  cuda::load_kernels(device);
+  is_loaded = true;
+}
+
 const std::string& problem_of_gpu(int device) {
   Verdict& verdict = verdict_on(device);
-  std::call_once(verdict.once, [&] { verdict.problem = find_problem(device); });
-  return verdict.problem;
+  const std::scoped_lock lock(verdict.checking);
+  if (!verdict.problem) verdict.problem = find_problem(device);
+  return *verdict.problem;
 }
 
 }  // namespace shardinit::xla

@@ -6,7 +6,6 @@
 #include <set>
 #include <vector>
 
-#include "core/overlap.h"
 #include "shardinit/shardinit.h"
 #include "tests/cpp/refusal.h"
 
@@ -78,6 +77,10 @@ TEST(Batch, ABadFillIsNamedBeforeAnyIsWritten) {
     fill({at(3, Normal{}), at(0, Normal{})});
   }));
   EXPECT_TRUE(refuses("fills 0 and 1", [&] { fill({at(0, Normal{}), at(0, Normal{0, 2})}); }));
+  EXPECT_TRUE(refuses("fills 0 and 1", [&] { fill({at(0, Constant{0}), at(0, Constant{-0.0})}); }));
+  EXPECT_TRUE(refuses("(1, 4) cannot hold a shard of shape (4, 1)", [&] {
+    fill({{view(memory.data(), {1, 4}), key(1), Normal{}, Shard::whole({4, 1})}});
+  }));
   EXPECT_EQ(memory, std::vector<float>(8, 7));
 
   fill({at(0, Normal{}), at(4, Normal{}), at(0, Normal{})});
@@ -117,10 +120,9 @@ TEST(Batch, OverlapIsFoundExactly) {
     std::vector<std::byte*> common;
     std::ranges::set_intersection(first_bytes, second_bytes, std::back_inserter(common));
     overlapping += common.empty() ? 0 : 1;
-    ASSERT_EQ(detail::overlap(
-                  detail::plan_layout(first, Shard::whole(first.shape)), size_of(first.dtype),
-                  detail::plan_layout(second, Shard::whole(second.shape)), size_of(second.dtype)),
-              !common.empty())
+    const std::vector<Fill> batch{{first, key(1), Normal{}, Shard::whole(first.shape)},
+                                  {second, key(2), Normal{}, Shard::whole(second.shape)}};
+    ASSERT_EQ(static_cast<bool>(refuses("same memory", [&] { cpu::fill(batch); })), !common.empty())
         << trial;
   }
   EXPECT_GT(overlapping, kTrials / 10);

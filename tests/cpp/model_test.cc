@@ -34,6 +34,14 @@ TEST(Model, EachBufferEqualsASingleFillWithTheNamedKey) {
   }
 }
 
+TEST(Model, TakesABracedListOfParameters) {
+  float weight = 0;
+  const Parameter one{"one", {1}, Constant{1}};
+  cpu::fill(std::vector{view(&weight, 1)}, key(0), {{one}}, {}, 0);
+  cpu::fill({}, key(0), {}, {}, 0);
+  EXPECT_EQ(weight, 1);
+}
+
 TEST(Model, ABadParameterIsNamedBeforeAnyIsWritten) {
   std::vector<float> a(4, 7);
   std::vector<float> b(4, 7);

@@ -111,6 +111,8 @@ class RandomModel {
       shape[at(made.axis)] = (1 + below(3)) * std::max<std::int64_t>(made.groups, 1);
       Parameter& part = made.parts.emplace_back(named(shape));
       part.partition = partition;
+      part.only_on = made.parts.front().only_on;
+      if (made.groups == 0 && !part.only_on.empty()) part.only_on[0].index = below(2);
       part.padded_shape = shape;
       part.padded_shape[at(1 - made.axis)] += padding;
     }
@@ -118,7 +120,7 @@ class RandomModel {
   }
 
   Flat flat() {
-    Flat made{{}, {"data"}, 1 + below(5), 1 + below(5)};
+    Flat made{{}, {{"data"}}, 1 + below(5), 1 + below(5)};
     for (std::int64_t count = 1 + below(3); count > 0; --count) {
       if (below(2) == 0)
         made.parts.emplace_back(parameter());
@@ -184,6 +186,24 @@ TEST(Weight, AColumnMajorBufferHasTheSameElements) {
   }
 }
 
+TEST(Weight, AFusedWeightsOwnPartitionSplitsWhatWasJoined) {
+  for (unsigned seed = 0; seed < 100; ++seed) {
+    Fused fused = RandomModel(seed).fused();
+    const std::int64_t rank = seed % kRanks;
+    const Shape shape = local_shape(fused, kMesh, rank);
+    if (shape.size() != 2) continue;
+    const Values joined = expected_of(fused, rank);
+    fused.partition = seed / kRanks % 2 == 0 ? Partition{{"data"}} : Partition{{}, {"data"}};
+    const Shard own = Shard::of(shape, kMesh, fused.partition, rank);
+    Values expected;
+    for (std::int64_t i = 0; i < own.size(); ++i) {
+      const std::int64_t row = own.offset()[0] + i / own.shape()[1];
+      expected.push_back(joined[at(row * shape[1] + own.offset()[1] + i % own.shape()[1])]);
+    }
+    ASSERT_EQ(filled({fused}, rank)[0], expected) << seed;
+  }
+}
+
 const Parameter kEmbedding{"embedding", {5, 4}, Normal{}, {{"tensor"}}, {{"stage", 0}}};
 const Parameter kHead{.name = "head",
                       .global_shape = {5, 4},
@@ -240,16 +260,21 @@ TEST(Weight, ABadDescriptionIsRefusedOnEveryRank) {
       {"both name 'tensor'", {with(q, &Parameter::only_on, {{"tensor", 0}})}},
       {"two parameters are named 'q'", {Fused{{q, k}}, q}},
       {"has no parts", {Fused{}}},
-      {"along axis 2", {Fused{{q, k}, 2}}},
-      {"'k': its shard of shape (2, 4)", {Fused{{q, k}, -1}}},
+      {"axis 2 is out of range", {Fused{{q, k}, 2}}},
+      {"'k': its shape (4, 4) cannot be joined", {Fused{{q, k}, -1}}},
       {"is not 3 equal groups", {Fused{{q, k}, 0, 3}}},
       {"not whole groups", {Fused{{q, k}, 0, 1}}},
       {"the same partition", {Fused{{q, with(k, &Parameter::partition, {})}, 0, 2}}},
       {"in no group", {Fused{{with(q, &Parameter::padded_shape, {16, 4}), k}, 0, 2}}},
-      {"split_over names 'dp'", {Flat{{q}, {"dp"}}}},
-      {"'q' names mesh axis 'tensor'", {Flat{{q}, {"tensor"}}}},
-      {"'embedding' names mesh axis 'stage'", {Flat{{kEmbedding}, {"stage"}}}},
-      {"alignments", {Flat{{q}, {"data"}, 0}}}};
+      {"is not 2 equal groups", {Fused{{kEmbedding}, 0, 2}}},
+      {"only_on is not alike", {Fused{{q, kEmbedding}}}},
+      {"and so does its weight's own partition", {Fused{{q, k}, 0, 0, {{"tensor"}}}}},
+      {"needs a distribution", {with(kHead, &Parameter::tied_to, "")}},
+      {"the partition names 'dp'", {Flat{{q}, {{"dp"}}}}},
+      {"'q' names mesh axis 'tensor'", {Flat{{q}, {{"tensor"}}}}},
+      {"'embedding' names mesh axis 'stage'", {Flat{{kEmbedding}, {{"stage"}}}}},
+      {"leave the tie out", {Flat{{kEmbedding, with(kHead, &Parameter::only_on, {{"stage", 0}})}}}},
+      {"alignments", {Flat{{q}, {{"data"}}, 0}}}};
   for (const auto& refusal : cases) {
     for (std::int64_t rank = 0; rank < kRanks; ++rank)
       EXPECT_TRUE(refuses(refusal.first, [&] { filled(refusal.second, rank); })) << refusal.first;

@@ -72,14 +72,17 @@ def run(site, kernels):
     return run
 
 
-@pytest.mark.parametrize(
-    ("code", "shown"),
-    [(LOWERING, "ours\nours\n"), (INITIALIZING, "None\n" * 3)],
-    ids=["lowering", "initializing"],
-)
-def test_every_kernel_is_loaded_on_that_gpu_alone_and_then_tried(run, ptx, code, shown):
-    output, log = run(code)
-    assert output == shown
+def test_the_stage_before_a_program_loads_every_kernel_and_runs_none(run, ptx):
+    output, log = run(INITIALIZING)
+    assert output == "None\n" * 3 and "launched" not in log
+    assert set(re.findall(r"^loaded (\w+) on GPU 1", log, re.MULTILINE)) == entries(ptx)
+    output, _ = run(INITIALIZING, "old-gpu")
+    assert re.fullmatch("(shardinit: .*compute capability 8.0.*\n1\n){3}", output)
+
+
+def test_lowering_loads_every_kernel_on_jaxs_gpus_alone_and_then_tries_each(run, ptx):
+    output, log = run(LOWERING)
+    assert output == "ours\nours\n"
     loading, _, trying = log.partition("launched ")
     assert set(re.findall(r"^loaded (\w+) on GPU 1", loading, re.MULTILINE)) == entries(ptx)
     assert set(re.findall(r"^(?:launched )?(\w+)$", trying, re.MULTILINE)) == entries(ptx)
@@ -104,5 +107,3 @@ def test_a_kernel_with_other_bits_is_never_used(run, ptx, tmp_path):
     compile_for_host(plant(ptx, r"cvt\.rn\.bf16", "cvt.rz.bf16"), tmp_path / "faulty.so")
     mismatch = "GPU 1: the kernel for .* in bfloat16.* gave other values than the CPU"
     assert re.match(f"JAX's\n.*{mismatch}", run(LOWERING, kernels=tmp_path / "faulty.so")[0])
-    output, _ = run(INITIALIZING, kernels=tmp_path / "faulty.so")
-    assert re.fullmatch(f"(.*{mismatch}.*\n1\n){{3}}", output)

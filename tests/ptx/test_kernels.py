@@ -49,6 +49,7 @@ FAULTS = {
     "a reciprocal is of the wrong kind": (r"rcp\.approx", "rsqrt.approx", WRONG_DIGEST),
     "a store is misaligned": (VECTOR_STORE, r"\1+4]", "misaligned access of 16 bytes"),
     "a store runs over": (VECTOR_STORE, r"\1+1024]", "out-of-bounds access of 16 bytes"),
+    "a table is read too soon": (r"bar\.sync\s+0;", "", WRONG_DIGEST),
     "a block is too large": (r"\.maxntid \d+", ".maxntid 16", "failed to launch a kernel"),
 }
 
@@ -74,8 +75,8 @@ def test_a_finish_that_clamps_wrongly_is_caught(ptx, tmp_path):
     [
         (r"fma\.rn\.f32", "fma.rn.ftz.f32"),
         (r"mul\.rn\.f32", "mul.f32"),
-        (r"st\.global", "st.shared"),
-        (r"ret;", "bar.sync 0;"),
+        (r"st\.global", "st.local"),
+        (r"ret;", "bar.arrive 0, 32;"),
         (r"ret;", "trap;"),
         (r"(xor\.b32 [^;]*);", r"\1, 1;"),
         (r"\.reg \.pred", ".local .pred"),

@@ -79,7 +79,7 @@ def inexact_instructions(ptx: str) -> set[str]:
 
 
 def spills(usage: str) -> bool:
-    return re.search(r"STACK:0 SHARED:0 LOCAL:0\b", usage) is None
+    return re.search(r"STACK:0 SHARED:\d+ LOCAL:0\b", usage) is None
 
 
 def target_of(kernel: Kernel) -> int | str:

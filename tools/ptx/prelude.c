@@ -3,6 +3,7 @@
 
 #include <math.h>
 #include <stdint.h>
+#include <string.h>
 
 typedef uint8_t u8, b8;
 typedef uint16_t u16, b16;
@@ -42,6 +43,15 @@ static Register _ctaid_x, _ctaid_y, _ctaid_z, _nctaid_x, _nctaid_y, _nctaid_z;
 static u64 (*checked)(u64 address, u64 bytes);
 static u32 error_phase;
 
+static u8 shared_memory[2048];
+static int stops_at_barrier, has_met_barrier;
+
+// An access that is misaligned or out of bounds is left for `checked` to report.
+static u64 in_shared(u32 offset, u32 bytes) {
+  const int is_valid = offset % bytes == 0 && offset <= sizeof shared_memory - bytes;
+  return is_valid ? (u64)(shared_memory + offset) : checked(offset, bytes);
+}
+
 static void set_extents(Register* x, Register* y, Register* z, const u32* extents) {
   x->u32 = extents[0];
   y->u32 = extents[1];
@@ -50,7 +60,8 @@ static void set_extents(Register* x, Register* y, Register* z, const u32* extent
 
 #define EACH(id, count) for (id.u32 = 0; id.u32 < count.u32; ++id.u32)
 
-// Runs the threads one after another.
+// Runs the threads one after another. If a kernel has a barrier, a block's threads all run up to it,
+// and then run again from the start. That serves one barrier, before any store to global memory.
 void run_grid(const Kernel* kernel, const void* argument, const u32* grid, const u32* block,
               u64 (*check_access)(u64, u64), u32 phase) {
   const Register address = {(u64)argument};
@@ -59,7 +70,11 @@ void run_grid(const Kernel* kernel, const void* argument, const u32* grid, const
   set_extents(&_nctaid_x, &_nctaid_y, &_nctaid_z, grid);
   set_extents(&_ntid_x, &_ntid_y, &_ntid_z, block);
   EACH(_ctaid_z, _nctaid_z) EACH(_ctaid_y, _nctaid_y) EACH(_ctaid_x, _nctaid_x) {
-    EACH(_tid_z, _ntid_z) EACH(_tid_y, _ntid_y) EACH(_tid_x, _ntid_x) kernel->thread(address);
+    memset(shared_memory, 0xff, sizeof shared_memory);
+    has_met_barrier = 0;
+    for (stops_at_barrier = 1; stops_at_barrier >= !has_met_barrier; --stops_at_barrier) {
+      EACH(_tid_z, _ntid_z) EACH(_tid_y, _ntid_y) EACH(_tid_x, _ntid_x) kernel->thread(address);
+    }
   }
 }
 

@@ -14,7 +14,9 @@ FUNCTION = re.compile(
 STATEMENT = re.compile(r"[{}]|[$\w]+:|[^\s;][^;]*;")
 INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?(\S+)\s*(.*)", re.DOTALL)
 OPERAND = re.compile(r"\{[^}]*\}|\([^)]*\)|[^,\s]+")
-TRANSFER = re.compile(r"(ld|st)(?:\.(global|param))?(?:\.nc|\.cs)?(?:\.v[24])?\.([bsuf](\d+))")
+TRANSFER = re.compile(
+    r"(ld|st)(?:\.(global|param|shared))?(?:\.nc|\.cs)?(?:\.v[24])?\.([bsuf](\d+))"
+)
 
 
 def identifier(name: str) -> str:
@@ -44,7 +46,7 @@ def declare(declaration: str) -> str:
     if sized := re.fullmatch(r"\.param (?:\.align \d+ )?\.\w+ (\w+)(?:\[(\d+)\])?", declaration):
         name, size = sized[1], sized[2] or 8
         return f"u8 {name}_bytes[{size}]; Register {name}; {name}.u64 = (u64){name}_bytes;"
-    if declaration.startswith(".pragma"):
+    if declaration.startswith((".pragma", ".shared")):
         return ""
     raise UnknownInstructionError(f"{declaration} is not in tools/ptx/translate.py")
 
@@ -56,7 +58,9 @@ def transfer(opcode: re.Match[str], operands: list[str]) -> str:
     base, _, offset = place.strip("[]").partition("+")
     address = f"{register(base)}.u64 + {offset or 0}"
     moved = registers(values)
-    if space != "param":
+    if space == "shared":
+        address = f"in_shared({register(base)}.u32 + {offset or 0}, {len(moved) * int(bits) // 8})"
+    elif space != "param":
         address = f"checked({address}, {len(moved) * int(bits) // 8})"
     steps = [
         assign(each, type, f"at[{i}]") if operation == "ld" else f"at[{i}] = {each}.{type};"
@@ -82,6 +86,8 @@ def repack(bits: int, destination: str, source: str) -> str:
 def execute(opcode: str, operands: list[str]) -> str:
     if opcode == "ret":
         return "return;"
+    if (opcode, operands) == ("bar.sync", ["0"]):
+        return "if (stops_at_barrier) { has_met_barrier = 1; return; }"
     if opcode in ("bra", "bra.uni"):
         return f"goto {identifier(operands[0])};"
     if opcode in ("call", "call.uni"):
@@ -142,7 +148,10 @@ def translate(ptx: str) -> str:
     )
     literals = sorted(set(re.findall(r"literal_(\w+)", code)))
     definitions = (f"static const Register literal_{bits} = {{0x{bits}ull}};" for bits in literals)
-    return "\n".join(['#include "prelude.c"', *definitions, code, ""])
+    # A kernel has at most one shared array, which starts its block's shared memory.
+    arrays = set(re.findall(r"\.shared [^;]*?(\w+)\[\d+\];", ptx))
+    addresses = (f"static const Register {name};" for name in arrays)
+    return "\n".join(['#include "prelude.c"', *definitions, *addresses, code, ""])
 
 
 def entries(ptx: str) -> set[str]:

@@ -40,7 +40,7 @@ def register_lowering(
 def _cuda_problem(runs_here: bool) -> str:
     """Why a program cannot use the CUDA kernels, with the cure; or nothing.
 
-    The first call loads and checks them on each GPU, now that no program of ours is running. JAX
+    The first call loads and checks them on each GPU, before any program that uses them runs. JAX
     may run one lowering on any of its GPUs, so all of them must pass.
     """
     if not _core.cuda_is_built():

@@ -84,7 +84,7 @@ class _Buffer:
 
 class PinnedBuffers:
     """The CPU fills one while the device copies from the others. Small pieces share a buffer,
-    so the host waits only when it is all of the buffers ahead.
+    and the host waits only when every buffer is full and still being copied from.
 
     They are our own, because PyTorch's allocator would keep a set for each size of piece.
     """

@@ -1,0 +1,151 @@
+// The CPU's paths for large fills and many keys, against small fills by the scalar kernels, which
+// take none of them.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "core/threefry/codes.h"
+#include "cpu/schedule.h"
+#include "tests/cpp/backends.h"
+
+namespace shardinit::test {
+namespace {
+
+using detail::FinishStep;
+using Bytes = std::vector<std::byte>;
+
+Bytes bytes_for(std::int64_t count, DType dtype) {
+  return Bytes(static_cast<std::size_t>(count * size_of(dtype)));
+}
+
+/// The values from a global index on, a hundred at a time.
+void fill_plainly(Request request, std::int64_t first, std::int64_t count, std::byte* to) {
+  const Shape global = request.shard.global_shape();
+  for (std::int64_t done = 0; done < count; done += 100) {
+    const std::int64_t length = std::min<std::int64_t>(100, count - done);
+    request.out = {to + done * size_of(request.out.dtype), request.out.dtype, {length}};
+    request.shard = Shard::flat(global, first + done, length);
+    const detail::BoundPlan bound{request.plan()};
+    cpu::run_plans({&bound, 1}, 1, cpu::InstructionSet::kScalar);
+  }
+}
+
+/// For a block of a matrix, in row-major order.
+Bytes plain_rows(const Request& request) {
+  const Shard& shard = request.shard;
+  Bytes bytes = bytes_for(shard.size(), request.out.dtype);
+  for (std::int64_t row = 0; row < shard.shape()[0]; ++row) {
+    fill_plainly(request, (shard.offset()[0] + row) * shard.global_shape()[1] + shard.offset()[1],
+                 shard.shape()[1], bytes.data() + row * std::ssize(bytes) / shard.shape()[0]);
+  }
+  return bytes;
+}
+
+Bytes filled(Request request, cpu::InstructionSet set) {
+  Bytes bytes = bytes_for(request.shard.size(), request.out.dtype);
+  request.out.data = bytes.data();
+  const detail::BoundPlan bound{request.plan()};
+  cpu::run_plans({&bound, 1}, 1, set);
+  return bytes;
+}
+
+void expect_plain_values(const Request& request) {
+  const Bytes expected = plain_rows(request);
+  for (const cpu::InstructionSet set : cpu::supported_instruction_sets()) {
+    EXPECT_TRUE(filled(request, set) == expected)
+        << name_of(set) << ", " << name_of(request.out.dtype) << ", " << request.shard.size();
+  }
+}
+
+Request request_for(const Distribution& distribution, DType dtype, const Shard& shard,
+                    Algorithm algorithm) {
+  return {{nullptr, dtype, shard.shape()}, key(11), distribution, shard, algorithm};
+}
+
+TEST(LongRuns, ATableHasTheValuesOfTheTransformAndItsFinish) {
+  const Shard shard = Shard::block({9, 5000}, {1, 3}, {3, 4001});
+  for (const DType drawn : detail::kCodedDTypes) {
+    for (const Distribution& distribution :
+         std::vector<Distribution>{Uniform{-1, 3}, Normal{1, 2}, TruncatedNormal{}}) {
+      Request request = request_for(distribution, drawn, shard, Algorithm::kThreefry);
+      expect_plain_values(request);
+      for (const DType stored : {drawn, DType::kFloat8E5m2, DType::kFloat32, DType::kFloat64}) {
+        request.out.dtype = stored;
+        request.finish = {
+            drawn, {{FinishStep::Kind::kTimes, -0.3F}, {FinishStep::Kind::kCast, 0, 0, stored}}};
+        expect_plain_values(request);
+      }
+    }
+  }
+}
+
+TEST(LongRuns, ANormalHasItsTailsInARingOfAnyLength) {
+  // A call is cut into 64 tasks, and the longest ring needs one of 16,384 elements.
+  for (const std::int64_t count : {1024, 1152, 4096, 8192 + 128, 16384, 70001}) {
+    const Shard shard = Shard::block({1, count}, {0, 0}, {1, count});
+    expect_plain_values(request_for(Normal{1, 2}, DType::kFloat32, shard, Algorithm::kPhilox));
+    // Its tails reach the bounds of the dtype.
+    expect_plain_values(
+        request_for(Normal{0, 140}, DType::kFloat8E4m3fn, shard, Algorithm::kPhilox));
+  }
+}
+
+TEST(LongRuns, RowsOfWholeStepsHaveTheirValuesAcrossTheCarry) {
+  const std::int64_t rows_to_carry = (std::int64_t{1} << 32) / 1000;
+  const Shard shard = Shard::block({2 * rows_to_carry, 1000}, {rows_to_carry - 70, 200}, {99, 384});
+  for (const Algorithm algorithm : {Algorithm::kPhilox, Algorithm::kThreefry}) {
+    for (const DType dtype : {DType::kFloat32, DType::kBfloat16})
+      expect_plain_values(request_for(Normal{}, dtype, shard, algorithm));
+  }
+}
+
+TEST(LongRuns, AChannelsLastWeightHasTheValuesOfARowMajorOne) {
+  constexpr std::int64_t kFilters = 37;
+  constexpr std::int64_t kChannels = 71;
+  constexpr std::int64_t kFirst = (std::int64_t{1} << 32) / (kChannels * 9) - 29;
+  const Shard shard =
+      Shard::block({2 * kFirst, kChannels, 9}, {kFirst, 0, 0}, {kFilters, kChannels, 9});
+  for (const DType dtype : {DType::kFloat32, DType::kBfloat16, DType::kFloat64}) {
+    const std::int64_t size = size_of(dtype);
+    Request request = request_for(Normal{}, dtype, shard, Algorithm::kPhilox);
+    Bytes row_major = bytes_for(shard.size(), dtype);
+    fill_plainly(request, kFirst * kChannels * 9, shard.size(), row_major.data());
+    Bytes expected(row_major.size());
+    for (std::int64_t i = 0; i < shard.size(); ++i) {
+      const std::int64_t place = (i / (9 * kChannels) * 9 + i % 9) * kChannels + i / 9 % kChannels;
+      std::copy_n(row_major.data() + i * size, size, expected.data() + place * size);
+    }
+    request.out.byte_strides = {9 * kChannels * size, size, kChannels * size};
+    for (const cpu::InstructionSet set : cpu::supported_instruction_sets())
+      EXPECT_TRUE(filled(request, set) == expected) << name_of(set) << ", " << name_of(dtype);
+  }
+}
+
+TEST(LongRuns, ManyKeysWithAFewValuesEachEqualSingleFills) {
+  constexpr std::int64_t kKeys = 3001;
+  std::vector<std::uint32_t> keys(2 * kKeys);
+  cpu::fill(view(keys), key(1), Bits{}, Shard::whole({2 * kKeys}));
+  for (const Algorithm algorithm : {Algorithm::kPhilox, Algorithm::kThreefry}) {
+    for (const std::int64_t width : {1, 3}) {
+      const Shard shard = Shard::block({9, 7}, {2, 3}, {width, width});
+      Request request = request_for(Normal{}, DType::kBfloat16, shard, algorithm);
+      Bytes expected;
+      for (std::size_t i = 0; i < keys.size(); i += 2) {
+        request.key = {{keys[i], keys[i + 1]}};
+        std::ranges::copy(plain_rows(request), std::back_inserter(expected));
+      }
+      for (const cpu::InstructionSet set : cpu::supported_instruction_sets()) {
+        Bytes found(expected.size());
+        request.out.data = found.data();
+        const detail::BoundPlan bound{request.plan(), keys.data(), nullptr, kKeys};
+        cpu::run_plans({&bound, 1}, 2, set);
+        EXPECT_TRUE(found == expected) << name_of(set) << ", " << width;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace shardinit::test
