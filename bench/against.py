@@ -11,7 +11,7 @@ import cpu_rows
 import revisions
 import targets
 
-RELEASED = "eb8059f"
+RELEASED = "96b124a"
 FIRST_RELEASE = "e3c05e0"  # The AVX2 targets are ratios to it.
 ROUNDS = 7
 OURS = "^(philox|threefry)/"

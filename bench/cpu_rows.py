@@ -13,7 +13,7 @@ from timing import Samples
 Rows = Mapping[str, Callable[[], float]]
 """For each row, what times it once and gives its items a nanosecond."""
 
-FLAT = r"^(philox|threefry)/(uniform|normal|truncated)/real_time$"
+FLAT = r"^((philox|threefry)/(uniform|normal|truncated)|threefry/(bits|.*float16))/real_time$"
 
 SECONDS_A_TIMING = 0.02
 """A case that is shorter is repeated until it has taken this long."""

@@ -1,4 +1,4 @@
-"""shardinit, NumPy, PyTorch and JAX on one core: 2^24 elements, and a 1 KiB call.
+"""shardinit, NumPy, randompack, PyTorch and JAX on one core: 2^24 elements, and a 1 KiB call.
 
 run.py pins this process to that core, so that the frameworks size their thread pools for it.
 """
@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import randompack
 import timing
 import torch
 from works import DISTRIBUTIONS, sampler
@@ -51,6 +52,10 @@ def large() -> timing.Samples:
         cases["torch_philox/normal"] = functools.partial(
             stateless.normal_, stateless.key(0), tensor
         )
+    for engine in ("sfc64simd", "x256++simd"):
+        packed = randompack.Rng(engine)
+        cases[f"randompack_{engine}/uniform"] = functools.partial(packed.unif, out=out)
+        cases[f"randompack_{engine}/normal"] = functools.partial(packed.normal, out=out)
     held = [jax.numpy.ones(COUNT)]
     for work, dist in DISTRIBUTIONS.items():
         cases[f"si_philox/{work}"] = functools.partial(si.fill, out, 0, dist)

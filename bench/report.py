@@ -12,13 +12,13 @@ from suites import medians
 from tables import (
     BFLOAT16_ROUTES,
     LIBRARIES,
-    RECIPES,
     WORKS,
     WORLD_SIZES,
     Figures,
     Results,
     Rows,
     fastest,
+    interface_ratios,
     lead,
     number,
     table,
@@ -185,13 +185,16 @@ def fresh_memory_tables(results: Results) -> list[str]:
     ]
 
 
-def recipes_table(figures: Figures) -> str:
-    rows: Rows = {}
-    for name, label in RECIPES.items():
-        recorded, plain = figures[f"{name}/recorded"], figures[f"{name}/plain"]
-        rows[label] = [number(recorded * 1000), number(plain * 1000), number(recorded / plain)]
-    title = "One 4096 x 14336 weight, on one core (milliseconds)"
-    return table(title, ["`materialize`", "the plain draw", "ratio"], rows)
+def interfaces_table(figures: Figures) -> str:
+    rows: Rows = {
+        label: [
+            *(number(figures[f"{who}/{label}"] * 1000) for who in ("ours", "stock")),
+            lead(ratio),
+        ]
+        for label, ratio in interface_ratios(figures).items()
+    }
+    title = "Each interface / its peer, the worst first (milliseconds)"
+    return table(title, ["ours", "peer", "our speed over the peer's"], rows)
 
 
 def ranks_table(figures: Figures) -> str:
@@ -358,11 +361,10 @@ def figures(record: Mapping[str, Any]) -> str:
     sections = [
         f"## Machine\n\n{INSTRUCTION_SETS[instruction_set]}: {record['machine']}.\n",
         section("One core", one_core_tables(results, instruction_set)),
+        section("Interfaces", [interfaces_table(results["interfaces"])]),
         section("C++", [models_table(results["models"])]),
         section("Fresh memory, every core", fresh_memory_tables(results)),
-        section(
-            "Steps after a draw", [recipes_table(results["recipes"]), ranks_table(results["ranks"])]
-        ),
+        section("Full-size models", [ranks_table(results["ranks"])]),
         section("Compiling and recording", planning_tables(results)),
         section("Every kernel", kernel_tables(results["kernels"])),
         section("GPU", [gpu]),

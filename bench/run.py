@@ -41,6 +41,13 @@ def pin_to_one_core() -> None:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 
 
+def interfaces() -> Samples:
+    samples = python_script("interfaces.py", "recipes", preexec_fn=pin_to_one_core)
+    for group in ("steps", "tensors", "jax"):
+        samples |= python_script("interfaces.py", group)
+    return samples
+
+
 def layer() -> Samples:
     samples: Samples = {}
     for condition in huge_pages.CONDITIONS:
@@ -64,6 +71,7 @@ def llama() -> Samples:
 SUITES: dict[str, Callable[[], Samples]] = {
     "kernels": lambda: cpu_rows.measure(PROGRAM, rounds=9, **mkl()),
     "one_core": lambda: python_script("one_core.py", preexec_fn=pin_to_one_core),
+    "interfaces": interfaces,
     "models": lambda: run_program(PROGRAM.with_name("model_bench")),
     "layer": layer,
     "llama": llama,
@@ -71,7 +79,6 @@ SUITES: dict[str, Callable[[], Samples]] = {
     "many_draws": lambda: python_script("jax_compile.py", "560"),
     "eager": lambda: python_script("jax_eager.py"),
     "recording": lambda: python_script("torch_recording.py", "models"),
-    "recipes": lambda: python_script("torch_recipes.py", preexec_fn=pin_to_one_core),
     "ranks": lambda: python_script("torch_ranks.py"),
 }
 if si.info()["cuda_devices"]:

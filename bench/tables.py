@@ -18,19 +18,13 @@ LIBRARIES = {
     "sj_philox": "shardinit.jax, philox",
     "sj_threefry": "shardinit.jax, threefry",
     "numpy": "NumPy (PCG64)",
+    "randompack_sfc64simd": "randompack, sfc64simd",
+    "randompack_x256++simd": "randompack, x256++simd",
     "torch": "PyTorch",
     "torch_philox": "PyTorch, stateless Philox",
     "jax_philox4x32": "JAX, philox4x32 keys",
     "jax_threefry2x32": "JAX, default keys",
     "jax_rbg": "JAX, rbg keys",
-}
-RECIPES = {
-    "linear_bfloat16": "`nn.Linear`'s default, cast to bfloat16",
-    "linear_float8": "the same, to float8_e4m3fn",
-    "truncated_bfloat16": "`trunc_normal_`, cast to bfloat16",
-    "scaled_in_bfloat16": "`normal_().mul_(c)` in bfloat16",
-    "quotient": "`randn(...) / c`",
-    "product_bfloat16": "`randn(...) * c`, cast to bfloat16",
 }
 # Each leaves a rank between 3 and 8 GB of bfloat16.
 WORLD_SIZES = {"DeepSeek-V3": 256, "Qwen3-235B": 128, "gpt-oss-120b": 64, "Flux": 8, "Wan": 8}
@@ -65,6 +59,12 @@ def table(title: str, columns: Sequence[str], rows: Rows) -> str:
         return ""
     lines = [["", *columns], ["---", *["---:"] * len(columns)], *lines]
     return f"### {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def interface_ratios(figures: Figures) -> dict[str, float]:
+    """Our speed over the stock way's, by label, the worst first."""
+    cases = sorted((case for case in figures if case.startswith("ratio/")), key=figures.__getitem__)
+    return {case.removeprefix("ratio/"): figures[case] for case in cases}
 
 
 def fastest(figures: Figures, prefix: str) -> str:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from tables import (
     BFLOAT16_ROUTES,
-    RECIPES,
     WORKS,
     WORLD_SIZES,
     Results,
     Rows,
     fastest,
+    interface_ratios,
     number,
     table,
 )
@@ -22,6 +22,12 @@ class Target(NamedTuple):
     measured: float
     required: float = 0
     goal: float = 0
+
+
+INTERFACES = {
+    "/ our plain draw": 0.8,
+}
+"""The required ratio of each case whose label has these words."""
 
 
 def within_one_build(results: Results) -> list[Target]:
@@ -43,12 +49,17 @@ def within_one_build(results: Results) -> list[Target]:
     small = min(core[f"si_philox/{w}/1KiB"] / core[f"numpy/{w}/1KiB"] for w in WORKS[:2])
     compiled = results["compilation"]
     compiling = compiled["jax_threefry2x32/compile"] / compiled["sj_threefry/compile"]
-    recipes, ranks = results["recipes"], results["ranks"]
-    recipe = np.min([recipes[f"{name}/plain"] / recipes[f"{name}/recorded"] for name in RECIPES])
+    ranks = results["ranks"]
     cases = [f"{model}/{route}" for model in WORLD_SIZES for route in BFLOAT16_ROUTES]
     rank = np.min([ranks[f"{case}/one_buffer"] / ranks[f"{case}/seconds"] for case in cases])
     models = results["models"]
     model_call = min(models[f"llama/{n}/one_draw"] / models[f"llama/{n}/call"] for n in "12")
+    beside = max(models[f"llama/{n}/bytes"] for n in "12")
+    extra = max(models[f"batch/{n}/call"] - models[f"batch/{n}/one_draw"] for n in "12") / 10_000
+
+    def over_raw_words(dtype: str) -> float:
+        return min(k[f"threefry/{work}/{dtype}"] for work in WORKS[1:]) / k["threefry/bits"]
+
     return [
         Target("uniform, against oneMKL's fastest", over_mkl("uniform", "uniform"), goal=1),
         Target("normal, against oneMKL's fastest", over_mkl("normal", "normal"), 1.1, 1.5),
@@ -67,9 +78,20 @@ def within_one_build(results: Results) -> list[Target]:
         Target("`threefry` uniform, against JAX's", over_jax("uniform"), 15),
         Target("`threefry` normals, against JAX's", min(map(over_jax, WORKS[1:])), 8),
         Target("compiling 80 layers, against JAX", compiling, 10),
-        Target("a draw with steps after it, against the plain draw", recipe, 0.8, 0.91),
         Target("one rank of a full-size model, against one plain draw", rank, 0.8),
         Target("the C++ model call, against one plain draw", model_call, 0.91),
+        Target("1 MiB, against its memory beside the weights", 2**20 / max(beside, 1), 1),
+        Target("1 microsecond, against a tensor's cost in a batch", 1e-6 / max(extra, 1e-9), 1),
+        Target(
+            "`threefry` normals in bfloat16, against raw words", over_raw_words("bfloat16"), 0.8
+        ),
+        Target("`threefry` normals in float16, against raw words", over_raw_words("float16"), 0.6),
+        *(
+            Target(label, ratio, required)
+            for label, ratio in interface_ratios(results["interfaces"]).items()
+            for words, required in INTERFACES.items()
+            if words in label
+        ),
     ]
 
 

@@ -1,15 +1,20 @@
 // The kernels that look each word's element up in a table. Part of vector_kernels.cc.
 
 #if HWY_TARGET == HWY_AVX3
-/// The entries of 32 codes among the `kEntries` from `table` on. One permutation chooses among 64,
-/// and each higher bit of a code between two such results.
+/// The entries of 32 codes among the `kEntries` from `table` on. A permutation chooses among 64,
+/// and leaves the codes in its other lanes for a second one. Each higher bit of a code chooses
+/// between two such results.
 template <unsigned kEntries>
 SHARDINIT_PORTABLE __m512i entries_of(__m512i codes, const std::byte* table) {
-  if constexpr (kEntries == 64) {
-    return _mm512_permutex2var_epi16(_mm512_loadu_si512(table), codes,
-                                     _mm512_loadu_si512(table + 64));
+  const __m512i bit = _mm512_set1_epi16(kEntries / 2);
+  const __mmask32 is_high = _mm512_test_epi16_mask(codes, bit);
+  if constexpr (kEntries == 128) {
+    const auto at = [=](int vector) SHARDINIT_INLINE_LAMBDA {
+      return _mm512_loadu_si512(table + vector * kCacheLine);
+    };
+    const __m512i high = _mm512_mask2_permutex2var_epi16(at(2), codes, is_high, at(3));
+    return _mm512_mask2_permutex2var_epi16(at(0), high, _mm512_testn_epi16_mask(codes, bit), at(1));
   } else {
-    const __mmask32 is_high = _mm512_test_epi16_mask(codes, _mm512_set1_epi16(kEntries / 2));
     return _mm512_mask_blend_epi16(is_high, entries_of<kEntries / 2>(codes, table),
                                    entries_of<kEntries / 2>(codes, table + kEntries));
   }

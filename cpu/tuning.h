@@ -37,7 +37,7 @@ inline constexpr std::int64_t kLeastOverlappedNormals = 1024;
 
 /// The normal's ring. Each round of mending its tails costs about 150 cycles, and at its largest it
 /// is 16 KiB, half of a small first-level cache.
-inline constexpr std::int64_t kLeastStepsInRing = 8;
+inline constexpr std::int64_t kLeastStepsInRing = 16;
 inline constexpr std::int64_t kMostStepsInRing = 32;
 
 /// A table of `threefry`'s values is made for a fill with so many elements for each entry.

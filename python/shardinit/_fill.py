@@ -92,6 +92,8 @@ def fill_batch(
         >>> np.array_equal(qkv[1], si.generate(keys[1], si.Normal(), (4, 8)))
         True
     """
+    if isinstance(batch, Fill):
+        raise TypeError("fill_batch takes many fills, not one: put it in a list")
     calls: list[tuple[object, ...]] = []
     for given in batch:
         try:

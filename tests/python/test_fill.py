@@ -157,3 +157,8 @@ def test_a_bad_fill_in_a_batch_is_named_before_any_is_written(second, kind, mess
     with pytest.raises(kind, match=message):
         si.fill_batch([(out[:4], 0, si.Normal()), second(out)])
     assert not out.any()
+
+
+def test_a_single_fill_is_no_batch():
+    with pytest.raises(TypeError, match="put it in a list"):
+        si.fill_batch(si.Fill(np.zeros(4, "float32"), 0, si.Normal()))
