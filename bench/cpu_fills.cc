@@ -27,14 +27,16 @@ struct Fill {
   Shape byte_strides = Shape();
   int threads = 1;
   Memory memory = Memory::kTouched;
+  std::int64_t misalignment = 0;  ///< In bytes. As many elements more make room for it.
 };
 
 void add(const std::string& name, const Fill& fill) {
   const auto run = [fill](void* data) {
-    const View out{data, fill.dtype, fill.shard.shape(), fill.byte_strides};
+    const View out{static_cast<std::byte*>(data) + fill.misalignment, fill.dtype,
+                   fill.shard.shape(), fill.byte_strides};
     cpu::fill(out, key(1), fill.distribution, fill.shard, {fill.algorithm, fill.threads});
   };
-  add_case(name, fill.shard.size(), size_of(fill.dtype), run, fill.memory);
+  add_case(name, fill.shard.size() + fill.misalignment, size_of(fill.dtype), run, fill.memory);
 }
 
 template <class Field, class Value>
@@ -113,6 +115,8 @@ bool add_all() {
   }
   add("philox/bits", with(Fill{Bits{}}, &Fill::dtype, DType::kUint32));
   add("threefry/bits", Fill{Bits{}, Algorithm::kThreefry, DType::kUint32});
+  add("philox/normal/columns_128/misaligned",
+      {.distribution = Normal{}, .shard = columns(128), .misalignment = 16});
   add("philox/truncated/3_sigma", Fill{TruncatedNormal{0, 0.02, -3, 3}});
   add_small_tensors("philox/small_tensors", 1);
   add_small_tensors("philox/small_tensors/two_threads", 2);

@@ -50,6 +50,8 @@ OTHER_KERNELS = {
     "memset/zero/fresh": "`memset` to zero, fresh memory, huge pages",
     "memset/zero/fresh_small_pages": "the same, small pages",
     "philox/bits": "philox, raw words",
+    "threefry/bits": "threefry, raw words",
+    "philox/normal/columns_128/misaligned": "philox, normal, 128 columns, off a cache line",
     "philox/truncated/3_sigma": "philox, truncated at 3 sigma",
     "philox/small_tensors": "philox, truncated, 512 tensors of 64 KiB",
     "philox/small_tensors/two_threads": "the same, two threads",

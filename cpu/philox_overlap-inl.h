@@ -234,6 +234,8 @@ class NormalRing {
   }
 
  private:
+  static_assert(kLeastStepsInRing >= 4 && std::has_single_bit(std::uint64_t{kLeastStepsInRing}) &&
+                std::has_single_bit(std::uint64_t{kMostStepsInRing}));
   static_assert(kMostStepsInRing * kStep <= 64 * 64, "mend_tails has one number of bits");
 
   alignas(kCacheLine) std::uint32_t elements_[kMostStepsInRing * kStep];

@@ -10,7 +10,7 @@ namespace shardinit::cpu {
 std::vector<std::byte> table_for(const detail::KernelSpec& spec, std::int64_t elements,
                                  InstructionSet set) {
   if (!has_codes(spec.formula, drawn_dtype(spec))) return {};
-  // On Intel's processors, this takes fewer instructions than a choice among 1,024 entries.
+  // On Intel's processors, a plain float16 uniform costs less than a choice among 1,024 entries.
   if (spec.formula == detail::Formula::kJaxUniform && spec.dtype == DType::kFloat16 && !spec.finish)
     return {};
   return visit_table(spec, [&]<class Codes>(Codes, auto size) -> std::vector<std::byte> {

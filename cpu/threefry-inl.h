@@ -20,7 +20,7 @@ template <bool kFirstWord = false>
 class Threefry {
  public:
   /// Before each round, `next` and `listed` give the caller's `other_work` a turn, as Philox's do.
-  /// That is once in a step only where all of a step's vectors fit in the registers.
+  /// The turns repeat for each group of chains in a step.
   static constexpr int kTurns = 20;
 
   SHARDINIT_PORTABLE Threefry(Key key, std::uint64_t first_quad)

@@ -2,6 +2,8 @@
 // only. Here it also keeps more pipelines busy: the rounds are integer operations, which some
 // pipelines do that have no multiplier.
 
+static_assert(kThreefryChainsOnAvx512 == kVectorsInStep, "each turn must come once in a step");
+
 /// In float32, `jax_uniform` for a step's vectors, in one stage.
 class JaxUniformStages {
  public:

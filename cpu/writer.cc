@@ -140,10 +140,10 @@ void Writer::write_range(std::int64_t first, std::int64_t count) {
       count -= run.length;
     } else {
       // The tile ends with a row, if whole rows can follow.
-      const bool ends_row = has_rows_of_steps && cursor.left_in_run() < layout_.run().extent &&
-                            is_on_line_or_cached(cursor.address());
-      const std::int64_t tile =
-          next_tile(cursor, ends_row ? std::min(count, cursor.left_in_run()) : count);
+      const std::int64_t left = cursor.left_in_run();
+      const bool ends_row = has_rows_of_steps && left < layout_.run().extent &&
+                            is_on_line_or_cached(cursor.address() + left * element_size_);
+      const std::int64_t tile = next_tile(cursor, ends_row ? std::min(count, left) : count);
       write_tile(cursor, tile);
       count -= tile;
     }

@@ -153,6 +153,7 @@ class ElementWriter {
       return kStraddles ? between(words[q], words[q + 1], phase) : words[q];
     };
     if constexpr (kHasTable<Tag>) {
+      static_assert(sizeof(Element) == 2);
       Vector vector;
       SHARDINIT_UNROLL
       for (unsigned q = 0; q < kQuads; ++q)

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/divide_up.h"
+#include "core/threefry/codes.h"
 
 namespace shardinit::cuda {
 namespace {
@@ -69,6 +70,9 @@ LaunchShape choose_launch_shape(const BoundPlan& bound) {
   block.x = threads_for(chunks, kThreadsInBlock / block.y);
   block.y = threads_for(rows, kThreadsInBlock / block.x);
   block.z = threads_for(planes, std::min(kMostThreadsInZ, kThreadsInBlock / (block.x * block.y)));
+  // Threads with no element to write still share the making of a table.
+  if (has_codes(bound.plan.spec.formula, drawn_dtype(bound.plan.spec)))
+    block.x = kThreadsInBlock / (block.y * block.z);
 
   std::int64_t depth = std::clamp<std::int64_t>(chunks * rows * planes / kThreadsToFillDevice, 1,
                                                 kMostChunksInThread);

@@ -1,5 +1,6 @@
 // XLA makes the buffers' device current before it calls a handler.
 
+#include "core/refuse.h"
 #include "cuda/launch.h"
 #include "cuda/spot_check.h"
 #include "python/xla/first_contact.h"
@@ -12,8 +13,10 @@ namespace {
 ffi::Error run(cuda::Stream stream, const WordBuffer& keys, const WordBuffer* origin,
                const ffi::RemainingRets& out, const ffi::Dictionary& attributes) {
   return guarded([&] {
-    for (const detail::BoundPlan& bound : plans_of(keys, origin, out, attributes))
+    for (const detail::BoundPlan& bound : plans_of(keys, origin, out, attributes)) {
+      if (bound.plan.spec.takes_first_word) detail::refuse("first_word is for the CPU alone");
       cuda::launch(bound, stream);
+    }
   });
 }
 

@@ -7,7 +7,9 @@
 #include <vector>
 
 #include "core/threefry/codes.h"
+#include "core/threefry/words.h"
 #include "cpu/schedule.h"
+#include "cpu/task_set.h"
 #include "tests/cpp/backends.h"
 
 namespace shardinit::test {
@@ -43,19 +45,35 @@ Bytes plain_rows(const Request& request) {
   return bytes;
 }
 
-Bytes filled(Request request, cpu::InstructionSet set) {
-  Bytes bytes = bytes_for(request.shard.size(), request.out.dtype);
-  request.out.data = bytes.data();
+/// The output lies `skew` bytes after a cache line, and the bytes around it must stay zero.
+Bytes filled(Request request, cpu::InstructionSet set, bool streaming = false,
+             std::int64_t skew = 0) {
+  const std::int64_t size = request.shard.size() * size_of(request.out.dtype);
+  Bytes memory(static_cast<std::size_t>(size + 4 * cpu::kCacheLine));
+  const auto past_line =
+      static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(memory.data()) % cpu::kCacheLine);
+  std::byte* const first = memory.data() + 2 * cpu::kCacheLine - past_line + skew;
+  request.out.data = first;
   const detail::BoundPlan bound{request.plan()};
-  cpu::run_plans({&bound, 1}, 1, set);
-  return bytes;
+  cpu::CallSize call({&bound, 1});
+  if (streaming) call.bytes = cpu::kLeastStreamingBytes;
+  const cpu::TaskSet tasks(bound, call, set);
+  for (std::int64_t task = 0; task < tasks.task_count(); ++task) tasks.run(task);
+
+  Bytes output(first, first + size);
+  std::fill_n(first, size, std::byte{});
+  EXPECT_TRUE(memory == Bytes(memory.size())) << "written outside the output";
+  return output;
 }
 
 void expect_plain_values(const Request& request) {
   const Bytes expected = plain_rows(request);
   for (const cpu::InstructionSet set : cpu::supported_instruction_sets()) {
-    EXPECT_TRUE(filled(request, set) == expected)
-        << name_of(set) << ", " << name_of(request.out.dtype) << ", " << request.shard.size();
+    for (const auto& [streaming, skew] : {std::pair{false, 0}, {true, 0}, {true, 16}}) {
+      EXPECT_TRUE(filled(request, set, streaming, skew) == expected)
+          << name_of(set) << ", " << name_of(request.out.dtype) << ", " << request.shard.size()
+          << ", " << streaming << ", " << skew;
+    }
   }
 }
 
@@ -85,7 +103,10 @@ TEST(LongRuns, ANormalHasItsTailsInARingOfAnyLength) {
   // A call is cut into 64 tasks, and the longest ring needs one of 16,384 elements.
   for (const std::int64_t count : {1024, 1152, 4096, 8192 + 128, 16384, 70001}) {
     const Shard shard = Shard::block({1, count}, {0, 0}, {1, count});
-    expect_plain_values(request_for(Normal{1, 2}, DType::kFloat32, shard, Algorithm::kPhilox));
+    Request request = request_for(Normal{1, 2}, DType::kFloat32, shard, Algorithm::kPhilox);
+    expect_plain_values(request);
+    request.finish = {DType::kFloat32, {{FinishStep::Kind::kTimes, -0.3F}}};
+    expect_plain_values(request);
     // Its tails reach the bounds of the dtype.
     expect_plain_values(
         request_for(Normal{0, 140}, DType::kFloat8E4m3fn, shard, Algorithm::kPhilox));
@@ -143,6 +164,30 @@ TEST(LongRuns, ManyKeysWithAFewValuesEachEqualSingleFills) {
         cpu::run_plans({&bound, 1}, 2, set);
         EXPECT_TRUE(found == expected) << name_of(set) << ", " << width;
       }
+    }
+  }
+}
+
+TEST(LongRuns, TheFirstWordIsThatOfEachElementsBlock) {
+  const std::vector<std::uint32_t> keys = {0, 0, 5, 6};
+  for (const std::int64_t width : {2, 700, 5000}) {
+    std::vector<std::uint32_t> expected;
+    for (const Key each : {key(0), Key{{5, 6}}}) {
+      for (std::int64_t i = 0; i < 2 * width; ++i) {
+        const auto index = static_cast<std::uint64_t>(i / width * 9000 + i % width);
+        expected.push_back(detail::threefry(each, detail::split(index)).words[0]);
+      }
+    }
+    EXPECT_EQ(expected[0], 0x6b200159U);  // Published with Threefry.
+    Request request = request_for(
+        Bits{}, DType::kUint32, Shard::block({2, 9000}, {0, 0}, {2, width}), Algorithm::kThreefry);
+    for (const cpu::InstructionSet set : cpu::supported_instruction_sets()) {
+      std::vector<std::uint32_t> found(expected.size());
+      request.out.data = found.data();
+      detail::BoundPlan bound{request.plan(), keys.data(), nullptr, 2};
+      bound.plan.spec.takes_first_word = true;
+      cpu::run_plans({&bound, 1}, 1, set);
+      EXPECT_TRUE(found == expected) << name_of(set) << ", " << width;
     }
   }
 }
