@@ -86,8 +86,9 @@ def build_cuda_with_cmake(
 
 def oldest_cmake(work: Path) -> Path:
     """The first release that the manual names. It does not know that nvcc has C++20."""
-    run("uv", "pip", "install", "--target", work / "oldest", "cmake==3.25.0", cwd=work)
-    return work / "oldest/cmake/data/bin/cmake"
+    channel = ("--override-channels", "--channel", "conda-forge")
+    run("micromamba", "create", "-y", "-p", work / "oldest", *channel, "cmake=3.25.1", cwd=work)
+    return work / "oldest/bin/cmake"
 
 
 def check(work: Path) -> None:
