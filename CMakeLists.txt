@@ -22,8 +22,8 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
 endif()
 
 include(cmake/dependencies.cmake)
+include(cmake/cuda_on_cmake_3_25.cmake)
 include(cmake/cuda.cmake)
-include(cmake/nvcc_standard.cmake)
 include(GNUInstallDirs)
 include(cmake/flags.cmake)
 

@@ -110,7 +110,7 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
 else()
   enable_language(CUDA)
 endif()
-find_package(CUDAToolkit 12 REQUIRED)
+shardinit_find_cuda_toolkit(12 REQUIRED)
 if(CMAKE_CUDA_ARCHITECTURES STREQUAL "${SHARDINIT_NVCC_DEFAULT}")
   # Machine code also runs on the later GPUs of its major version: sm_80's on the RTX 30 and 40
   # series and the L40, for example. The PTX is that of sm_80, which every later GPU can compile.

@@ -12,7 +12,7 @@ configure_package_config_file(cmake/shardinit-config.cmake.in shardinit-config.c
   INSTALL_DESTINATION ${package_dir})
 write_basic_package_version_file(shardinit-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/shardinit-config.cmake
-              ${PROJECT_BINARY_DIR}/shardinit-config-version.cmake cmake/nvcc_standard.cmake
+              ${PROJECT_BINARY_DIR}/shardinit-config-version.cmake cmake/cuda_on_cmake_3_25.cmake
         DESTINATION ${package_dir})
 
 # Only one kind of library is installed, so a static one's dependencies are not Libs.private.
