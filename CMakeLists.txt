@@ -45,6 +45,7 @@ add_library(shardinit STATIC
   cpu/fill.cc
   cpu/huge_pages.cc
   cpu/processor.cc
+  cpu/quantize.cc
   cpu/scalar_kernels.cc
   cpu/schedule.cc
   cpu/task_set.cc

@@ -18,6 +18,7 @@
 #include "python/binding/arguments.h"
 #include "python/binding/arrays.h"
 #include "python/binding/distributions.h"
+#include "python/binding/quantizing.h"
 #include "python/binding/tables.h"
 #include "python/xla/handlers.h"
 #include "shardinit/shardinit.h"
@@ -133,6 +134,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("cuda_build_advice") = cuda::kBuildAdvice;
   module.attr("cuda_fallback_reason") = SHARDINIT_CUDA_FALLBACK_REASON;
   export_tables(module);
+  export_quantizing(module);
 
   module.def("fold_in_number", [](Words words, py::handle n) {
     return Key{words}.fold_in(to_integer(n, "fold_in's number")).words;

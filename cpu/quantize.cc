@@ -1,0 +1,149 @@
+// Checks a request to quantize, and runs its bands on threads, in the chosen instruction set.
+
+#include "cpu/quantize.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "core/divide_up.h"
+#include "core/float_mode.h"
+#include "core/refuse.h"
+#include "cpu/quantize_band.h"
+#include "shardinit/cpu.h"
+
+namespace shardinit::cpu {
+namespace {
+
+using detail::divide_up;
+using detail::refuse;
+
+/// A task takes some tens of microseconds, against which handing it out costs little.
+constexpr std::int64_t kElementsInTask = std::int64_t{1} << 17;
+
+#ifdef __x86_64__
+template <class Work>
+[[gnu::target("avx512f,avx512vl,avx512dq,avx512bw")]] std::uint32_t with_avx512(Work work) {
+  return work();
+}
+
+template <class Work>
+[[gnu::target("avx2")]] std::uint32_t with_avx2(Work work) {
+  return work();
+}
+#endif
+
+/// Runs a lambda that is always inlined. On AArch64 the compiler's own instructions include NEON.
+template <class Work>
+std::uint32_t with_instructions([[maybe_unused]] InstructionSet set, Work work) {
+#ifdef __x86_64__
+  if (set == InstructionSet::kAvx512) return with_avx512(work);
+  if (set == InstructionSet::kAvx2) return with_avx2(work);
+#endif
+  return work();
+}
+
+int team_for(std::int64_t tasks) {
+  return static_cast<int>(std::clamp<std::int64_t>(tasks, 1, default_threads()));
+}
+
+/// Shares `count` items among threads, `in_task` at a time. Gives the greatest of the results.
+template <class Task>
+std::uint32_t greatest_result(std::int64_t count, std::int64_t in_task, const Task& task) {
+  const std::int64_t tasks = divide_up(count, in_task);
+  std::uint32_t greatest = 0;
+#pragma omp parallel for schedule(dynamic) num_threads(team_for(tasks)) reduction(max : greatest)
+  for (std::int64_t number = 0; number < tasks; ++number) {
+    const detail::StandardFloatMode mode;
+    greatest = std::max(greatest, task(number * in_task, std::min(count, (number + 1) * in_task)));
+  }
+  return greatest;
+}
+
+template <class Input, ElementFormat kElement>
+std::uint32_t quantize_bands(const band::Job& job, InstructionSet set) {
+  const std::int64_t bands = divide_up(job.matrix.rows, job.how.block_rows);
+  const std::int64_t in_task = divide_up(kElementsInTask, job.how.block_rows * job.matrix.columns);
+  return greatest_result(bands, in_task, [&](std::int64_t first, std::int64_t end) {
+    band::Quantizer<Input, kElement> quantizer(job);
+    return with_instructions(
+        set, [&]() __attribute__((always_inline)) {
+          std::uint32_t greatest = 0;
+          for (std::int64_t number = first; number < end; ++number)
+            greatest = std::max(greatest, quantizer.run(number));
+          return greatest;
+        });
+  });
+}
+
+template <class Input>
+std::uint32_t quantize_from(const band::Job& job, InstructionSet set) {
+  switch (job.how.element) {
+    case ElementFormat::kE4m3:
+      return quantize_bands<Input, ElementFormat::kE4m3>(job, set);
+    case ElementFormat::kE2m1:
+      return quantize_bands<Input, ElementFormat::kE2m1>(job, set);
+    case ElementFormat::kInt4:
+      return quantize_bands<Input, ElementFormat::kInt4>(job, set);
+  }
+  return 0;
+}
+
+template <class Input>
+std::uint32_t greatest_from(const Matrix& matrix, InstructionSet set) {
+  const auto* const values = static_cast<const Input*>(matrix.data);
+  const auto task = [&](std::int64_t first, std::int64_t end) {
+    return with_instructions(
+        set, [&]() __attribute__((always_inline)) {
+          return band::widened(band::greatest_of(values + first, end - first));
+        });
+  };
+  return greatest_result(matrix.rows * matrix.columns, kElementsInTask, task);
+}
+
+void check(const Matrix& matrix) {
+  if (matrix.dtype != DType::kFloat32 && matrix.dtype != DType::kBfloat16)
+    refuse("only float32 and bfloat16 can be quantized, not ", name_of(matrix.dtype));
+}
+
+}  // namespace
+
+QuantizedSizes quantized_sizes(const Matrix& matrix, const Quantization& how) {
+  check(matrix);
+  if (how.block_rows < 1 || how.block_columns < 1)
+    refuse("a block must have elements, not ", Shape{how.block_rows, how.block_columns});
+  if (!std::isnormal(how.tensor_scale) || how.tensor_scale < 0)
+    refuse("a tensor's scale must be positive and normal, not ", how.tensor_scale);
+  const int bits = band::bits_of(how.element);
+  const bool fills_words =
+      matrix.rows % band::kCodesInWord == 0 && how.block_rows % band::kCodesInWord == 0;
+  if (how.transposes && (bits != 4 || !fills_words))
+    refuse("transposing takes four-bit elements, and multiples of 8 rows in matrix and block");
+  if (!how.transposes && matrix.columns * bits % 8 != 0)
+    refuse("four-bit elements need an even number of columns, not ", matrix.columns);
+  const std::int64_t blocks =
+      divide_up(matrix.rows, how.block_rows) * divide_up(matrix.columns, how.block_columns);
+  return {matrix.rows * matrix.columns * bits / 8,
+          how.scale ? blocks * band::info_of(*how.scale).bytes : 0};
+}
+
+bool quantize(const Matrix& matrix, const Quantization& how, std::byte* codes, std::byte* scales,
+              InstructionSet set) {
+  if (quantized_sizes(matrix, how).code_bytes == 0) return true;
+  band::Job job{matrix, how, codes, scales};
+  job.how.block_rows = std::min(how.block_rows, matrix.rows);
+  job.how.block_columns = std::min(how.block_columns, matrix.columns);
+  const std::uint32_t greatest = matrix.dtype == DType::kFloat32
+                                     ? quantize_from<std::uint32_t>(job, set)
+                                     : quantize_from<std::uint16_t>(job, set);
+  return std::isfinite(detail::as_float(greatest));
+}
+
+float greatest_magnitude(const Matrix& matrix, InstructionSet set) {
+  check(matrix);
+  return detail::as_float(matrix.dtype == DType::kFloat32
+                              ? greatest_from<std::uint32_t>(matrix, set)
+                              : greatest_from<std::uint16_t>(matrix, set));
+}
+
+}  // namespace shardinit::cpu
