@@ -1,130 +1,30 @@
-"""How a tensor's values become a checkpoint's bytes: as they are, or quantized.
+"""How a tensor's values become a checkpoint's bytes: as they are, or quantized by the C++ kernel.
 
-docs/checkpoints.md defines the quantized bits, which are frozen. Every operation on their way is
-exactly rounded, and no block depends on the size of a piece.
+docs/values.md defines the quantized bits, which are frozen. None depends on the size of a piece.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
-import numpy as np
 import torch
-from torch.nn import functional
 
-from shardinit.torch._checkpoint._safetensors import Stored
+from shardinit import _core
+from shardinit.torch._checkpoint._safetensors import Pieces, Stored
+from shardinit.torch._fill._kernels import dtype_name
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, row_major
 
 Read = Callable[[Layout], torch.Tensor]
 """Gives a tensor's values at some row-major indices."""
-Pieces = Iterator[tuple[torch.Tensor, ...]]
 
 PIECE_ELEMENTS = 2**21
 
-_LARGEST_E4M3 = 448.0
-_E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_LEAST_EXPONENT = -126  # of a normal float32, and so of a scale
-_MX_BLOCK = 32
+WHOLE = 2**62
+"""As a block's side, all of the matrix's rows or columns."""
 
-
-class Encoding(Protocol):
-    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
-        """What a file has for this tensor. Raises if it cannot be encoded."""
-
-    def pieces(self, tensor: Stored, read: Read) -> Pieces:
-        """The elements of those, in order."""
-
-
-@dataclass(frozen=True)
-class Unquantized:
-    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
-        return (tensor,)
-
-    def pieces(self, tensor: Stored, read: Read) -> Pieces:
-        for (index,) in _layouts.chunks((row_major(tensor.shape),), PIECE_ELEMENTS):
-            yield (read(index),)
-
-
-@dataclass(frozen=True)
-class BlockFp8:
-    """A matrix in e4m3, with a float32 scale for each block."""
-
-    rows: int
-    columns: int
-    has_power_of_two_scales: bool
-
-    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
-        if len(tensor.shape) != 2 or not tensor.name.endswith(".weight"):
-            raise UnquantizableError(
-                f"{tensor.name!r} is saved with shape {tensor.shape}, and FP8 is written only for "
-                "matrices that are saved as a layer's weight"
-            )
-        return (
-            tensor._replace(dtype=torch.float8_e4m3fn),
-            Stored(f"{tensor.name}_scale_inv", torch.float32, self.grid(tensor.shape)),
-        )
-
-    def grid(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        return math.ceil(shape[0] / self.rows), math.ceil(shape[1] / self.columns)
-
-    def pieces(self, tensor: Stored, read: Read) -> Pieces:
-        height, width = tensor.shape
-        step = self.rows * max(1, PIECE_ELEMENTS // max(1, self.rows * width))
-        for start in range(0, height if width else 0, step):
-            values = read(row_major(tensor.shape).narrow(0, start, min(start + step, height)))
-            down, across = self.grid(values.shape)
-            margins = (0, across * self.columns - width, 0, down * self.rows - len(values))
-            padded = functional.pad(values, margins).float()
-            blocks = padded.view(down, self.rows, across, self.columns)
-            largest = torch.maximum(blocks.amax(1), -blocks.amin(1)).amax(2)
-            scales = self._scales(_finite(tensor, largest))
-            blocks.div_(scales[:, None, :, None]).clamp_(-_LARGEST_E4M3, _LARGEST_E4M3)
-            yield padded[: len(values), :width].to(torch.float8_e4m3fn), scales
-
-    def _scales(self, largest: torch.Tensor) -> torch.Tensor:
-        if self.has_power_of_two_scales:
-            return _power_of_two(_exponent_to_fit(largest, _LARGEST_E4M3))
-        # PyTorch may turn a division by one number into a product, which rounds otherwise.
-        scales = largest / torch.full_like(largest, _LARGEST_E4M3)
-        return torch.where(largest == 0, 1.0, scales.clamp(min=2.0**_LEAST_EXPONENT))
-
-
-@dataclass(frozen=True)
-class Mxfp4:
-    """Experts of shape (experts, inputs, outputs) in e2m1, with an e8m0 scale for each 32 inputs.
-    A file has the outputs before the inputs, and two values in a byte."""
-
-    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
-        experts, inputs, outputs = tensor.shape
-        if inputs % _MX_BLOCK:
-            raise UnquantizableError(
-                f"{tensor.name!r} has {inputs} inputs, and MXFP4 needs a multiple of {_MX_BLOCK}"
-            )
-        grid = (experts, outputs, inputs // _MX_BLOCK)
-        return (
-            Stored(f"{tensor.name}_blocks", torch.uint8, (*grid, _MX_BLOCK // 2)),
-            Stored(f"{tensor.name}_scales", torch.uint8, grid),
-        )
-
-    def pieces(self, tensor: Stored, read: Read) -> Pieces:
-        experts, inputs, outputs = tensor.shape
-        step = max(1, PIECE_ELEMENTS // inputs)
-        for expert in range(experts):
-            for start in range(0, outputs, step):
-                ranges = range(expert, expert + 1), range(inputs), range(outputs)[start:][:step]
-                values = read(_layouts.block(tensor.shape, ranges))
-                # The blocks run down the columns, so only the packed bytes need transposing.
-                blocks = values.reshape(inputs // _MX_BLOCK, _MX_BLOCK, -1)
-                sizes = blocks.to(torch.float32, copy=True)
-                is_negative = sizes.signbit()
-                sizes.abs_()
-                exponents = _exponent_to_fit(_finite(tensor, sizes.amax(1)), _E2M1_SIZES[-1])
-                codes = _e2m1_codes(sizes.div_(_power_of_two(exponents)[:, None]), is_negative)
-                packed = codes[:, 0::2] | (codes[:, 1::2] << 4)
-                yield packed.permute(2, 0, 1), (exponents + 127).to(torch.uint8).T
+_LARGEST_E2M1 = 6
 
 
 class UnquantizableError(ValueError):
@@ -132,34 +32,203 @@ class UnquantizableError(ValueError):
 
     def __init__(self, cause: str) -> None:
         super().__init__(
-            f"{cause}: to write the weights unquantized, pass --no-quantization to the command, "
+            f"{cause}. To write the weights unquantized, pass --no-quantization to the command, "
             "or quantization=False to save_checkpoint"
         )
 
 
-def _finite(tensor: Stored, largest: torch.Tensor) -> torch.Tensor:
-    if not largest.isfinite().all():
-        raise UnquantizableError(f"{tensor.name!r} has NaN or infinity, which no scale can fit")
-    return largest
+class Values:
+    """The values of a checkpoint's tensors before they are encoded."""
+
+    def __init__(self, reader_of: Callable[[str], Read]) -> None:
+        self.reader_of = reader_of
+        self._greatest: dict[str, float] = {}
+
+    def in_pieces(self, tensor: Stored) -> Iterator[torch.Tensor]:
+        read = self.reader_of(tensor.name)
+        for (index,) in _layouts.chunks((row_major(tensor.shape),), PIECE_ELEMENTS):
+            yield read(index)
+
+    def greatest_magnitude(self, matrix: Stored) -> float:
+        """The matrix is computed for this alone, since keeping it would take its size in memory."""
+        if matrix.name not in self._greatest:
+            found = [_core.greatest_magnitude(_exported(piece)) for piece in self.in_pieces(matrix)]
+            if not all(map(math.isfinite, found)):
+                raise _not_finite(matrix)
+            self._greatest[matrix.name] = max(found)
+        return self._greatest[matrix.name]
 
 
-def _exponent_to_fit(largest: torch.Tensor, limit: float) -> torch.Tensor:
-    """The least e for which largest <= limit * 2^e, or 0 for a block of zeros."""
-    mantissas, exponents = torch.frexp(largest)
-    limit_mantissa, limit_exponent = math.frexp(limit)
-    exponents = exponents - limit_exponent + (mantissas > limit_mantissa)
-    return torch.where(largest == 0, 0, exponents.clamp(min=_LEAST_EXPONENT))
+class Encoding(Protocol):
+    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
+        """What a file has for this tensor. Raises if it cannot be encoded."""
+
+    def pieces(self, tensor: Stored, values: Values) -> Pieces:
+        """The bytes of those."""
 
 
-def _power_of_two(exponents: torch.Tensor) -> torch.Tensor:
-    return ((exponents + 127) << 23).view(torch.float32)
+@dataclass(frozen=True)
+class Unquantized:
+    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
+        return (tensor,)
+
+    def pieces(self, tensor: Stored, values: Values) -> Pieces:
+        return ((tensor.name, piece) for piece in values.in_pieces(tensor))
 
 
-def _e2m1_codes(sizes: torch.Tensor, is_negative: torch.Tensor) -> torch.Tensor:
-    """A size's code is the number of midpoints that it has passed, and a tie goes to the even one.
-    NumPy compares several times as fast as PyTorch."""
-    codes, values = is_negative.numpy().view(np.uint8) * np.uint8(8), sizes.numpy()
-    for code, (lower, upper) in enumerate(itertools.pairwise(_E2M1_SIZES)):
-        midpoint = (lower + upper) / 2
-        codes += (values >= midpoint if code % 2 else values > midpoint).view(np.uint8)
-    return torch.from_numpy(codes)
+class Format(NamedTuple):
+    """All that decides the bits, with a tensor's scale. The kernel's header describes it."""
+
+    element: Literal["e4m3", "e2m1", "int4"]
+    block: tuple[int, int]
+    scale: torch.dtype | None
+
+    def quantize(
+        self, tensor: Stored, piece: torch.Tensor, tensor_scale: float = 1, transposes: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The bytes of the codes and of the scales."""
+        scale = self.scale and dtype_name(self.scale)
+        matrix = _exported(piece)
+        result = _core.quantize(matrix, self.element, scale, self.block, tensor_scale, transposes)
+        if result is None:
+            raise _not_finite(tensor)
+        return torch.from_numpy(result[0]), torch.from_numpy(result[1])
+
+
+MXFP4 = Format("e2m1", (1, 32), torch.float8_e8m0fnu)
+NVFP4 = Format("e2m1", (1, 16), torch.float8_e4m3fn)
+FP8_WITHOUT_BLOCKS = Format("e4m3", (1, WHOLE), None)
+
+
+class BlockScales(NamedTuple):
+    name: str
+    dtype: torch.dtype | None = None
+    """If a file has them in a wider dtype than their format."""
+    is_vector: bool = False
+    """Whether the scales of whole rows have one dimension, and not two."""
+
+
+class TensorScale(NamedTuple):
+    name: str
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype = torch.float32
+    is_reciprocal: bool = False
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A layer's weight in a format, and how a file holds it. The names replace "weight"."""
+
+    format: Format
+    block_scales: BlockScales | None = None
+    tensor_scale: TensorScale | None = None
+    codes_name: str = "weight"
+    codes_dtype: torch.dtype = torch.float8_e4m3fn
+    peers: tuple[Stored, ...] = ()
+    """Other matrices that have the same tensor's scale."""
+
+    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
+        if len(tensor.shape) != 2 or not tensor.name.endswith(".weight") or 0 in tensor.shape:
+            raise UnquantizableError(
+                f"{tensor.name!r} is saved with shape {tensor.shape}, and this format is written "
+                "only for matrices that are saved as a layer's weight"
+            )
+        layer, (rows, columns) = tensor.name.removesuffix("weight"), tensor.shape
+        down, across = self.format.block
+        in_word = 1
+        if self.format.element != "e4m3":
+            in_word = 2 * self.codes_dtype.itemsize
+            _check_inputs(tensor, columns, math.lcm(in_word, 1 if across == WHOLE else across))
+        parts = [Stored(layer + self.codes_name, self.codes_dtype, (rows, columns // in_word))]
+        if self.block_scales and self.format.scale:
+            name, dtype, is_vector = self.block_scales
+            grid = (rows,) if is_vector else (-(-rows // down), -(-columns // across))
+            parts.append(Stored(layer + name, dtype or self.format.scale, grid))
+        if scale := self.tensor_scale:
+            parts.append(Stored(layer + scale.name, scale.dtype, scale.shape))
+        return tuple(parts)
+
+    def pieces(self, tensor: Stored, values: Values) -> Pieces:
+        parts, tensor_scale = self.stored(tensor), 1.0
+        if self.tensor_scale:
+            tensor_scale = self._tensor_scale(tensor, values, self.tensor_scale.dtype)
+            written = 1 / tensor_scale if self.tensor_scale.is_reciprocal else tensor_scale
+            yield parts[-1].name, torch.tensor(written, dtype=parts[-1].dtype, device="cpu")
+        read, (rows, columns) = values.reader_of(tensor.name), tensor.shape
+        step = self.format.block[0] * max(1, PIECE_ELEMENTS // (self.format.block[0] * columns))
+        for start in range(0, rows, step):
+            piece = read(row_major(tensor.shape).narrow(0, start, min(start + step, rows)))
+            codes, scales = self.format.quantize(tensor, piece, tensor_scale)
+            yield parts[0].name, codes
+            if self.format.scale:
+                yield parts[1].name, scales.view(self.format.scale).to(parts[1].dtype)
+
+    def _tensor_scale(self, tensor: Stored, values: Values, dtype: torch.dtype) -> float:
+        """The scale of one block that holds what must fit e4m3: the greatest element, or in NVFP4
+        the greatest block's scale. There it is a power of two, so that its reciprocal is exact."""
+        greatest = max(map(values.greatest_magnitude, (tensor, *self.peers)))
+        if self.format == NVFP4:
+            greatest, dtype = greatest / _LARGEST_E2M1, torch.float8_e8m0fnu
+        block = torch.tensor([[greatest]], dtype=torch.float32, device="cpu")
+        _, scale = Format("e4m3", (1, 1), dtype).quantize(tensor, block)
+        return float(scale.view(dtype).float())
+
+
+@dataclass(frozen=True)
+class StackedMxfp4:
+    """Experts of shape (experts, inputs, outputs). A file has the outputs before the inputs."""
+
+    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
+        (experts, inputs, outputs), block = tensor.shape, MXFP4.block[1]
+        _check_inputs(tensor, inputs, block)
+        grid = (experts, outputs, inputs // block)
+        return (
+            Stored(f"{tensor.name}_blocks", torch.uint8, (*grid, block // 2)),
+            Stored(f"{tensor.name}_scales", torch.uint8, grid),
+        )
+
+    def pieces(self, tensor: Stored, values: Values) -> Pieces:
+        names, read = [part.name for part in self.stored(tensor)], values.reader_of(tensor.name)
+        down_columns = MXFP4._replace(block=MXFP4.block[::-1])
+        experts, inputs, outputs = tensor.shape
+        step = max(1, PIECE_ELEMENTS // inputs)
+        for expert in range(experts):
+            for start in range(0, outputs, step):
+                ranges = range(expert, expert + 1), range(inputs), range(outputs)[start:][:step]
+                piece = read(_layouts.block(tensor.shape, ranges))[0]
+                parts = down_columns.quantize(tensor, piece, transposes=True)
+                yield from zip(names, parts, strict=True)
+
+
+@dataclass(frozen=True)
+class WithConstants:
+    """An encoding, and small tensors beside it that the weights do not decide."""
+
+    inner: Encoding
+    constants: tuple[tuple[Stored, tuple[float, ...]], ...]
+
+    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
+        return (*self.inner.stored(tensor), *(constant for constant, _ in self.constants))
+
+    def pieces(self, tensor: Stored, values: Values) -> Pieces:
+        yield from self.inner.pieces(tensor, values)
+        for constant, elements in self.constants:
+            yield constant.name, torch.tensor(elements, dtype=constant.dtype, device="cpu")
+
+
+def _exported(matrix: torch.Tensor) -> object:
+    """The kernel reads bfloat16 and float32."""
+    readable = matrix if matrix.dtype == torch.bfloat16 else matrix.float()
+    return torch.utils.dlpack.to_dlpack(readable.contiguous())
+
+
+def _check_inputs(tensor: Stored, inputs: int, multiple: int) -> None:
+    if inputs % multiple or not inputs:
+        raise UnquantizableError(
+            f"{tensor.name!r} has {inputs} inputs, and its format needs a multiple of {multiple}: "
+            "choose other sizes, or spare that layer"
+        )
+
+
+def _not_finite(tensor: Stored) -> UnquantizableError:
+    return UnquantizableError(f"{tensor.name!r} has NaN or infinity, which no scale can fit")

@@ -1,154 +1,183 @@
-"""Reads a transformers config's quantization: which encoding, and for which parameters."""
+"""Applies a model's scheme to its saved tensors: which are quantized, and how the config says so.
 
-import copy
-import re
-from collections.abc import Mapping
+A scheme chooses among layers. Whatever it says, the output head and the gates that route among
+experts stay plain, since engines build them so.
+"""
+
+import dataclasses
+import json
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from shardinit import _rules
 from shardinit._warnings import QuantizationWarning, warn
-from shardinit.torch._checkpoint._encodings import BlockFp8, Encoding, Mxfp4, UnquantizableError
+from shardinit.torch._checkpoint import _fields
+from shardinit.torch._checkpoint._encodings import (
+    NVFP4,
+    Encoding,
+    Quantized,
+    UnquantizableError,
+    Unquantized,
+    WithConstants,
+)
+from shardinit.torch._checkpoint._safetensors import Stored
+from shardinit.torch._checkpoint._schemes._declarations import Declared
+from shardinit.torch._checkpoint._schemes._scheme import Layer, Scheme
+from shardinit.torch._checkpoint._source import CONFIG
 
-# Each option that we know, with the values that we can honour; None where that is any.
-_COMMON_OPTIONS: dict[str, tuple[object, ...] | None] = {
-    "quant_method": None,
-    "modules_to_not_convert": None,
-    "dequantize": (False,),
-}
-_FP8_OPTIONS: dict[str, tuple[object, ...] | None] = {
-    **_COMMON_OPTIONS,
-    "weight_block_size": None,
-    "ignored_layers": None,
-    "activation_scheme": ("dynamic",),
-    "fmt": ("e4m3",),
-    "scale_fmt": ("float", "ue8m0"),
-    "expert_dtype": ("fp8",),
-    "modules_to_convert": ([],),
-    "is_checkpoint_fp8_serialized": (True,),
-}
-OPTIONS = frozenset(_FP8_OPTIONS)
+_GATES = ("gate", "router", "shared_expert_gate")
 
 
-class Scheme(NamedTuple):
-    encoding: Encoding
-    parameters: set[str]
-    """By their names in the model, which may not be those in the files."""
+class Saved(NamedTuple):
+    tensor: Stored
+    sources: list[str]
+    """The model's names for the tensors that it is made of."""
+    is_one_stretch: Callable[[], bool]
+    """Whether it has consecutive elements of one of those, in their order."""
 
 
-def configs_with_quantization(config: Any) -> list[Any]:
-    """A model with several parts may have it in the config of one."""
-    found = [config] if getattr(config, "quantization_config", None) is not None else []
-    for name in config.sub_configs:
-        if hasattr(part := getattr(config, name, None), "sub_configs"):
-            found += configs_with_quantization(part)
-    return found
+def apply(
+    model: Any, declared: Declared, saved: Sequence[Saved], config_files: dict[str, bytes]
+) -> tuple[dict[str, Encoding], dict[str, bytes]]:
+    """Each saved tensor's encoding, and the config's files as they must be for those."""
+    scheme, layers = declared.scheme, _Layers(model)
+    chosen: dict[Layer, Encoding | None] = {}
+    layer_of: dict[str, Layer] = {}
+    for entry in saved:
+        found = {source: layers.of(source, entry) for source in entry.sources}
+        own = {layer: layers.choose(scheme, layer) for layer in found.values() if layer}
+        _check_whole(entry, {source: layer and own[layer] for source, layer in found.items()})
+        chosen |= own
+        if own:
+            layer_of[entry.tensor.name] = next(iter(own))
+    _check_experts(chosen)
+    _warn_of_partial_blocks(chosen)
+    chosen |= _with_peers(chosen)
+
+    encodings: dict[str, Encoding] = {entry.tensor.name: Unquantized() for entry in saved}
+    for name, layer in layer_of.items():
+        encoding = chosen[layer] or Unquantized()
+        constants = tuple(scheme.constants_of(layer, chosen[layer] is not None))
+        encodings[name] = WithConstants(encoding, constants) if constants else encoding
+    amendments = scheme.amendments([layer for layer in chosen if chosen[layer] is None])
+    files = config_files | scheme.files(amendments)
+    if amendments and declared.path:
+        config = json.loads(files[CONFIG])
+        for name, value in amendments.items():
+            _fields.put(config, (*declared.path, name), value)
+        files[CONFIG] = (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()
+    return encodings, files
 
 
-def scheme_of(model: Any) -> Scheme | None:
-    if not (holders := configs_with_quantization(model.config)):
-        return None
-    if holders[0] is not model.config and holders[0] is not model.config.get_text_config(True):
-        raise UnquantizableError(f"only the {type(holders[0]).__name__} has a quantization_config")
-    asked = holders[0].quantization_config
-    options = asked.to_dict() if hasattr(asked, "to_dict") else asked
-    if not isinstance(options, Mapping):
-        raise UnquantizableError(f"quantization_config must be a JSON object, not {asked!r}")
-    method = options.get("quant_method")
-    method = getattr(method, "value", method)
-    if method == "fp8":
-        return _fp8(model, options)
-    if method == "mxfp4":
-        return _mxfp4(model, options)
-    raise UnquantizableError(
-        f"the config's quant_method is {method!r}, and only 'fp8' and 'mxfp4' can be written"
-    )
+class _Layers:
+    """Says which of a model's tensors are the weights of layers."""
+
+    def __init__(self, model: Any) -> None:
+        from transformers import PreTrainedModel
+
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._head = model.get_output_embeddings()
+        text = model.config.get_text_config(True)
+        self._is_text = {
+            path: type(module.config) is type(text)
+            for path, module in self._modules.items()
+            if isinstance(module, PreTrainedModel)
+        }
+
+    def of(self, source: str, saved: Saved) -> Layer | None:
+        path, _, attribute = source.rpartition(".")
+        module = self._modules.get(path)
+        weight = getattr(module, attribute, None)
+        if module is None or weight is None or isinstance(module, torch.nn.Embedding):
+            return None
+        is_stack = path.endswith(".experts") and weight.ndim == 3
+        if not is_stack and (attribute != "weight" or weight.ndim != 2):
+            return None
+        is_head, model = module is self._head, path
+        is_tied_head = is_head and len(saved.sources) > 1
+        name = path if is_tied_head else saved.tensor.name.removesuffix(".weight")
+        while model not in self._is_text:
+            model = model.rpartition(".")[0]
+        return Layer(name, path, module, saved.tensor, is_head, self._is_text[model])
+
+    def choose(self, scheme: Scheme, layer: Layer) -> Encoding | None:
+        """A subclass of Linear may compute something else, so readers replace none, but for
+        DeepSeek's grouped one."""
+        parent, _, last = layer.path.rpartition(".")
+        is_gate = last in _GATES and hasattr(self._modules[parent], "experts")
+        kind = type(layer.module)
+        is_linear = kind is torch.nn.Linear or "GroupedLinear" in kind.__name__
+        if layer.is_head or is_gate or not (is_linear or layer.is_expert):
+            return None
+        return scheme.encoding_of(layer)
 
 
-def _check(options: Mapping[str, Any], known: Mapping[str, tuple[object, ...] | None]) -> None:
-    for name, value in options.items():
-        allowed = known.get(name, ())
-        if value is not None and allowed is not None and value not in allowed:
-            raise UnquantizableError(f"quantization with {name}={value!r} cannot be written")
-    for name in ("modules_to_not_convert", "ignored_layers"):
-        patterns = options.get(name) or []
-        try:
-            if not isinstance(patterns, list):
-                raise TypeError("it is not a list")
-            for pattern in patterns:
-                re.compile(pattern)
-        except (TypeError, re.error) as error:
-            raise UnquantizableError(f"{name} must list patterns of names, but {error}") from None
-
-
-def _fp8(model: Any, options: Mapping[str, Any]) -> Scheme:
-    from transformers import FineGrainedFP8Config
-    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
-
-    # DeepSeek's configs say beside the quantization whether their experts have four bits.
-    _check({"expert_dtype": getattr(model.config, "expert_dtype", None), **options}, _FP8_OPTIONS)
-    block = options.get("weight_block_size")
-    is_pair = isinstance(block, list | tuple) and len(block) == 2
-    if not is_pair or not all(type(size) is int and size > 0 for size in block or ()):
-        raise UnquantizableError(
-            f"FP8 is written with a weight_block_size such as [128, 128], not {block!r}"
-        )
-
-    # The loader decides which layers it expects in FP8, so we let it convert an empty model.
-    given = {name: copy.deepcopy(value) for name, value in options.items() if value is not None}
-    try:
-        with torch.device("meta"):
-            converted = type(model)(copy.deepcopy(model.config))
-            FineGrainedFP8HfQuantizer(FineGrainedFP8Config(**given)).preprocess_model(converted)
-    except Exception as error:
-        cause = f"transformers cannot convert {type(model).__name__} to FP8 ({error})"
-        raise UnquantizableError(cause) from error
-    ours, expected = dict(model.named_parameters(remove_duplicate=False)), converted.state_dict()
-    names = {name for name, tensor in expected.items() if tensor.dtype == torch.float8_e4m3fn}
-    if odd := sorted(n for n in names if n not in ours or ours[n].shape != expected[n].shape):
-        raise UnquantizableError(
-            f"transformers expects {_rules.listed(odd, 3)} in FP8, and the model has no "
-            "parameter of that name and shape"
-        )
-    rows, columns = options["weight_block_size"]
-    return Scheme(BlockFp8(rows, columns, options.get("scale_fmt") == "ue8m0"), names)
-
-
-def _mxfp4(model: Any, options: Mapping[str, Any]) -> Scheme:
-    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
-    from transformers.quantizers.quantizers_utils import should_convert_module
-
-    _check(options, _COMMON_OPTIONS)
-    experts = [name for name, module in model.named_modules() if isinstance(module, GptOssExperts)]
-    if not experts:
-        raise UnquantizableError(
-            f"MXFP4 is written for gpt-oss's experts, and {type(model).__name__} has none"
-        )
-    names = {
-        f"{name}.{weight}"
-        for name in experts
-        if should_convert_module(name, options.get("modules_to_not_convert"))
-        for weight in ("gate_up_proj", "down_proj")
-    }
-    return Scheme(Mxfp4(), names)
-
-
-def warn_of_partial_blocks(encoding: Encoding, shapes: Mapping[str, tuple[int, ...]]) -> None:
-    """transformers takes a block's size from the number of scales, and not from the config."""
-    if not isinstance(encoding, BlockFp8):
+def _check_whole(saved: Saved, encodings: Mapping[str, Encoding | None]) -> None:
+    """That a saved tensor can be quantized as its sources are to be."""
+    name, quantized = saved.tensor.name, [source for source in encodings if encodings[source]]
+    if not quantized:
         return
-    block = (encoding.rows, encoding.columns)
-    partial = [
-        name
-        for name, shape in shapes.items()
-        if any(size > side and size % side for size, side in zip(shape, block, strict=True))
-    ]
+    encoding, listed = encodings[quantized[0]], _rules.listed(quantized, 3)
+    if others := [source for source in encodings if encodings[source] != encoding]:
+        raise UnquantizableError(
+            f"{name!r} holds both {listed}, which the config quantizes, and "
+            f"{_rules.listed(others, 3)}, which it does not: spare the former in its list"
+        )
+    assert encoding is not None
+    encoding.stored(saved.tensor)  # It refuses a shape that does not suit it.
+    if not saved.is_one_stretch():
+        raise UnquantizableError(
+            f"{name!r} is saved fused or rearranged, so its scales would not fit the model's "
+            f"{listed}: spare them in the config's list"
+        )
+
+
+def _check_experts(chosen: Mapping[Layer, Encoding | None]) -> None:
+    first: dict[str, Layer] = {}
+    for layer, encoding in chosen.items():
+        if layer.is_expert and encoding != chosen[first.setdefault(layer.path, layer)]:
+            raise UnquantizableError(
+                f"the config treats {first[layer.path].name!r} and {layer.name!r} differently, "
+                "and engines stack the experts of a module: quantize all of them alike, or none"
+            )
+
+
+def _with_peers(chosen: Mapping[Layer, Encoding | None]) -> dict[Layer, Encoding]:
+    """Engines fuse layers that read one input, such as q, k and v, and in NVFP4 take one tensor's
+    scale for all of them. So a module's layers that have equally many inputs share that scale."""
+    groups: dict[tuple[str, int], dict[Layer, Quantized]] = defaultdict(dict)
+    for layer, encoding in chosen.items():
+        if isinstance(encoding, Quantized) and encoding.format == NVFP4:
+            groups[layer.name.rpartition(".")[0], layer.weight.shape[1]][layer] = encoding
+    return {
+        layer: dataclasses.replace(
+            encoding, peers=tuple(peer.weight for peer in group if peer is not layer)
+        )
+        for group in groups.values()
+        for layer, encoding in group.items()
+    }
+
+
+def _warn_of_partial_blocks(chosen: Mapping[Layer, Encoding | None]) -> None:
+    """transformers takes a block's size from the number of scales, and not from the config."""
+    partial = {
+        layer.weight.name: encoding.format.block
+        for layer, encoding in chosen.items()
+        if isinstance(encoding, Quantized)
+        and any(
+            size > side and size % side
+            for size, side in zip(layer.weight.shape, encoding.format.block, strict=True)
+        )
+    }
     if partial:
+        rows, columns = next(iter(partial.values()))
         warn(
             QuantizationWarning,
-            f"{_rules.listed(partial, 3)} end in a part of a {block[0]} x {block[1]} block. The "
+            f"{_rules.listed(list(partial), 3)} end in a part of a {rows} x {columns} block. The "
             "format allows that, but where transformers dequantizes, as it does without a GPU, "
             "it fails on them or takes the wrong scales: for that use, choose sizes that are "
-            "multiples of the block, or list these layers in modules_to_not_convert",
+            "multiples of the block, or spare these layers in the config's list",
         )
