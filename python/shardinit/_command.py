@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import ast
 import dataclasses
 import importlib.util
 import json
@@ -12,6 +13,9 @@ from typing import Any
 
 import shardinit
 from shardinit._check import report, run
+from shardinit._distributions import Distribution
+
+_DISTRIBUTIONS = ("Constant", "Normal", "TruncatedNormal", "Uniform", "VarianceScaling")
 
 
 def _count(text: str) -> int:
@@ -27,8 +31,24 @@ def _setting(text: str) -> tuple[tuple[str, ...], Any]:
         raise argparse.ArgumentTypeError(f"{text!r} is not FIELD=VALUE, as in num_hidden_layers=2")
     try:
         return path, json.loads(value)
-    except ValueError:
+    except (RecursionError, ValueError):
         return path, value
+
+
+def _rule(text: str) -> tuple[str, Distribution]:
+    """The arguments are read as literals, so nothing in the text is run."""
+    pattern, _, call = (part.strip() for part in text.partition("="))
+    try:
+        match ast.parse(call, mode="eval").body:
+            case ast.Call(ast.Name(name), args, keywords) if pattern and name in _DISTRIBUTIONS:
+                named = {str(word.arg): ast.literal_eval(word.value) for word in keywords}
+                return pattern, getattr(shardinit, name)(*map(ast.literal_eval, args), **named)
+        problem = f"the distributions are {', '.join(_DISTRIBUTIONS)}"
+    except (SyntaxError, TypeError, ValueError) as error:
+        problem = str(error)
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not PATTERN=DISTRIBUTION, as in '*.o_proj.weight=Normal(std=0.02)': {problem}"
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,8 +91,8 @@ def _add_write(commands: Any) -> None:
     write = commands.add_parser(
         "write",
         help="write a model's initial weights as a checkpoint",
-        description="Writes the folder that save_pretrained would write for a newly initialized "
-        "transformers or diffusers model, without holding the model in memory, and copies its "
+        description="Writes a checkpoint of a newly initialized transformers or diffusers model, "
+        "without holding the model in memory, and copies its config and its "
         "tokenizer. No weights are downloaded. If it is cut short, the same command finishes the "
         "folder. Under `torchrun -m shardinit write` the ranks share out the files.",
         epilog="example: shardinit write config.json out --set num_hidden_layers=4",
@@ -101,6 +121,19 @@ def _add_write(commands: Any) -> None:
         "is JSON, or else text; may be repeated",
     )
     add(
+        "--rule",
+        type=_rule,
+        action="append",
+        default=[],
+        dest="rules",
+        metavar="PATTERN=DISTRIBUTION",
+        help="draw the model's matching tensors otherwise, as in '*o_proj.weight=Normal(std=0.002)'"
+        "; may be repeated, and the first that matches wins",
+    )
+    add(
+        "--tokenizer", metavar="MODEL", help="copy the tokenizer of this folder or Hub name instead"
+    )
+    add(
         "--max-shard-size",
         default="5GB",
         metavar="SIZE",
@@ -109,7 +142,7 @@ def _add_write(commands: Any) -> None:
     flags = {
         "--no-quantization": "ignore the config's quantization; otherwise block-scaled FP8 and "
         "gpt-oss's MXFP4 are written, and any other is an error",
-        "--overwrite": "replace the checkpoint that FOLDER has",
+        "--overwrite": "replace the checkpoint that FOLDER has, once the new one is complete",
         "--trust-remote-code": "run the Python files that come with the model",
         "--dry-run": "print the tensors and the size, check FOLDER, and write nothing",
     }

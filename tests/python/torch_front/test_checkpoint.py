@@ -47,6 +47,10 @@ def save(folder, model=None, key=1, **options):
     return st.save_checkpoint(model or layers(), key, folder, **{"max_shard_size": 1100} | options)
 
 
+def damage(path):
+    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+
+
 def visible_weights(folder):
     return sorted(each.name for each in folder.rglob("*.safetensors*"))
 
@@ -126,14 +130,59 @@ def test_overwrite_keeps_the_old_weights_until_the_new_are_written(tmp_path, mon
         save(tmp_path, key=2, overwrite=True)
     assert read_files(tmp_path) == before
     monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=2**20))
-    assert read_files(save(tmp_path, key=2, overwrite=True)).keys() == before.keys()
+    with pytest.raises(OSError, match="beside the old one"):
+        save(tmp_path, key=2, overwrite=True)
+    assert read_files(tmp_path) == before
 
 
-def test_overwrite_repairs_a_damaged_file(tmp_path):
+def test_a_damaged_file_is_an_error_until_overwrite_repairs_it(tmp_path):
     before = read_files(save(tmp_path))
-    damaged = tmp_path / "model-00002-of-00004.safetensors"
-    damaged.write_bytes(damaged.read_bytes()[:-8] + bytes(8))
+    damage(tmp_path / "model-00002-of-00004.safetensors")
+    damaged = read_files(tmp_path)
+    with pytest.raises(FileExistsError, match=r"00002-of-00004\.safetensors has been damaged"):
+        save(tmp_path)
+    assert read_files(tmp_path) == damaged and len(os.listdir(tmp_path)) == 5
     assert read_files(save(tmp_path, overwrite=True)) == before
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_damaged_unfinished_work_is_written_again(overwrite, tmp_path):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space left"):
+        fill_the_disk_after(2, patch)
+        save(tmp_path / "out")
+    damage(min(tmp_path.glob("out/.*/*")))
+    wanted = read_files(save(tmp_path / "whole"))
+    assert read_files(save(tmp_path / "out", overwrite=overwrite)) == wanted
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("name", ["model.safetensors", "model-00001-of-00004.safetensors"])
+def test_a_model_that_is_saved_during_the_write_is_kept(name, overwrite, tmp_path):
+    if overwrite:
+        save(tmp_path, key=9)
+    pwrite = os.pwrite
+
+    def write(*arguments):
+        (tmp_path / name).write_text("trained")
+        return pwrite(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(FileExistsError, match=name):
+        patch.setattr(os, "pwrite", write)
+        save(tmp_path, overwrite=overwrite)
+    assert (tmp_path / name).read_text() == "trained"
+    (tmp_path / name).unlink()
+    assert read_files(save(tmp_path, overwrite=overwrite)) == read_files(save(tmp_path / "new"))
+
+
+def test_overwrite_removes_what_an_index_names_but_only_in_the_folder(tmp_path):
+    folder, names = tmp_path / "out", ["model.safetensors-1-of-1.safetensors", "../mine.bin"]
+    folder.mkdir()
+    for name in names:
+        (folder / name).write_text("trained")
+    index = {"weight_map": dict(zip("ab", names, strict=True))}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    save(folder, max_shard_size="1GB", overwrite=True)
+    assert read_files(tmp_path).keys() == {"mine.bin", "out/model.safetensors"}
 
 
 def edited(edit):
@@ -178,9 +227,15 @@ def test_real_values_in_a_recording_tell_checkpoints_apart(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "stays"),
-    [("pytorch_model.bin", False), ("lora.safetensors", False), ("last.ckpt", True)],
+    [
+        ("pytorch_model.bin", False),
+        ("model-00007-of-00009.safetensors", False),
+        ("adapter_model.safetensors", True),
+        ("best_pytorch_model.bin", True),
+        ("last.ckpt", True),
+    ],
 )
-def test_overwrite_removes_only_what_a_loader_would_mix_in(name, stays, tmp_path):
+def test_overwrite_removes_only_the_checkpoint_that_it_replaces(name, stays, tmp_path):
     (tmp_path / name).write_text("trained")
     with pytest.raises(FileExistsError, match=name):
         save(tmp_path)

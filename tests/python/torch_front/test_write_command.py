@@ -22,7 +22,7 @@ from checkpoint_models import (
     recorded,
 )
 from shardinit._command import main
-from zoo.checkpoints import difference
+from zoo.checkpoints import tensor_difference
 
 QWEN = LLAMA | {"model_type": "qwen3", "layer_types": ["full_attention"] * 2, "head_dim": 16}
 VISION = {"model_type": "clip_vision_model", "hidden_size": 32, "intermediate_size": 32}
@@ -63,17 +63,19 @@ def make_folder(path, files):
 
 def test_it_writes_what_save_checkpoint_does_and_a_second_run_keeps_it(write):
     assert "out has Qwen3MoeForCausalLM: " in write(QWEN_MOE, "--seed", "7")
-    assert read_files("out") == read_files(st.save_checkpoint(recorded(QWEN_MOE), 7, "api"))
+    assert tensor_difference("out", st.save_checkpoint(recorded(QWEN_MOE), 7, "api")) is None
     assert "An earlier run had written 1" in write(QWEN_MOE, "--seed", "7")
     assert "holds other weights" in write(QWEN_MOE, fails=True)
     write(QWEN_MOE, "--overwrite")
-    assert difference("out", "api")
+    assert tensor_difference("out", "api")
 
 
 def test_config_files_as_people_save_them_give_the_same_checkpoint(write):
     write(LLAMA, folder="reference")
     old = {name.replace("dtype", "torch_dtype"): value for name, value in LLAMA.items()}
-    text = json.dumps(dict(reversed(old.items())), indent="\t").replace("\n", "\r\n")
+    write(old)
+    assert tensor_difference("out", "reference") is None and "dtype" not in saved_config()
+    text = json.dumps(dict(reversed(LLAMA.items())), indent="\t").replace("\n", "\r\n")
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         write(text.encode(encoding), folder=encoding)
         assert read_files(encoding) == read_files("reference")

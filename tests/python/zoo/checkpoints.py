@@ -1,7 +1,8 @@
 """The census of checkpoints: python -m zoo.checkpoints [--jobs N] [--every N] [LIBRARY[:MODEL] ...]
 
-Compares `save_checkpoint` with `materialize` and `save_pretrained`, and loads its folder. Fails if
-any model is wrong or crashes, or if fewer than 98% are right.
+Compares `save_checkpoint` with `materialize` and `save_pretrained`, and loads its folder. Where a
+family's makers lay their files out otherwise, it compares the models that the two folders load as.
+Fails if any model is wrong or crashes, or if fewer than 98% are right.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import torch
 
 import shardinit.torch as st
 from checkpoint_models import read_tensors
+from shardinit.torch._checkpoint import _families
 from torch_oracle import same_bits
 from zoo import catalog, verdict
 from zoo.census import quieten
@@ -37,10 +39,31 @@ def read_configs(folder):
     return {each.name: each.read_text() for each in files}
 
 
+def config_difference(ours, theirs):
+    """`save_pretrained` declares prediction layers that it does not write, and we declare none."""
+
+    def without_predictions(folder):
+        field = r'("(?:num_nextn_predict_layers|\w*mtp\w*)": )(?:\d+|true|false)'
+        return {name: re.sub(field, r"\1", text) for name, text in read_configs(folder).items()}
+
+    return (
+        "the configs differ" if without_predictions(ours) != without_predictions(theirs) else None
+    )
+
+
 def difference(ours, theirs):
     """Between two folders, or None."""
-    if read_configs(ours) != read_configs(theirs):
-        return "the configs differ"
+    return config_difference(ours, theirs) or tensor_difference(ours, theirs)
+
+
+def loaded_difference(kind, ours, theirs):
+    """Between the models that two folders load as, or None."""
+    got, wanted = (kind.from_pretrained(folder).state_dict() for folder in (ours, theirs))
+    differing = [name for name in wanted if not same_bits(got[name], wanted[name])]
+    return f"{differing[:3]} load differently" if differing else None
+
+
+def tensor_difference(ours, theirs):
     got, wanted = read_tensors(ours), read_tensors(theirs)
     if odd := got.keys() ^ wanted.keys():
         return f"only one folder has {sorted(odd)[:3]}"
@@ -66,7 +89,12 @@ def compare(build, folder):
         is_ours = "shardinit" in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts
         return REFUSED if is_ours else CRASHED, f"{error!r:.300}"
     st.materialize(model, KEY).save_pretrained(theirs)
-    if fault := difference(ours, theirs):
+    family = _families.of(model.config)
+    if family.renames or family.stacks_experts or family.transposes_experts:
+        fault = config_difference(ours, theirs) or loaded_difference(type(model), ours, theirs)
+    else:
+        fault = difference(ours, theirs)
+    if fault:
         return WRONG, fault
     if (fault := loading_fault(type(model), ours)) is None:
         return RIGHT, ""

@@ -4,6 +4,7 @@ A library may save other names and shapes than its model has. So its own code is
 for the model's tensors, and recorded, which gives each saved tensor a recipe like any other.
 """
 
+import functools
 from collections.abc import Container, Sequence
 from contextlib import closing
 from typing import NamedTuple
@@ -11,13 +12,12 @@ from typing import NamedTuple
 import torch
 from torch.nn import Module
 
-from shardinit import _rules
-from shardinit.torch._checkpoint import _libraries, _quantization, _recipes
-from shardinit.torch._checkpoint._encodings import Encoding, UnquantizableError, Unquantized
+from shardinit.torch._checkpoint import _libraries, _limits, _quantization, _recipes
+from shardinit.torch._checkpoint._encodings import Encoding, Unquantized
 from shardinit.torch._checkpoint._libraries import Library, State
-from shardinit.torch._checkpoint._quantization import Scheme
 from shardinit.torch._checkpoint._recipes import Unreadable, Weight
 from shardinit.torch._checkpoint._safetensors import Stored
+from shardinit.torch._checkpoint._schemes._declarations import Declared, Files
 from shardinit.torch._compat import _modes, _modules
 from shardinit.torch._model import _slots
 from shardinit.torch._model._job import Request
@@ -36,6 +36,8 @@ class SavedTensor(NamedTuple):
     name: str
     recipe: Recipe
     encoding: Encoding
+    sources: tuple[str, ...]
+    """The model's names for the tensors that it is made of."""
 
     @property
     def unencoded(self) -> Stored:
@@ -49,27 +51,33 @@ class Contents(NamedTuple):
     index_metadata: dict[str, int]
 
 
-def contents_of(model: Module, request: Request, quantizes: bool) -> Contents:
+def contents_of(model: Module, request: Request, quantizes: bool, beside: Files) -> Contents:
+    """`beside` has the files next to the model's config that declare a quantization."""
+
     def describe(weights: list[Weight]) -> Contents:
         snapshot = _slots.Snapshot(_slots.modules(model))
-        return _session.then_always(lambda: _describe(model, weights, quantizes), snapshot.restore)
+        work = functools.partial(_describe, model, weights, quantizes, beside)
+        return _session.then_always(work, snapshot.restore)
 
     return _recipes.with_weights(model, request, describe)
 
 
-def _describe(wrapped: Module, weights: Sequence[Weight], quantizes: bool) -> Contents:
+def _describe(
+    wrapped: Module, weights: Sequence[Weight], quantizes: bool, beside: Files
+) -> Contents:
     session, start = Session(_too_early.refuse_to_look), _steps.now()
     with torch.inference_mode(False), _modes.without_modes():
         names = _put_stand_ins(session, weights)
     library = _libraries.library_of(_slots.modules(wrapped, only_wrappers=True)[-1][1])
     if not quantizes:
         library.drop_quantization()
-    scheme = library.scheme()
+    declared = library.quantization(beside) if quantizes else None
     config_files, index_metadata = library.config_files(), library.index_metadata()
 
     with closing(session), torch.inference_mode(False), torch.no_grad(), session.recording(CPU):
-        saved = _saved_state(library)
+        saved = _saved_state(library, declared is not None)
 
+    _limits.check_count(len(saved))
     keyed = {step for _, recipe in weights if isinstance(recipe, Recipe) for step in recipe.steps}
     tensors = []
     with _modes.without_modes():
@@ -83,11 +91,11 @@ def _describe(wrapped: Module, weights: Sequence[Weight], quantizes: bool) -> Co
                     f"the saved tensor {name!r} comes from one that a module keeps in a list or "
                     "another container: make that one a buffer"
                 )
-            tensors.append(SavedTensor(name, recipe, _encoding_of(name, recipe, names, scheme)))
-    if scheme is not None:
-        quantized = [saved.unencoded for saved in tensors if saved.encoding is scheme.encoding]
-        _quantization.warn_of_partial_blocks(scheme.encoding, {t.name: t.shape for t in quantized})
-    return Contents(tensors, config_files, library.stem, index_metadata)
+            made_of = dict.fromkeys(step.writes[0].memory for step in recipe.steps)
+            sources = tuple(names[memory][0] for memory in made_of if memory in names)
+            tensors.append(SavedTensor(name, recipe, Unquantized(), sources))
+        contents = Contents(tensors, config_files, library.stem, index_metadata)
+        return _quantized(contents, library.model, declared, names) if declared else contents
 
 
 def _put_stand_ins(session: Session, weights: Sequence[Weight]) -> dict[Memory, list[str]]:
@@ -103,6 +111,7 @@ def _put_stand_ins(session: Session, weights: Sequence[Weight]) -> dict[Memory, 
             if any(map(_recipes.is_in_state_dict, slots)):
                 raise ValueError(f"{slots[0].path!r} {recipe.reason}")
             continue
+        _limits.check_finite(slots[0].path, recipe)
         tensor = torch.empty(recipe.view.layout.shape, dtype=recipe.view.dtype, device=META)
         view = session.storages.add(tensor)
         _initial_values.from_recording(view, recipe)
@@ -115,7 +124,7 @@ def _put_stand_ins(session: Session, weights: Sequence[Weight]) -> dict[Memory, 
     return names
 
 
-def _saved_state(library: Library) -> State:
+def _saved_state(library: Library, is_quantized: bool) -> State:
     state = {}
     for path, value in library.model.state_dict().items():
         if not isinstance(value, torch.Tensor):
@@ -125,34 +134,24 @@ def _saved_state(library: Library) -> State:
             )
         state[".".join(p for p in path.split(".") if p not in _modules.WRAPPER_ATTRIBUTES)] = value
     try:
-        return library.as_saved(state)
+        return library.as_saved(state, is_quantized)
     except Exception as error:
         name = type(library.model).__name__
         raise ValueError(f"{name} cannot be put in its saved layout: {error}") from error
 
 
-def _encoding_of(
-    name: str, recipe: Recipe, names: dict[Memory, list[str]], scheme: Scheme | None
-) -> Encoding:
-    if scheme is None:
-        return Unquantized()
-    sources = {n for step in recipe.steps for n in names.get(step.writes[0].memory, ())}
-    quantized = sources & scheme.parameters
-    if quantized and quantized != sources:
-        raise UnquantizableError(
-            f"{name!r} holds both {_rules.listed(sorted(quantized), 3)}, which the config "
-            f"quantizes, and {_rules.listed(sorted(sources - quantized), 3)}, which it does not "
-            "(modules_to_not_convert can spare the former)"
-        )
-    if not quantized:
-        return Unquantized()
-    scheme.encoding.stored(Stored(name, recipe.view.dtype, recipe.view.layout.shape))  # may refuse
-    if not _is_one_stretch(recipe, names):
-        raise UnquantizableError(
-            f"{name!r} is saved fused or rearranged, so its scales would not fit the model's "
-            f"{_rules.listed(sorted(quantized), 3)} (modules_to_not_convert can spare them)"
-        )
-    return scheme.encoding
+def _quantized(
+    contents: Contents, model: Module, declared: Declared, names: dict[Memory, list[str]]
+) -> Contents:
+    saved = []
+    for tensor in contents.tensors:
+        made_of = dict.fromkeys(step.writes[0].memory for step in tensor.recipe.steps)
+        sources = [name for memory in made_of for name in names.get(memory, ())]
+        is_one_stretch = functools.partial(_is_one_stretch, tensor.recipe, names)
+        saved.append(_quantization.Saved(tensor.unencoded, sources, is_one_stretch))
+    encodings, files = _quantization.apply(model, declared, saved, contents.config_files)
+    tensors = [tensor._replace(encoding=encodings[tensor.name]) for tensor in contents.tensors]
+    return contents._replace(tensors=tensors, config_files=files)
 
 
 def _is_one_stretch(recipe: Recipe, stand_ins: Container[Memory]) -> bool:

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import NamedTuple
 
-from shardinit.torch._checkpoint._contents import Contents, SavedTensor
-from shardinit.torch._checkpoint._encodings import Pieces
+from shardinit.torch._checkpoint import _replaced
+from shardinit.torch._checkpoint._contents import Contents
+from shardinit.torch._checkpoint._encodings import Values
 from shardinit.torch._checkpoint._recipes import Reader
 from shardinit.torch._checkpoint._safetensors import Stream, WeightsFile
 from shardinit.torch._compat import _modes
@@ -53,11 +54,13 @@ def lay_out(contents: Contents, most_bytes: int, copied: Mapping[str, bytes]) ->
     """`copied` has more small files, such as a tokenizer's. A tensor is never split."""
     recipes = [tensor.recipe for tensor in contents.tensors]
     reader = Reader(recipes)
+    recipe_of = {tensor.name: tensor.recipe for tensor in contents.tensors}
+    values = Values(lambda name: reader.in_parts(name, recipe_of[name]))
     shards: list[list[Stream]] = [[]]
     size = 0
     for tensor in contents.tensors:
         stored = tensor.encoding.stored(tensor.unencoded)
-        stream = Stream(stored, functools.partial(_pieces, tensor, reader))
+        stream = Stream(stored, functools.partial(tensor.encoding.pieces, tensor.unencoded, values))
         if shards[-1] and size + stream.nbytes > most_bytes:
             shards.append([])
             size = 0
@@ -72,17 +75,19 @@ def lay_out(contents: Contents, most_bytes: int, copied: Mapping[str, bytes]) ->
             contents.config_files.get("config.json"),
         )
     fingerprint = hashlib.sha256(repr(decisive).encode()).hexdigest()[:32]
+    small_files = {**contents.config_files, **copied}
+    metadata = {"format": "pt", "shardinit": fingerprint, **_replaced.header_entry(small_files)}
     weights = []
     for number, streams in enumerate(shards, 1):
         suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        metadata = {"format": "pt", "shardinit": fingerprint}
         weights.append(WeightsFile(f"{contents.stem}{suffix}.safetensors", streams, metadata))
-    small_files = {**contents.config_files, **copied}
+        if len(weights[-1].header) > _replaced.LONGEST_HEADER:
+            raise ValueError(
+                f"a file of {describe_size(most_bytes)} would have {len(weights[-1].tensors):,} "
+                "tensors, more than safetensors can open: lower the largest size of a file "
+                "(--max-shard-size)"
+            )
     return Checkpoint(fingerprint, weights, small_files, _index(contents, weights))
-
-
-def _pieces(tensor: SavedTensor, reader: Reader) -> Pieces:
-    return tensor.encoding.pieces(tensor.unencoded, reader.in_parts(tensor.name, tensor.recipe))
 
 
 def _index(contents: Contents, weights: list[WeightsFile]) -> dict[str, bytes]:

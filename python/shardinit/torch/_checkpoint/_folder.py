@@ -2,6 +2,7 @@
 
 Files of weights are written in a hidden folder that is named after the checkpoint's fingerprint,
 under names that no loader looks for. Only when all are on the disk do they move up, the index last.
+The old checkpoint is removed just before, and only if the folder is still as it was at the start.
 """
 
 import contextlib
@@ -10,132 +11,191 @@ import fcntl
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from shardinit import _rules
+from shardinit.torch._checkpoint import _replaced
 from shardinit.torch._checkpoint._files import Checkpoint, describe_size
 from shardinit.torch._checkpoint._safetensors import WeightsFile
 
 _STAGING = ".shardinit-unfinished-"
 
-# A loader would take these for the checkpoint, or for a part of it. The indexes are removed first.
+# A loader would take these for the checkpoint, or for a part of it.
 _RIVALS = (
     "*.safetensors.index*.json",
     "*pytorch_model*.index*.json",
     "*.safetensors",
     "*pytorch_model*.bin",
+    "hf_quant_config.json",
 )
-# These too show that a folder is in use, but they are never removed.
+# These too show that a folder is in use.
 _OTHER_WEIGHTS = ("bin", "pt", "pth", "ckpt", "distcp", "gguf", "h5", "msgpack", "onnx", "npz")
 
 # For the file system's own records.
 _SPARE_BYTES = 2**20
 
+_HOW_TO_OVERWRITE = "pass --overwrite to the command, or overwrite=True to save_checkpoint"
 
-class Work(NamedTuple):
-    """What it takes to turn the folder into the checkpoint."""
 
-    missing: list[WeightsFile]
-    removed_first: list[Path]
-    removed_last: list[Path]
-    """An old checkpoint stays until the new one is written, unless its room is needed."""
+class Version(NamedTuple):
+    """Tells a file from one that has taken its place, or from itself after an edit."""
+
+    inode: int
+    size: int
+    modified: int
 
 
 class Folder:
-    def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
-        self.path, self._checkpoint = path, checkpoint
+    """Rank 0 claims it and commits. In between, each rank checks and writes its own files."""
+
+    def __init__(self, path: Path, checkpoint: Checkpoint, overwrite: bool) -> None:
+        self.path, self._checkpoint, self._overwrite = path, checkpoint, overwrite
         self._staging = path / f"{_STAGING}{checkpoint.fingerprint}"
-        self._replaced: list[Path] = []
+        self._small = checkpoint.small_files | checkpoint.index_files
+        self._names = [*self._small, *(file.name for file in checkpoint.weights)]
+        self._as_claimed: dict[Path, Version] = {}
 
-    def survey(self, overwrite: bool) -> Work:
-        """Raises if the folder has other weights or too little room. It changes nothing."""
-        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
-        if not nearest.is_dir():
-            raise NotADirectoryError(f"{nearest} is a file, and a checkpoint needs a folder")
-        checkpoint = self._checkpoint
-        small = checkpoint.small_files | checkpoint.index_files
-        for name in [*small, *(file.name for file in checkpoint.weights)]:
-            if (self.path / name).is_dir():
-                raise IsADirectoryError(f"{self.path / name} is a folder, where a file must go")
-
-        ours: set[str] = set()
-        if not overwrite:
-            ours = {file.name for file in checkpoint.weights if file.is_at(self.path / file.name)}
-            ours |= {name for name, data in small.items() if _holds(self.path / name, data)}
-            self._refuse_others(ours, small)
-        missing = [
-            file
-            for file in checkpoint.weights
-            if file.name not in ours and not file.is_at(self._finished(file))
-        ]
-        old = [path for path in self._matching(_RIVALS) if path.name not in ours]
-        stale = [path for path in self.path.glob(f"{_STAGING}*") if path != self._staging]
-        stale += self._staging.glob("*.partial")
-
-        needed = sum(file.nbytes for file in missing)
-        needed += sum(len(data) for name, data in small.items() if name not in ours)
-        free = shutil.disk_usage(nearest).free + sum(map(_freed_by, stale))
-        if not needed or needed + _SPARE_BYTES <= free:
-            return Work(missing, stale, old)
-        free += sum(map(_freed_by, old))
-        if needed + _SPARE_BYTES > free:
+    def survey(self) -> None:
+        """Raises if the checkpoint cannot be put here. It changes nothing."""
+        nearest = next(filter(os.path.lexists, (self.path, *self.path.absolute().parents)))
+        self._refuse_obstacles(nearest)
+        ours = self._ours()
+        self._refuse_others(ours)
+        needed = sum(len(data) for name, data in self._small.items() if name not in ours)
+        needed += sum(file.nbytes for file in self._checkpoint.weights if not self._copy_of(file))
+        free = shutil.disk_usage(nearest).free + sum(map(_freed_by, self._stale()))
+        if needed and needed + _SPARE_BYTES > free:
+            old = " beside the old one, which stays until the new one is complete"
             raise OSError(
                 errno.ENOSPC,
-                f"the checkpoint needs {describe_size(needed + _SPARE_BYTES)} in {self.path}, and "
-                f"its disk has room for {describe_size(free)}: free some, or choose another folder",
+                f"the checkpoint needs {describe_size(needed + _SPARE_BYTES)} in {self.path}"
+                f"{old if self._old() else ''}, and its disk has room for {describe_size(free)}: "
+                "free some, or choose another folder",
             )
-        return Work(missing, old + stale, [])
 
-    def _refuse_others(self, ours: set[str], small: Iterable[str]) -> None:
+    def _refuse_obstacles(self, nearest: Path) -> None:
+        if not nearest.is_dir():
+            what = "a file" if nearest.exists() else "a broken link"
+            raise NotADirectoryError(f"{nearest} is {what}, and a checkpoint needs a folder")
+        if not os.access(nearest, os.W_OK | os.X_OK | (os.R_OK if nearest == self.path else 0)):
+            raise PermissionError(f"{nearest} cannot be written to: choose another folder")
+        longest = os.pathconf(nearest, "PC_NAME_MAX")
+        if any(len(os.fsencode(part)) > longest for part in self.path.parts):
+            raise OSError(f"{self.path} has a name of over {longest} bytes: choose a shorter one")
+        for path in (self.path / name for name in self._names):
+            if path.is_dir():
+                raise IsADirectoryError(f"{path} is a folder, where a file must go: move it")
+            is_inner = path.parent != self.path
+            if is_inner and (path.parent.is_symlink() or path.parent.is_file()):
+                raise NotADirectoryError(f"{path.parent} is where a folder must go: move it")
+
+    def _ours(self) -> set[str]:
+        """The files that an earlier run of this checkpoint has put in place, and that stay."""
+        if self._overwrite:
+            return set()
+        ours = {file.name for file in self._checkpoint.weights if file.is_at(self.path / file.name)}
+        return ours | {name for name, data in self._small.items() if _holds(self.path / name, data)}
+
+    def _old(self) -> list[Path]:
+        return _replaced.files_in(self.path, self._names) if self._overwrite else []
+
+    def _stale(self) -> list[Path]:
+        others = [path for path in self.path.glob(f"{_STAGING}*") if path != self._staging]
+        return [*others, *self._staging.glob("*.partial")]
+
+    def _refuse_others(self, ours: set[str]) -> None:
+        if self._overwrite:
+            return
         has_our_weights = any(file.name in ours for file in self._checkpoint.weights)
         is_begun = has_our_weights or self._staging.exists()
         patterns = [*_RIVALS, *(f"*.{suffix}" for suffix in _OTHER_WEIGHTS if not is_begun)]
-        weights = [path.name for path in self._matching(patterns) if path.name not in ours]
-        files = [name for name in small if name not in ours and os.path.lexists(self.path / name)]
+        found = (path for pattern in patterns for path in sorted(self.path.glob(pattern)))
+        weights = [path.name for path in dict.fromkeys(found) if not path.is_dir()]
+        weights = [name for name in weights if name not in ours]
+        files = [name for name in self._small if os.path.lexists(self.path / name)]
+        files = [name for name in files if name not in ours]
         if weights or files:
             what = "other weights" if weights else "files that would be replaced"
             raise FileExistsError(
                 f"{self.path} holds {what}, {_rules.listed(weights or files, 3)}: choose another "
-                "folder, or pass --overwrite to the command, or overwrite=True to save_checkpoint"
+                f"folder, or {_HOW_TO_OVERWRITE}"
             )
 
-    def _matching(self, patterns: Iterable[str]) -> list[Path]:
-        found = (path for pattern in patterns for path in sorted(self.path.glob(pattern)))
-        return [path for path in dict.fromkeys(found) if not path.is_dir()]
+    def _versions(self) -> dict[Path, Version]:
+        """Of each file that a commit would remove or replace."""
+        paths = filter(os.path.lexists, [*self._old(), *(self.path / n for n in self._names)])
+        statuses = {path: path.lstat() for path in paths}
+        return {
+            path: Version(status.st_ino, status.st_size, status.st_mtime_ns)
+            for path, status in statuses.items()
+        }
 
     def _finished(self, file: WeightsFile) -> Path:
         return self._staging / f"{Path(file.name).stem}.finished"
 
+    def _copy_of(self, file: WeightsFile) -> Path | None:
+        """Where an earlier run has left a file with this one's header and length."""
+        places = [] if self._overwrite else [self.path / file.name]
+        return next(filter(file.is_at, [*places, self._finished(file)]), None)
+
     @contextlib.contextmanager
-    def claimed(self, overwrite: bool) -> Iterator[list[WeightsFile]]:
-        """Keeps other runs out, clears the way, and gives the files that are still to write."""
-        if not self.path.is_dir():
-            self.survey(overwrite)  # A refusal must leave no empty folder.
+    def claimed(self) -> Iterator[None]:
+        """Keeps other runs out, and clears away their unfinished work."""
+        if not os.path.isdir(self.path):
+            self.survey()  # A refusal must leave no empty folder.
             self.path.mkdir(parents=True, exist_ok=True)
         with _opened(self.path) as descriptor:
             _lock(descriptor, self.path)
-            work = self.survey(overwrite)
-            self._replaced = work.removed_last
-            for path in work.removed_first:
+            self.survey()
+            self._as_claimed = self._versions()
+            for path in self._stale():
                 if path.is_dir() and not path.is_symlink():
                     shutil.rmtree(path)
                 else:
                     path.unlink()
             self._staging.mkdir(exist_ok=True)
-            if work.missing and not overwrite:
-                self._withdraw()
             os.fsync(descriptor)
-            yield work.missing
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):  # It stays if it has finished files.
+                    self._staging.rmdir()
 
-    def _withdraw(self) -> None:
+    def is_written(self, file: WeightsFile) -> bool:
+        """Whether an earlier run has left every byte of it. A damaged hidden copy is deleted."""
+        if (path := self._copy_of(file)) is None:
+            return False
+        if file.is_intact_at(path):
+            return True
+        if path != self._finished(file):
+            raise FileExistsError(
+                f"{path} has been damaged or edited since it was written: choose another folder, "
+                f"or to repair it {_HOW_TO_OVERWRITE}"
+            )
+        path.unlink()
+        return False
+
+    def withdraw(self) -> None:
         """Hides the rest of a checkpoint that has lost a file."""
-        for name in self._checkpoint.index_files:
-            (self.path / name).unlink(missing_ok=True)
+        self._refuse_changes()
+        ours = self._ours()
+        for name in ours & self._checkpoint.index_files.keys():
+            (self.path / name).unlink()
         for file in self._checkpoint.weights:
-            if (self.path / file.name).exists():
+            if file.name in ours:
                 (self.path / file.name).replace(self._finished(file))
+
+    def _refuse_changes(self) -> None:
+        """A write may take hours, and what was saved here meanwhile was never meant to go."""
+        versions = self._versions().items()
+        if new := [path.name for path, now in versions if self._as_claimed.get(path) != now]:
+            raise FileExistsError(
+                f"{self.path} has got {_rules.listed(new, 3)} from another program during the "
+                "write: move that away, and the same command will finish the checkpoint"
+            )
+        self._refuse_others(self._ours())
 
     def check_shared(self) -> None:
         if not self._staging.is_dir():
@@ -159,12 +219,8 @@ class Folder:
             partial.unlink(missing_ok=True)
 
     def commit(self) -> None:
-        checkpoint = self._checkpoint
-        staged = [
-            file
-            for file in checkpoint.weights
-            if self._replaced or not file.is_at(self.path / file.name)
-        ]
+        checkpoint, ours = self._checkpoint, self._ours()
+        staged = [file for file in checkpoint.weights if file.name not in ours]
         if lost := [file.name for file in staged if not file.is_at(self._finished(file))]:
             raise FileNotFoundError(
                 f"{_rules.listed(lost, 3)} were written, but are not in {self._staging}: see that "
@@ -173,13 +229,15 @@ class Folder:
         # All that needs room on the disk is done before a loader can see anything.
         small = {
             name: self._stage(number, data)
-            for number, (name, data) in enumerate(
-                (checkpoint.small_files | checkpoint.index_files).items()
-            )
-            if self.path / name in self._replaced or not _holds(self.path / name, data)
+            for number, (name, data) in enumerate(self._small.items())
+            if name not in ours
         }
-        for path in self._replaced:
-            path.unlink(missing_ok=True)
+        self._refuse_obstacles(self.path)
+        self._refuse_changes()
+        for path in self._old():
+            path.unlink()
+            if path.parent != self.path and not any(path.parent.iterdir()):
+                path.parent.rmdir()
         configs = {name: path for name, path in small.items() if name not in checkpoint.index_files}
         index = {name: path for name, path in small.items() if name in checkpoint.index_files}
         for moves in (configs, {file.name: self._finished(file) for file in staged}, index):

@@ -1,6 +1,7 @@
 """What each library's `save_pretrained` does, apart from writing the weights."""
 
 import copy
+import functools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from shardinit.torch._checkpoint import _quantization
+from shardinit.torch._checkpoint import _families
 from shardinit.torch._checkpoint._encodings import UnquantizableError
-from shardinit.torch._checkpoint._quantization import Scheme
+from shardinit.torch._checkpoint._schemes import _declarations
+from shardinit.torch._checkpoint._schemes._declarations import Declared, Files
 from shardinit.torch._compat import _modes
 
 State = dict[str, torch.Tensor]
@@ -29,8 +31,8 @@ class Library:
     def __init__(self, model: Any) -> None:
         self.model = model
 
-    def scheme(self) -> Scheme | None:
-        """The quantization that the config asks for."""
+    def quantization(self, beside: Files) -> Declared | None:
+        """The one that the config, or a file beside it, asks for."""
         return None
 
     def drop_quantization(self) -> None:
@@ -42,7 +44,7 @@ class Library:
     def index_metadata(self) -> dict[str, int]:
         return {}
 
-    def as_saved(self, state: State) -> State:
+    def as_saved(self, state: State, is_quantized: bool) -> State:
         """With the names and shapes of the files. What it does to the tensors is recorded."""
         return state
 
@@ -60,16 +62,17 @@ class Transformers(Library):
         if hasattr(model, "generation_config"):
             model.generation_config = copy.deepcopy(model.generation_config)
 
-    def scheme(self) -> Scheme | None:
-        return _quantization.scheme_of(self.model)
+    def quantization(self, beside: Files) -> Declared | None:
+        return _declarations.declared_by(self.model, beside)
 
     def drop_quantization(self) -> None:
-        for config in _quantization.configs_with_quantization(self.model.config):
-            del config.quantization_config
+        _declarations.drop_from(self.model.config)
 
     def config_files(self) -> dict[str, bytes]:
         from transformers.utils import logging
 
+        for config in (self.model.config, self.model.config.get_text_config(decoder=True)):
+            _families.drop_prediction_layers(vars(config), self.model)
         self.model.should_save_on_this_rank = lambda is_main_process: True
         showed_progress = logging.is_progress_bar_enabled()
         logging.disable_progress_bar()
@@ -82,7 +85,7 @@ class Transformers(Library):
     def index_metadata(self) -> dict[str, int]:
         return {"total_parameters": self.model.num_parameters()}
 
-    def as_saved(self, state: State) -> State:
+    def as_saved(self, state: State, is_quantized: bool) -> State:
         from transformers.core_model_loading import revert_weight_conversion
         from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
@@ -90,8 +93,8 @@ class Transformers(Library):
         state = {name: tensor for name, tensor in state.items() if name not in ignored}
         with _modes.without_modes():  # It finds the ties only if it sees that they are on meta.
             state = remove_tied_weights_from_state_dict(state, self.model)
-        saved: State = revert_weight_conversion(self.model, state)
-        return saved
+        revert = functools.partial(revert_weight_conversion, self.model)
+        return _families.as_published(_families.of(self.model.config), state, revert, is_quantized)
 
 
 class Diffusers(Library):
@@ -105,8 +108,10 @@ class Diffusers(Library):
             )
         model._internal_dict = copy.deepcopy(model._internal_dict)  # Saving writes to it.
 
-    def scheme(self) -> Scheme | None:
+    def quantization(self, beside: Files) -> Declared | None:
         if (asked := self.model.config.get("quantization_config")) is None:
+            if beside:
+                raise UnquantizableError(f"a diffusers model is not quantized by {min(beside)}")
             return None
         method = (asked if isinstance(asked, dict) else vars(asked)).get("quant_method")
         raise UnquantizableError(

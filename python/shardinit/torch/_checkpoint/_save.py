@@ -43,9 +43,10 @@ def save_checkpoint(
 ) -> Path:
     """Writes the weights that `materialize` gives a model as safetensors, piece by piece.
 
-    A transformers or diffusers model gets the folder that `save_pretrained` would write, and any
-    other its state dict. The model is left as it is. If the call is cut short, no loader sees a
-    checkpoint, and the same call finishes it.
+    A transformers or diffusers model gets the folder that `save_pretrained` would write, but with
+    its makers' names and shapes where those differ. Any other gets its state dict. The model is
+    left as it is. If the call is cut short, no loader sees a checkpoint, and the same call finishes
+    it.
 
     It takes the arguments of `materialize`, without `device`, and these. As there, a tensor that
     has values keeps them, so a model that may have been trained needs `only_missing`.
@@ -56,7 +57,7 @@ def save_checkpoint(
         max_shard_size: The most bytes of tensors in a file, as a number or a text such as "5GB". A
             larger tensor has a file of its own.
         quantization: False ignores a config's `quantization_config`, and leaves it out.
-        overwrite: Whether to replace another checkpoint in the folder.
+        overwrite: Whether to replace another checkpoint in the folder, once this one is complete.
         collective: Whether the ranks of `torch.distributed`, if it is initialized, share out the
             files. All must then make this call, with the same model and a folder that they share.
         progress: Whether to show a progress bar, which needs tqdm.
@@ -65,7 +66,8 @@ def save_checkpoint(
         The folder.
 
     Raises:
-        FileExistsError: The folder has other weights, or files that would be replaced.
+        FileExistsError: The folder has other weights, damaged ones, or files that would be
+            replaced.
         OSError: The disk has too little room, or writing fails.
         ValueError: As for `materialize`; or the config's quantization cannot be written; or the
             ranks have different models, keys or options.
@@ -87,7 +89,8 @@ def save_checkpoint(
             raise ImportError("progress=True needs tqdm: pip install tqdm")
         options = rules, init_fn, prefix, aliases, only_missing, reset_parameters, unkeyed
         request = Request(root, *options, algorithm)
-        return _files.lay_out(_contents.contents_of(model, request, quantization), most_bytes, {})
+        contents = _contents.contents_of(model, request, quantization, {})
+        return _files.lay_out(contents, most_bytes, {})
 
     path = Path(folder)
     with _writers.joined(collective) as writers:
@@ -111,15 +114,20 @@ def write(
             "the whole model, or pass collective=False and a folder for each"
         )
     checkpoint = described()
-    folder = Folder(path, checkpoint)
+    folder = Folder(path, checkpoint, overwrite)
 
     with contextlib.ExitStack() as stack:
-
-        def claim() -> set[str]:
-            return {file.name for file in stack.enter_context(folder.claimed(overwrite))}
-
-        missing = writers.from_first(claim)
+        writers.from_first(lambda: stack.enter_context(folder.claimed()))
         writers.gather(folder.check_shared)
+
+        def find_missing() -> list[str]:
+            with _modes.without_modes():
+                own = writers.share(checkpoint.weights)
+                return [file.name for file in own if not folder.is_written(file)]
+
+        missing = {name for names in writers.gather(find_missing) for name in names}
+        if missing:
+            writers.from_first(folder.withdraw)
         own = writers.share([file for file in checkpoint.weights if file.name in missing])
 
         def write_own() -> None:

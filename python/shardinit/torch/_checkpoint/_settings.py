@@ -7,12 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardinit import _rules
+from shardinit.torch._checkpoint import _fields
+from shardinit.torch._checkpoint._fields import ABSENT, FieldPath, Fields
 
 _LAYER_COUNT = re.compile(r"(num|n)_(hidden_)?layers?")
+_PER_LAYER = re.compile(r"layer|pattern|_types")
+_ROPE = ("rope_parameters", "rope_scaling")
 
 
 class Setting(NamedTuple):
-    path: tuple[str, ...]
+    path: FieldPath
     value: Any
 
     @property
@@ -20,23 +24,12 @@ class Setting(NamedTuple):
         return ".".join(self.path)
 
 
-class Fields(NamedTuple):
-    """What a config may have at one level of its nesting."""
-
-    values: Mapping[str, Any]
-    """With the library's defaults for what the file leaves out."""
-    aliases: Mapping[str, str]
-    parts: Mapping[str, "Fields"]
-    """The nested configs that have fields of their own."""
-
-
 def apply(config: dict[str, Any], fields: Fields, settings: Sequence[Setting]) -> list[Setting]:
-    """Changes `config`. Returns the settings under their fields' own names, after those that
-    follow from them."""
+    """Changes `config`. Returns the settings under each name that the file has for them."""
     done: list[Setting] = []
     for setting in settings:
         holder, known = config, fields
-        path: tuple[str, ...] = ()
+        path: FieldPath = ()
         for part in setting.path[:-1]:
             name = _own_name(part, path, holder, known)
             path += (name,)
@@ -53,15 +46,25 @@ def apply(config: dict[str, Any], fields: Fields, settings: Sequence[Setting]) -
         name = _own_name(setting.path[-1], path, holder, known)
         before = holder.get(name, known.values.get(name))
         _check_kind(setting, before)
-        holder[name] = setting.value
-        cuts = dict(_cut_lists(holder, name, before))
-        holder.update(cuts)
-        changes = {**cuts, name: setting.value}
-        done += [Setting((*path, field), value) for field, value in changes.items()]
+        for spelling in [(*path, name), *_other_spellings(config, (*path, name), known)]:
+            _fields.put(config, spelling, copy.deepcopy(setting.value))
+            done.append(Setting(spelling, setting.value))
+        holder.update(dict(_cut_lists(holder, name, before)))
     return done
 
 
-def _own_name(name: str, path: tuple[str, ...], holder: Mapping[str, Any], known: Fields) -> str:
+def _other_spellings(config: Mapping[str, Any], path: FieldPath, known: Fields) -> list[FieldPath]:
+    """A file may state a field twice, and one reader takes this one and another that."""
+    *level, name = path
+    own = known.aliases.get(name, name)
+    names = [own, *(alias for alias, target in known.aliases.items() if target == own)]
+    paths = [(*level, other) for other in names]
+    outer = level[:-1] if level and level[-1] in _ROPE else level
+    paths += [(*outer, name), *((*outer, rope, name) for rope in _ROPE)]
+    return [other for other in paths if other != path and _fields.get(config, other) is not ABSENT]
+
+
+def _own_name(name: str, path: FieldPath, holder: Mapping[str, Any], known: Fields) -> str:
     own = known.aliases.get(name, name)
     if own in holder or own in known.values:
         # A file may have the field under another of its names, which would win.
@@ -92,23 +95,29 @@ def _check_kind(setting: Setting, before: object) -> None:
 
 
 def _cut_lists(holder: Mapping[str, Any], name: str, before: object) -> Iterator[tuple[str, Any]]:
-    """With fewer layers, a list that has an entry for each layer keeps its first ones."""
+    """With fewer layers, a list or a pattern with an entry for each layer keeps its first ones."""
     count = holder[name]
     if _LAYER_COUNT.fullmatch(name) and isinstance(count, int) and isinstance(before, int):
         for field, value in holder.items():
-            if "layer" in field and isinstance(value, list) and count < len(value) == before:
+            has_entries = isinstance(value, list | str if "pattern" in field else list)
+            if _PER_LAYER.search(field) and has_entries and count < len(value) == before:
                 yield field, value[:count]
 
 
-def check_in_effect(fields: Fields, settings: Sequence[Setting]) -> None:
+def check_in_effect(config: Mapping[str, Any], fields: Fields, settings: Sequence[Setting]) -> None:
     """A library may compute a field from others, whatever the file says."""
     for path, value in dict(settings).items():
-        found: Any = fields.values
-        for name in path:
-            found = found.get(name, value) if isinstance(found, Mapping) else value
+        found = _fields.get(fields.values, path)
         are_numbers = isinstance(found, int | float) and isinstance(value, int | float)
         if are_numbers and found != value:
+            holder = _fields.get(config, path[:-1])
+            likely = [
+                name
+                for name, other in holder.items()
+                if found in (other, len(other) if isinstance(other, list | str) else other)
+            ]
             raise ValueError(
                 f"--set {'.'.join(path)}={value} has no effect, because the library makes it "
                 f"{found} from other fields: set those"
+                + (f", perhaps {_rules.listed(likely, 4)}" if likely else "")
             )

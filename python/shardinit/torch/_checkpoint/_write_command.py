@@ -6,46 +6,103 @@ import functools
 import os
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch.distributed as dist
 
 import shardinit
 from shardinit import _model_plan
-from shardinit.torch._checkpoint import _architectures, _contents, _files, _save, _source, _writers
+from shardinit.torch._checkpoint import (
+    _architectures,
+    _contents,
+    _files,
+    _save,
+    _saved_names,
+    _source,
+    _tokenizers,
+    _writers,
+    _written_configs,
+)
 from shardinit.torch._checkpoint._files import Checkpoint, describe_size
 from shardinit.torch._checkpoint._folder import Folder
 from shardinit.torch._checkpoint._settings import Setting
+from shardinit.torch._checkpoint._source import CONFIG, GENERATION_CONFIG, Source
 from shardinit.torch._fill._kernels import dtype_name
 from shardinit.torch._model._job import Request
 
 
-def run(options: argparse.Namespace) -> None:
-    @functools.cache
-    def describe() -> tuple[str, Checkpoint]:
-        most_bytes, key = _files.parse_size(options.max_shard_size), shardinit.key(options.seed)
-        source = _source.read_source(options.model, options.trust_remote_code)
-        settings = [Setting(*pair) for pair in options.settings]
-        model = _architectures.record(source, settings, options.dtype, options.trust_remote_code)
-        request = Request(key, only_missing=True)
-        contents = _contents.contents_of(model, request, not options.no_quantization)
-        return type(model).__name__, _files.lay_out(contents, most_bytes, source.copied)
+class Description(NamedTuple):
+    model_name: str
+    checkpoint: Checkpoint
+    notes: list[str]
+    """How it differs from its source."""
 
+
+def run(options: argparse.Namespace) -> None:
+    describe = functools.cache(lambda: _describe(options))
     if options.dry_run:
         if os.environ.get("RANK", "0") == "0":
-            name, checkpoint = describe()
-            print(_table(checkpoint))
+            name, checkpoint, notes = describe()
+            print(_table(checkpoint), *notes, sep="\n")
             print(f"{name} would take {_summary(checkpoint)}.", flush=True)
-            Folder(options.folder, checkpoint).survey(options.overwrite)
+            Folder(options.folder, checkpoint, options.overwrite).survey()
         return
 
     with _ranks_of_torchrun(), _writers.joined(True) as writers, warnings.catch_warnings():
         if writers.rank:
             warnings.simplefilter("ignore")  # Rank 0 gives the same ones.
-        kept = _save.write(lambda: describe()[1], options.folder, writers, options.overwrite, True)
+        kept = _save.write(
+            lambda: describe().checkpoint, options.folder, writers, options.overwrite, True
+        )
     if writers.rank == 0:
-        name, checkpoint = describe()
+        name, checkpoint, notes = describe()
         earlier = f" An earlier run had written {kept} of those files." if kept else ""
-        print(f"{options.folder} has {name}: {_summary(checkpoint)}.{earlier}")
+        print(*notes, f"{options.folder} has {name}: {_summary(checkpoint)}.{earlier}", sep="\n")
+
+
+def _describe(options: argparse.Namespace) -> Description:
+    most_bytes, key = _files.parse_size(options.max_shard_size), shardinit.key(options.seed)
+    trusts_code = options.trust_remote_code
+    source, tokenizer = _source.read_source(options.model, trusts_code), None
+    if options.tokenizer is not None:
+        tokenizer = _source.read_tokenizer(options.tokenizer, trusts_code)
+    _refuse_writing_over(source, tokenizer, options)
+
+    settings = [Setting(*pair) for pair in options.settings]
+    built = _architectures.record(source, settings, options.dtype, trusts_code)
+    copied, notes = _tokenizers.files_for(source, tokenizer, built.vocabulary, trusts_code)
+    _saved_names.refuse_unused(options.rules, built.model)
+    request = Request(key, options.rules or None, only_missing=True)
+    quantizes = not options.no_quantization
+    contents = _contents.contents_of(built.model, request, quantizes, source.declarations)
+    _saved_names.refuse_missed(options.rules, contents.tensors)
+
+    config = _written_configs.config_for(built, contents.config_files[CONFIG])
+    files = contents.config_files | {CONFIG: _written_configs.as_json(config)}
+    notes += _written_configs.describe(CONFIG, source.config, config)
+    for name in sorted(source.declarations.keys() & files.keys()):
+        written = _source.parse_json(files[name], name)
+        notes += _written_configs.describe(name, source.declarations[name], written)
+    if (generation := copied.get(GENERATION_CONFIG)) is not None:
+        copied[GENERATION_CONFIG], more = _written_configs.generation_config_for(built, generation)
+        notes += more
+    checkpoint = _files.lay_out(contents._replace(config_files=files), most_bytes, copied)
+    return Description(type(built.model).__name__, checkpoint, notes)
+
+
+def _refuse_writing_over(
+    source: Source, tokenizer: Source | None, options: argparse.Namespace
+) -> None:
+    """Without --overwrite, only a config.json is in the way: the others are never replaced."""
+    paths = [source.path] if options.overwrite or source.path.name == CONFIG else []
+    paths += [tokenizer.path] if tokenizer and options.overwrite else []
+    for path in paths:
+        homes = (path.parent, path.resolve().parent)
+        if os.path.isdir(options.folder) and any(map(options.folder.samefile, homes)):
+            raise FileExistsError(
+                f"{options.folder} is the folder that {path} is read from, and the model there "
+                "would be lost: choose another folder"
+            )
 
 
 @contextlib.contextmanager

@@ -1,0 +1,174 @@
+"""What is particular to a family of transformers models, in one table.
+
+Engines read what a model's makers published, and `save_pretrained` does not always write that.
+Each entry was compared with the loaders of vLLM and SGLang. A family without one needs none, or
+has not been checked.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+
+from shardinit.torch._checkpoint._fields import FieldPath
+
+State = dict[str, torch.Tensor]
+
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
+_STACKED_EXPERTS = re.compile(r".*\.mlp\.experts\.(gate_up|down)_proj")
+
+
+class Assumption(NamedTuple):
+    """A field that only engines read, with the value that fits what transformers builds."""
+
+    field: FieldPath
+    value: Any
+    twin: FieldPath | None = None
+    """The field in which transformers takes the same value."""
+
+
+class Family(NamedTuple):
+    """Patterns are regular expressions."""
+
+    built_as: str | None = None
+    """The model type in transformers, if the makers call it otherwise."""
+    classes: Mapping[str, str] = _NOTHING
+    """From the makers' `architectures` to the classes of transformers."""
+    renames: Mapping[str, str] = _NOTHING
+    """From `save_pretrained`'s names to the makers', in this order."""
+    stacks_experts: bool = False
+    """Unless they are quantized, a layer's experts stay in two tensors."""
+    transposes_experts: bool = False
+    """Stacked experts are saved as (experts, inputs, outputs)."""
+    dtypes: Mapping[str, torch.dtype | None] = _NOTHING
+    """By the model's own names, where transformers builds another. None is the config's."""
+    token_tables: str | None = None
+    """The buffers that give each token its experts, which the constructor leaves zero."""
+    assumptions: Callable[[Any], list[Assumption]] = lambda config: []
+    """Of a transformers config."""
+
+
+def _kimi_vision(config: Any) -> list[Assumption]:
+    sizes = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
+    twins = {f"vt_{name}": name for name in sizes}
+    twins |= {f"init_pos_emb_{side}": f"pos_emb_{side}" for side in ("height", "width", "time")}
+    part, vision = "vision_config", config.vision_config
+    width = (part, "vt_hidden_size")
+    return [
+        *(
+            Assumption((part, own), getattr(vision, twin), (part, twin))
+            for own, twin in twins.items()
+        ),
+        Assumption(width, config.projection_hidden_size, ("projection_hidden_size",)),
+        Assumption((part, "mm_hidden_size"), vision.hidden_size),
+        Assumption((part, "text_hidden_size"), config.text_config.hidden_size),
+    ]
+
+
+def _mimo_layers(config: Any) -> list[Assumption]:
+    values = {
+        "hybrid_layer_pattern": [int(kind == "sliding_attention") for kind in config.layer_types],
+        "moe_layer_freq": [int(kind == "sparse") for kind in config.mlp_layer_types],
+        "swa_num_attention_heads": config.num_attention_heads,
+        "swa_num_key_value_heads": 2 * config.num_key_value_heads,
+        "swa_head_dim": config.head_dim,
+        "swa_v_head_dim": config.v_head_dim,
+        "add_swa_attention_sink_bias": True,
+        "add_full_attention_sink_bias": False,
+    }
+    return [Assumption((name,), value) for name, value in values.items()]
+
+
+_DEEPSEEK = Family(dtypes={r"\.mlp\.gate\.weight$": None})
+_QWEN3_5 = Family(stacks_experts=True, dtypes={r"\.A_log$": torch.float32})
+
+_FAMILIES = {
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _DEEPSEEK,
+    "deepseek_v4": Family(
+        renames={
+            r"^model\.": "",
+            r"^embed_tokens\.": "embed.",
+            r"^hc_head\.hc_": "hc_head_",
+            r"\.attn\.norm\.": ".attn.kv_norm.",
+        },
+        dtypes={r"norm\.weight$": None},
+        token_tables=r"\.tid2eid$",
+    ),
+    "gemma3": Family(renames={r"^vision_tower\.(?!vision_model\.)": "vision_tower.vision_model."}),
+    "glm_moe_dsa": _DEEPSEEK,
+    "kimi_k2": Family(built_as="deepseek_v3"),
+    "kimi_k25": _DEEPSEEK._replace(
+        classes={"KimiK25ForConditionalGeneration": "Kimi_K25ForConditionalGeneration"},
+        renames={r"^language_model\.model\.blocks\.": "language_model.model.layers."},
+        assumptions=_kimi_vision,
+    ),
+    "mimo_v2_flash": Family(assumptions=_mimo_layers),
+    "minimax_m2": Family(dtypes={r"\.gate\.weight$|\.e_score_correction_bias$": torch.float32}),
+    "qwen3_5_moe": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5,
+    "qwen3_vl_moe": Family(transposes_experts=True),
+}
+
+_PREDICTION_FIELDS: Mapping[str, object] = {
+    "num_nextn_predict_layers": 0, "mtp_num_hidden_layers": 0, "num_mtp_layers": 0,
+    "n_mtp_layers": 0, "num_mtp_modules": 0, "use_mtp": False,
+}  # fmt: skip
+"""Those that declare layers for speculative decoding, each with its value for none."""
+
+
+def named(model_type: object) -> Family:
+    return _FAMILIES.get(str(model_type), Family())
+
+
+def of(config: Any) -> Family:
+    """A model that brings its own code has its makers' names already."""
+    modules = (base.__module__ for base in type(config).__mro__)
+    is_native = any(module.startswith("transformers.models.") for module in modules)
+    return named(config.model_type) if is_native else Family()
+
+
+def as_published(
+    family: Family, state: State, as_saved: Callable[[State], State], is_quantized: bool
+) -> State:
+    """`as_saved` is what `save_pretrained` does to a state dict."""
+    stacked = {}
+    if family.transposes_experts or (family.stacks_experts and not is_quantized):
+        stacked = {name: state[name] for name in filter(_STACKED_EXPERTS.fullmatch, state)}
+    saved = as_saved({name: tensor for name, tensor in state.items() if name not in stacked})
+    for name, tensor in stacked.items():
+        if family.transposes_experts and tensor.shape[1] == tensor.shape[2]:
+            raise ValueError(
+                f"{name!r} has the shape {tuple(tensor.shape)}, and if it is square, transformers "
+                "and the engines read it as each other's transpose: choose a hidden_size that is "
+                "neither moe_intermediate_size nor twice that"
+            )
+        saved[name] = tensor.transpose(1, 2) if family.transposes_experts else tensor
+    for pattern, replacement in family.renames.items():
+        saved = {re.sub(pattern, replacement, name): tensor for name, tensor in saved.items()}
+    return saved
+
+
+def complete(model: Any) -> Any:
+    """Gives a new model its makers' dtypes, and tables that spread the tokens over the experts."""
+    family = of(model.config)
+    if not family.dtypes and not family.token_tables:
+        return model
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        for pattern, dtype in family.dtypes.items():
+            if re.search(pattern, name):
+                tensor.data = tensor.data.to(dtype or model.config.dtype)
+        if family.token_tables and re.search(family.token_tables, name):
+            in_turn = torch.arange(tensor.numel()) % model.config.n_routed_experts
+            tensor.copy_(in_turn.view(tensor.shape))
+    return model
+
+
+def drop_prediction_layers(config: dict[str, Any], model: Any) -> None:
+    """Takes them out of a config file's fields, unless the model has some."""
+    if any(re.search(r"mtp|nextn|eh_proj", name) for name, _ in model.named_modules()):
+        return
+    for holder in (config, *(value for value in config.values() if isinstance(value, dict))):
+        holder.update({name: none for name, none in _PREDICTION_FIELDS.items() if holder.get(name)})

@@ -1,0 +1,44 @@
+"""Catches a `--rule` that was written for the names in the files.
+
+Rules go by the model's own names, and the command shows only the saved ones. Where the two differ,
+as they do for experts, such a rule would leave some of its tensors as they were.
+"""
+
+import fnmatch
+import re
+from collections.abc import Sequence
+
+from torch.nn import Module
+
+from shardinit import Distribution, _rules
+from shardinit.torch._checkpoint._contents import SavedTensor
+
+Rules = Sequence[tuple[str, Distribution]]
+
+
+def refuse_unused(rules: Rules, model: Module) -> None:
+    names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
+    for pattern, _ in rules:
+        if not fnmatch.filter(names, pattern):
+            kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)
+            raise ValueError(
+                f"--rule {pattern!r} matches no tensor. Use the model's own names, which are "
+                f"{_rules.listed(kinds, 60)}"
+            )
+
+
+def refuse_missed(rules: Rules, tensors: Sequence[SavedTensor]) -> None:
+    patterns = [re.compile(fnmatch.translate(pattern)) for pattern, _ in rules]
+    for tensor in tensors:
+        first = next((n for n, pattern in enumerate(patterns) if pattern.match(tensor.name)), None)
+        if first is None:
+            continue
+        # An earlier rule may take the tensor, and a later one may draw it as this one would.
+        for name in tensor.sources:
+            taken = next((n for n, pattern in enumerate(patterns) if pattern.match(name)), None)
+            if taken is None or (taken > first and rules[taken][1] != rules[first][1]):
+                raise ValueError(
+                    f"--rule {rules[first][0]!r} matches the saved tensor {tensor.name!r}, but "
+                    f"rules go by the model's own names, and that is part of {name!r}: write a "
+                    "pattern that matches both names, or neither"
+                )

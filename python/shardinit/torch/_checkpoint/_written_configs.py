@@ -1,0 +1,59 @@
+"""The configs that `shardinit write` saves: the user's own, and an account of what differs."""
+
+import json
+from typing import Any
+
+from shardinit.torch._checkpoint import _consequences, _families, _fields, _source
+from shardinit.torch._checkpoint._architectures import Built
+from shardinit.torch._checkpoint._fields import ABSENT
+from shardinit.torch._checkpoint._schemes import _declarations
+from shardinit.torch._checkpoint._source import GENERATION_CONFIG
+
+
+def config_for(built: Built, of_library: bytes) -> dict[str, Any]:
+    """`of_library` is the config as its library saves it, and says how the files are quantized."""
+    config, saved = json.loads(json.dumps(built.config)), json.loads(of_library)
+    _families.drop_prediction_layers(config, built.model)
+    for level in [(), *((name,) for name, value in config.items() if isinstance(value, dict))]:
+        for path in ((*level, name) for name in _declarations.ALL_FIELDS):
+            value = _fields.get(saved, path)
+            if _fields.get(config, path) is not None or value is not ABSENT:  # A null may stay.
+                _fields.put(config, path, value)
+    return dict(config)
+
+
+def generation_config_for(built: Built, original: bytes) -> tuple[bytes, list[str]]:
+    """Generation reads its own copies of the token ids and the like, so settings must reach it."""
+    if not built.settings:
+        return original, []
+    from transformers import GenerationConfig
+
+    old = _source.parse_json(original, GENERATION_CONFIG)
+    new = dict(old)
+    vocabulary = built.vocabulary
+    for name in filter(_consequences.TOKEN_ID.fullmatch, old):
+        lost = range(vocabulary.size, vocabulary.original_size)
+        last = {
+            token: vocabulary.size - 1 for token in _consequences.ids_in(old[name]) if token in lost
+        }
+        new[name] = _consequences.replaced(old[name], {**last, **vocabulary.new_ids})
+    for (*level, name), value in built.settings:
+        if level in ([], ["text_config"]) and (name in old or name in vars(GenerationConfig())):
+            new[name] = value
+    return original if new == old else as_json(new), describe(GENERATION_CONFIG, old, new)
+
+
+def as_json(config: dict[str, Any]) -> bytes:
+    return (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()
+
+
+def describe(file: str, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    def shown(value: object) -> str:
+        text = "(none)" if value is ABSENT else json.dumps(value)
+        return text if len(text) <= 60 else f"{text[:56]} ..."
+
+    lines = [
+        f"  {'.'.join(path)}: {shown(before)} -> {shown(after)}"
+        for path, before, after in _fields.differences(old, new)
+    ]
+    return [f"Changed in {file}:", *lines] if lines else []
