@@ -1,25 +1,20 @@
-// Checks a request to quantize, and runs its bands on threads, in the chosen instruction set.
+// Checks a request to quantize, and runs its bands in the chosen instruction set.
 
 #include "cpu/quantize.h"
 
 #include <algorithm>
 #include <cmath>
-#include <vector>
 
 #include "core/divide_up.h"
 #include "core/float_mode.h"
 #include "core/refuse.h"
 #include "cpu/quantize_band.h"
-#include "shardinit/cpu.h"
 
 namespace shardinit::cpu {
 namespace {
 
 using detail::divide_up;
 using detail::refuse;
-
-/// A task takes some tens of microseconds, against which handing it out costs little.
-constexpr std::int64_t kElementsInTask = std::int64_t{1} << 17;
 
 #ifdef __x86_64__
 template <class Work>
@@ -43,37 +38,17 @@ std::uint32_t with_instructions([[maybe_unused]] InstructionSet set, Work work) 
   return work();
 }
 
-int team_for(std::int64_t tasks) {
-  return static_cast<int>(std::clamp<std::int64_t>(tasks, 1, default_threads()));
-}
-
-/// Shares `count` items among threads, `in_task` at a time. Gives the greatest of the results.
-template <class Task>
-std::uint32_t greatest_result(std::int64_t count, std::int64_t in_task, const Task& task) {
-  const std::int64_t tasks = divide_up(count, in_task);
-  std::uint32_t greatest = 0;
-#pragma omp parallel for schedule(dynamic) num_threads(team_for(tasks)) reduction(max : greatest)
-  for (std::int64_t number = 0; number < tasks; ++number) {
-    const detail::StandardFloatMode mode;
-    greatest = std::max(greatest, task(number * in_task, std::min(count, (number + 1) * in_task)));
-  }
-  return greatest;
-}
-
 template <class Input, ElementFormat kElement>
 std::uint32_t quantize_bands(const band::Job& job, InstructionSet set) {
   const std::int64_t bands = divide_up(job.matrix.rows, job.how.block_rows);
-  const std::int64_t in_task = divide_up(kElementsInTask, job.how.block_rows * job.matrix.columns);
-  return greatest_result(bands, in_task, [&](std::int64_t first, std::int64_t end) {
-    band::Quantizer<Input, kElement> quantizer(job);
-    return with_instructions(
-        set, [&]() __attribute__((always_inline)) {
-          std::uint32_t greatest = 0;
-          for (std::int64_t number = first; number < end; ++number)
-            greatest = std::max(greatest, quantizer.run(number));
-          return greatest;
-        });
-  });
+  band::Quantizer<Input, kElement> quantizer(job);
+  const auto all = [&]() __attribute__((always_inline)) {
+    std::uint32_t greatest = 0;
+    for (std::int64_t number = 0; number < bands; ++number)
+      greatest = std::max(greatest, quantizer.run(number));
+    return greatest;
+  };
+  return with_instructions(set, all);
 }
 
 template <class Input>
@@ -92,13 +67,10 @@ std::uint32_t quantize_from(const band::Job& job, InstructionSet set) {
 template <class Input>
 std::uint32_t greatest_from(const Matrix& matrix, InstructionSet set) {
   const auto* const values = static_cast<const Input*>(matrix.data);
-  const auto task = [&](std::int64_t first, std::int64_t end) {
-    return with_instructions(
-        set, [&]() __attribute__((always_inline)) {
-          return band::widened(band::greatest_of(values + first, end - first));
-        });
+  const auto all = [&]() __attribute__((always_inline)) {
+    return band::widened(band::greatest_of(values, matrix.rows * matrix.columns));
   };
-  return greatest_result(matrix.rows * matrix.columns, kElementsInTask, task);
+  return with_instructions(set, all);
 }
 
 void check(const Matrix& matrix) {
@@ -130,6 +102,7 @@ QuantizedSizes quantized_sizes(const Matrix& matrix, const Quantization& how) {
 bool quantize(const Matrix& matrix, const Quantization& how, std::byte* codes, std::byte* scales,
               InstructionSet set) {
   if (quantized_sizes(matrix, how).code_bytes == 0) return true;
+  const detail::StandardFloatMode mode;
   band::Job job{matrix, how, codes, scales};
   job.how.block_rows = std::min(how.block_rows, matrix.rows);
   job.how.block_columns = std::min(how.block_columns, matrix.columns);

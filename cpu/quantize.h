@@ -1,6 +1,7 @@
 #pragma once
 
-// Quantizes the matrices of a checkpoint. docs/values.md defines the bits, which are frozen.
+// Quantizes the matrices of a checkpoint, on the caller's thread. docs/values.md defines the bits,
+// which are frozen.
 
 #include <cstddef>
 #include <cstdint>

@@ -145,7 +145,7 @@ struct Job {
   std::byte* scales = nullptr;
 };
 
-/// Quantizes bands of a job, on one thread. `Input` holds the bits of the matrix's elements.
+/// Quantizes bands of a job. `Input` holds the bits of the matrix's elements.
 template <class Input, ElementFormat kElement>
 class Quantizer {
  public:

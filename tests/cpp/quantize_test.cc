@@ -159,9 +159,8 @@ TEST(Quantize, AnyBlockAndFormatFollowsTheDefinition) {
     how.block_rows = unit * (1 + below(2) * below(5));
     how.block_columns = std::int64_t{1 + 2 * below(3)} << below(7);
     how.tensor_scale = below(2) == 0 ? 1 : 0x1p-9F;
-    // The first matrix is large enough for several threads.
-    const std::int64_t rows = unit * (round == 0 ? 1500 : 1 + below(9));
-    const std::int64_t columns = round == 0 ? 200 : 2 + 2 * below(100);
+    const std::int64_t rows = unit * (1 + below(9));
+    const std::int64_t columns = 2 + 2 * below(200);
     const int exponent = below(4) == 0 ? below(260) - 150 : below(20) - 15;
     const bool is_narrow = below(2) == 0;
     std::vector<float> values(static_cast<std::size_t>(rows * columns));

@@ -18,14 +18,14 @@ from shardinit._command import main
 
 CONVERTER = Path(os.environ["LLAMA_CPP_CONVERTER"])
 # The converter takes only the tokenizers that it knows.
-TOKENIZER = "openai-community/gpt2"
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The quick brown fox jumps over the lazy dog, and then it runs into the woods"
 
 SIZES = {
     "dtype": "bfloat16",
-    "vocab_size": 50257,
-    "bos_token_id": 50256,
-    "eos_token_id": 50256,
+    "vocab_size": 49152,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
     "hidden_size": 128,
     "intermediate_size": 256,
     "num_hidden_layers": 2,

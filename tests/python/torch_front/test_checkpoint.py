@@ -19,7 +19,7 @@ import shardinit.torch as st
 from checkpoint_models import LLAMA, QWEN_MOE, SIZES, read_files, read_tensors, recorded
 from fake_ranks import fake_mesh
 from processes import peak_growth, run_ranks
-from shardinit.torch._checkpoint import _encodings
+from shardinit.torch._checkpoint import _values
 from torch_models import GPT, Eccentric
 from torch_oracle import same_bits
 from wrappers import Quantized, wrap_linears
@@ -35,7 +35,7 @@ LIBRARY_MODELS = {
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(_encodings, "PIECE_ELEMENTS", 1000)
+    monkeypatch.setattr(_values, "PIECE_ELEMENTS", 1000)
 
 
 def layers(count=4):
@@ -70,7 +70,7 @@ def test_the_folder_is_that_of_save_pretrained(name, tmp_path, small_pieces):
 
 @pytest.mark.parametrize("build", [GPT, Eccentric])
 def test_another_model_is_saved_as_its_state_dict(build, tmp_path, monkeypatch):
-    monkeypatch.setattr(_encodings, "PIECE_ELEMENTS", 100)
+    monkeypatch.setattr(_values, "PIECE_ELEMENTS", 100)
     saved = read_tensors(st.save_checkpoint(st.deferred(build), 3, tmp_path))
     wanted = st.materialize(st.deferred(build), 3).state_dict()
     assert saved.keys() == wanted.keys()

@@ -4,12 +4,11 @@ import fnmatch
 import importlib.util
 import json
 import os
-import sys
 
 import huggingface_hub
 import pytest
-import transformers
 
+import shardinit as si
 import shardinit.torch as st
 from checkpoint_models import (
     FP8,
@@ -21,7 +20,8 @@ from checkpoint_models import (
     read_tensors,
     recorded,
 )
-from shardinit._command import main
+from shardinit.torch._checkpoint import _limits
+from write_command import make_folder, saved_config
 from zoo.checkpoints import tensor_difference
 
 QWEN = LLAMA | {"model_type": "qwen3", "layer_types": ["full_attention"] * 2, "head_dim": 16}
@@ -29,36 +29,6 @@ VISION = {"model_type": "clip_vision_model", "hidden_size": 32, "intermediate_si
 VISION |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
 LLAVA = {"model_type": "llava", "text_config": LLAMA, "vision_config": VISION}
 AUTOENCODER = {"_class_name": "AutoencoderKL", "block_out_channels": [32]}
-
-
-@pytest.fixture
-def write(tmp_path, monkeypatch, capsys):
-    """Runs the command in an empty folder. Gives what it prints, or with `fails` its error."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
-
-    def run(model, *arguments, folder="out", fails=False):
-        if not isinstance(model, str):
-            text = model if isinstance(model, bytes) else json.dumps(model).encode()
-            (tmp_path / "model.json").write_bytes(text)
-            model = "model.json"
-        status = main(["write", model, folder, *arguments])
-        printed = capsys.readouterr()
-        assert status == int(fails), printed.err
-        return printed.err if fails else printed.out
-
-    return run
-
-
-def saved_config():
-    with open("out/config.json") as file:
-        return json.load(file)
-
-
-def make_folder(path, files):
-    for name, content in files.items():
-        (path / name).parent.mkdir(parents=True, exist_ok=True)
-        (path / name).write_text(content if isinstance(content, str) else json.dumps(content))
 
 
 def test_it_writes_what_save_checkpoint_does_and_a_second_run_keeps_it(write):
@@ -185,9 +155,7 @@ class OwnModel(transformers.PreTrainedModel):
 """
 
 
-def test_a_models_own_code_runs_only_with_the_flag(write, tmp_path, monkeypatch):
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "m"))
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def test_a_models_own_code_runs_only_with_the_flag(write, tmp_path):
     classes = {"auto_map": {"AutoConfig": "own.OwnConfig", "AutoModel": "own.OwnModel"}}
     config = {"model_type": "own", "width": 3, **classes}
     make_folder(tmp_path / "in", {"config.json": config, "own.py": OWN_CODE})
@@ -213,3 +181,106 @@ def test_a_missing_package_is_named_with_its_install_command(write, monkeypatch,
 def test_a_quantized_model_too_large_for_any_memory_has_a_size(write):
     fields = LLAMA | {"quantization_config": FP8, "vocab_size": 2**42}
     assert "needs 1125.90 TB" in write(fields, fails=True)
+
+
+@pytest.mark.parametrize("arguments", [[], ["--overwrite"], ["--overwrite", "--dry-run"]])
+@pytest.mark.parametrize("model", ["in", "in/config.json", "link/config.json"])
+def test_the_source_is_never_written_over(write, tmp_path, model, arguments):
+    make_folder(tmp_path / "in", {"config.json": LLAMA, "model.safetensors": "trained"})
+    (tmp_path / "link").mkdir()
+    (tmp_path / "link/config.json").symlink_to(tmp_path / "in/config.json")
+    before = read_files("in")
+    assert "is read from" in write(model, *arguments, folder="link/../in", fails=True)
+    assert read_files("in") == before
+
+
+def test_overwrite_removes_all_of_the_old_checkpoint_and_nothing_of_the_users(write, tmp_path):
+    small = ["tokenizer.json", "additional_chat_templates/tools.jinja", "chat_template.jinja"]
+    make_folder(tmp_path / "in", {"config.json": LLAMA, **dict.fromkeys(small, "{}")})
+    write("in", "--max-shard-size", "20KB")
+    own = {"chat_template.jinja": "edited", "vocab.txt": "added", "README.md": "notes"}
+    make_folder(tmp_path / "out", own | {"hf_quant_config.json": "{}"})
+    write(QWEN_MOE, "--overwrite")
+    write(QWEN_MOE, folder="new")
+    assert read_files("out") == read_files("new") | {n: text.encode() for n, text in own.items()}
+    assert not os.path.exists("out/additional_chat_templates")
+    write("in", "--overwrite")  # Two tokenizers are never mixed.
+    assert "vocab.txt" not in read_files("out") and "README.md" in read_files("out")
+
+
+@pytest.mark.parametrize("arguments", [[], ["--dry-run"]])
+def test_a_dry_run_fails_where_the_write_does(write, tmp_path, monkeypatch, arguments):
+    (tmp_path / "link").symlink_to("nowhere")
+    assert "a broken link" in write(LLAMA, *arguments, folder="link/out", fails=True)
+    assert "is a file" in write(LLAMA, *arguments, folder="model.json/out", fails=True)
+    assert "a shorter one" in write(LLAMA, *arguments, folder="new/" + 300 * "x", fails=True)
+    monkeypatch.setattr(os, "access", lambda *details: False)  # Root may write anywhere.
+    assert "cannot be written to" in write(LLAMA, *arguments, fails=True)
+    assert sorted(os.listdir()) == ["link", "model.json"]
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        (LLAMA | {"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000, and must be at"),
+        (LLAMA | {"num_hidden_layers": -1}, "num_hidden_layers is -1"),
+        (LLAMA | {"vocab_size": 0}, "vocab_size is 0"),
+        (LLAMA | {"vocab_size": 10**19}, "must be at most 2^48"),
+        (LLAMA | {"num_labels": 10**9}, "num_labels is 1000000000"),
+        (LLAMA | {"initializer_range": float("nan")}, "initializer_range is nan"),
+        (LLAMA | {"num_key_value_heads": 3}, "a multiple of num_key_value_heads"),
+        (LLAMA | {"architectures": {"name": "LlamaModel"}}, "a list of class names"),
+        (LLAVA | {"text_config": LLAMA | {"hidden_size": -4}}, "text_config.hidden_size is -4"),
+        (QWEN_MOE | {"num_experts_per_tok": 4}, "at most num_experts, which is 3"),
+        (
+            QWEN_MOE | {"num_experts": 200_000},
+            "makes 1,200,000 tensors, and the limit is 1,000,000",
+        ),
+        (AUTOENCODER | {"layers_per_block": 10**9}, "layers_per_block is 1000000000"),
+        (
+            {"model_type": "gpt2", "n_layer": 1, "initializer_range": 1e5, "dtype": "float16"},
+            "overflows",
+        ),
+        pytest.param(b'{"x":' * 100 + b"1" + b"}" * 100, "model.json is nested", id="deep"),
+        pytest.param(b'{"x":' * 5000 + b"1" + b"}" * 5000, "model.json is nested", id="deeper"),
+    ],
+)
+def test_an_impossible_config_is_refused_by_name(write, model, words):
+    assert words in write(model, fails=True)
+    assert not os.path.exists("out")
+
+
+def test_a_constructor_is_stopped_at_the_limit_on_tensors(write, monkeypatch):
+    monkeypatch.setattr(_limits, "MOST_TENSORS", 10)
+    assert "over 10 tensors" in write(LLAMA, fails=True)
+
+
+def test_set_can_correct_an_impossible_field(write):
+    write(LLAMA | {"num_hidden_layers": 10**9}, "--set", "num_hidden_layers=2")
+    write(LLAMA, folder="reference")
+    assert read_files("out") == read_files("reference")
+
+
+def test_rules_give_the_weights_of_save_checkpoint(write):
+    write(QWEN_MOE, "--rule", "*down_proj* = Normal(std=0.5)", "--rule=*norm.weight=Uniform(-1, 2)")
+    rules = {"*down_proj*": si.Normal(std=0.5), "*norm.weight": si.Uniform(-1, 2)}
+    assert tensor_difference("out", st.save_checkpoint(recorded(QWEN_MOE), 0, "api", rules)) is None
+
+
+def test_a_rule_for_a_saved_name_is_refused_with_the_models_own(write):
+    rule = ["--rule", "*.down_proj.weight=Constant(0)"]
+    assert "'model.layers.*.mlp.experts.down_proj'" in write(QWEN_MOE, *rule, fails=True)
+    partly_dense = QWEN_MOE | {"mlp_only_layers": [0]}
+    assert "part of 'model.layers.1.mlp.experts.down_proj'" in write(
+        partly_dense, *rule, fails=True
+    )
+
+
+@pytest.mark.parametrize(
+    "rule",
+    ["Normal(std=1)", "*=normal(1)", "*=Normal(std=-1)", "*=Normal(s=1)", "*=Normal(exit())"],
+)
+def test_a_bad_rule_is_a_bad_argument(write, capsys, rule):
+    with pytest.raises(SystemExit, match="2"):
+        write(LLAMA, "--rule", rule)
+    assert f"{rule!r} is not PATTERN=DISTRIBUTION" in capsys.readouterr().err

@@ -193,7 +193,7 @@ def _record_transformers(
     with _quietly():
         applied, vocabulary = _apply(config, settings, load)
     loaded = load(config)
-    _limits.check_relations(loaded)
+    _limits.check_relations(loaded, config)
     _state_dtype(config, _fields_of(loaded), _dtype_of(config, dtype))
     _drop(config, [*_STALE_FIELDS, *([] if trusts_code else ["auto_map"])])
     if "auto_map" not in config:  # Without the makers' code, only this name loads the experts.

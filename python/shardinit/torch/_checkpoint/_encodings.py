@@ -3,23 +3,18 @@
 docs/values.md defines the quantized bits, which are frozen. None depends on the size of a piece.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 import torch
 
 from shardinit import _core
-from shardinit.torch._checkpoint._safetensors import Pieces, Stored
+from shardinit.torch._checkpoint._safetensors import Piece, Stored, Tasks
+from shardinit.torch._checkpoint._values import Read, Values, exported
+from shardinit.torch._checkpoint._workers import Once
 from shardinit.torch._fill._kernels import dtype_name
-from shardinit.torch._sharding import _layouts
-from shardinit.torch._sharding._layouts import Layout, row_major
-
-Read = Callable[[Layout], torch.Tensor]
-"""Gives a tensor's values at some row-major indices."""
-
-PIECE_ELEMENTS = 2**21
 
 WHOLE = 2**62
 """As a block's side, all of the matrix's rows or columns."""
@@ -37,34 +32,12 @@ class UnquantizableError(ValueError):
         )
 
 
-class Values:
-    """The values of a checkpoint's tensors before they are encoded."""
-
-    def __init__(self, reader_of: Callable[[str], Read]) -> None:
-        self.reader_of = reader_of
-        self._greatest: dict[str, float] = {}
-
-    def in_pieces(self, tensor: Stored) -> Iterator[torch.Tensor]:
-        read = self.reader_of(tensor.name)
-        for (index,) in _layouts.chunks((row_major(tensor.shape),), PIECE_ELEMENTS):
-            yield read(index)
-
-    def greatest_magnitude(self, matrix: Stored) -> float:
-        """The matrix is computed for this alone, since keeping it would take its size in memory."""
-        if matrix.name not in self._greatest:
-            found = [_core.greatest_magnitude(_exported(piece)) for piece in self.in_pieces(matrix)]
-            if not all(map(math.isfinite, found)):
-                raise _not_finite(matrix)
-            self._greatest[matrix.name] = max(found)
-        return self._greatest[matrix.name]
-
-
 class Encoding(Protocol):
     def stored(self, tensor: Stored) -> tuple[Stored, ...]:
         """What a file has for this tensor. Raises if it cannot be encoded."""
 
-    def pieces(self, tensor: Stored, values: Values) -> Pieces:
-        """The bytes of those."""
+    def tasks(self, tensor: Stored, values: Values) -> Tasks:
+        """They compute the bytes of those."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +45,11 @@ class Unquantized:
     def stored(self, tensor: Stored) -> tuple[Stored, ...]:
         return (tensor,)
 
-    def pieces(self, tensor: Stored, values: Values) -> Pieces:
-        return ((tensor.name, piece) for piece in values.in_pieces(tensor))
+    def tasks(self, tensor: Stored, values: Values) -> Tasks:
+        def piece(read: Read) -> Piece:
+            return [(tensor.name, read())]
+
+        return (functools.partial(piece, read) for read in values.in_order(tensor))
 
 
 class Format(NamedTuple):
@@ -88,7 +64,7 @@ class Format(NamedTuple):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The bytes of the codes and of the scales."""
         scale = self.scale and dtype_name(self.scale)
-        matrix = _exported(piece)
+        matrix = exported(piece)
         result = _core.quantize(matrix, self.element, scale, self.block, tensor_scale, transposes)
         if result is None:
             raise _not_finite(tensor)
@@ -148,28 +124,42 @@ class Quantized:
             parts.append(Stored(layer + scale.name, scale.dtype, scale.shape))
         return tuple(parts)
 
-    def pieces(self, tensor: Stored, values: Values) -> Pieces:
-        parts, tensor_scale = self.stored(tensor), 1.0
-        if self.tensor_scale:
-            tensor_scale = self._tensor_scale(tensor, values, self.tensor_scale.dtype)
-            written = 1 / tensor_scale if self.tensor_scale.is_reciprocal else tensor_scale
-            yield parts[-1].name, torch.tensor(written, dtype=parts[-1].dtype, device="cpu")
-        read, (rows, columns) = values.reader_of(tensor.name), tensor.shape
-        step = self.format.block[0] * max(1, PIECE_ELEMENTS // (self.format.block[0] * columns))
-        for start in range(0, rows, step):
-            piece = read(row_major(tensor.shape).narrow(0, start, min(start + step, rows)))
-            codes, scales = self.format.quantize(tensor, piece, tensor_scale)
-            yield parts[0].name, codes
-            if self.format.scale:
-                yield parts[1].name, scales.view(self.format.scale).to(parts[1].dtype)
+    def tasks(self, tensor: Stored, values: Values) -> Tasks:
+        codes, *scales = self.stored(tensor)
+        tensor_scale = Once(functools.partial(self._tensor_scale, tensor, values))
 
-    def _tensor_scale(self, tensor: Stored, values: Values, dtype: torch.dtype) -> float:
+        def whole_scale(form: TensorScale) -> Piece:
+            value = 1 / tensor_scale() if form.is_reciprocal else tensor_scale()
+            return [(scales[-1].name, torch.tensor(value, dtype=form.dtype))]
+
+        def rows_of(read: Read) -> Piece:
+            code_bytes, scale_bytes = self.format.quantize(tensor, read(), tensor_scale())
+            piece = [(codes.name, code_bytes)]
+            if self.format.scale:
+                piece += [(scales[0].name, scale_bytes.view(self.format.scale).to(scales[0].dtype))]
+            return piece
+
+        for matrix in (tensor, *self.peers) if self.tensor_scale else ():
+            yield from values.measure(matrix)
+        reads = values.in_bands(tensor, self.format.block[0])
+        yield from (functools.partial(rows_of, read) for read in reads)
+        if self.tensor_scale:
+            yield functools.partial(whole_scale, self.tensor_scale)
+
+    def _tensor_scale(self, tensor: Stored, values: Values) -> float:
         """The scale of one block that holds what must fit e4m3: the greatest element, or in NVFP4
         the greatest block's scale. There it is a power of two, so that its reciprocal is exact."""
-        greatest = max(map(values.greatest_magnitude, (tensor, *self.peers)))
+        if self.tensor_scale is None:
+            return 1.0
+        dtype = self.tensor_scale.dtype
+        greatest = 0.0
+        for matrix in (tensor, *self.peers):
+            greatest = max(greatest, values.greatest_magnitude(matrix))
+            if math.isinf(greatest):
+                raise _not_finite(matrix)
         if self.format == NVFP4:
             greatest, dtype = greatest / _LARGEST_E2M1, torch.float8_e8m0fnu
-        block = torch.tensor([[greatest]], dtype=torch.float32, device="cpu")
+        block = torch.tensor([[greatest]], dtype=torch.float32)
         _, scale = Format("e4m3", (1, 1), dtype).quantize(tensor, block)
         return float(scale.view(dtype).float())
 
@@ -187,17 +177,15 @@ class StackedMxfp4:
             Stored(f"{tensor.name}_scales", torch.uint8, grid),
         )
 
-    def pieces(self, tensor: Stored, values: Values) -> Pieces:
-        names, read = [part.name for part in self.stored(tensor)], values.reader_of(tensor.name)
+    def tasks(self, tensor: Stored, values: Values) -> Tasks:
+        names = [part.name for part in self.stored(tensor)]
         down_columns = MXFP4._replace(block=MXFP4.block[::-1])
-        experts, inputs, outputs = tensor.shape
-        step = max(1, PIECE_ELEMENTS // inputs)
-        for expert in range(experts):
-            for start in range(0, outputs, step):
-                ranges = range(expert, expert + 1), range(inputs), range(outputs)[start:][:step]
-                piece = read(_layouts.block(tensor.shape, ranges))[0]
-                parts = down_columns.quantize(tensor, piece, transposes=True)
-                yield from zip(names, parts, strict=True)
+
+        def outputs_of(read: Read) -> Piece:
+            parts = down_columns.quantize(tensor, read()[0], transposes=True)
+            return list(zip(names, parts, strict=True))
+
+        return (functools.partial(outputs_of, read) for read in values.in_columns(tensor))
 
 
 @dataclass(frozen=True)
@@ -210,16 +198,12 @@ class WithConstants:
     def stored(self, tensor: Stored) -> tuple[Stored, ...]:
         return (*self.inner.stored(tensor), *(constant for constant, _ in self.constants))
 
-    def pieces(self, tensor: Stored, values: Values) -> Pieces:
-        yield from self.inner.pieces(tensor, values)
-        for constant, elements in self.constants:
-            yield constant.name, torch.tensor(elements, dtype=constant.dtype, device="cpu")
-
-
-def _exported(matrix: torch.Tensor) -> object:
-    """The kernel reads bfloat16 and float32."""
-    readable = matrix if matrix.dtype == torch.bfloat16 else matrix.float()
-    return torch.utils.dlpack.to_dlpack(readable.contiguous())
+    def tasks(self, tensor: Stored, values: Values) -> Tasks:
+        yield from self.inner.tasks(tensor, values)
+        yield lambda: [
+            (constant.name, torch.tensor(elements, dtype=constant.dtype))
+            for constant, elements in self.constants
+        ]
 
 
 def _check_inputs(tensor: Stored, inputs: int, multiple: int) -> None:

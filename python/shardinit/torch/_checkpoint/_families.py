@@ -102,7 +102,11 @@ _FAMILIES = {
     "kimi_k2": Family(built_as="deepseek_v3"),
     "kimi_k25": _DEEPSEEK._replace(
         classes={"KimiK25ForConditionalGeneration": "Kimi_K25ForConditionalGeneration"},
-        renames={r"^language_model\.model\.blocks\.": "language_model.model.layers."},
+        renames={
+            r"^language_model\.model\.blocks\.": "language_model.model.layers.",
+            r"^model\.mm_projector\.": "mm_projector.",
+            r"^vision_tower\.encoder\.patch_embed\.": "vision_tower.patch_embed.",
+        },
         assumptions=_kimi_vision,
     ),
     "mimo_v2_flash": Family(assumptions=_mimo_layers),

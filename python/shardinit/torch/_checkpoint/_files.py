@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from shardinit.torch._checkpoint import _replaced
 from shardinit.torch._checkpoint._contents import Contents
-from shardinit.torch._checkpoint._encodings import Values
 from shardinit.torch._checkpoint._recipes import Reader
 from shardinit.torch._checkpoint._safetensors import Stream, WeightsFile
+from shardinit.torch._checkpoint._values import Values
 from shardinit.torch._compat import _modes
 from shardinit.torch._tape import _detach
 
@@ -60,7 +60,7 @@ def lay_out(contents: Contents, most_bytes: int, copied: Mapping[str, bytes]) ->
     size = 0
     for tensor in contents.tensors:
         stored = tensor.encoding.stored(tensor.unencoded)
-        stream = Stream(stored, functools.partial(tensor.encoding.pieces, tensor.unencoded, values))
+        stream = Stream(stored, functools.partial(tensor.encoding.tasks, tensor.unencoded, values))
         if shards[-1] and size + stream.nbytes > most_bytes:
             shards.append([])
             size = 0

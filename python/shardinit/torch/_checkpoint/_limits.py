@@ -90,12 +90,15 @@ def _unmet_need(name: str, value: object) -> str | None:
     return None
 
 
-def check_relations(config: Any, prefix: str = "") -> None:
+def check_relations(config: Any, file: Mapping[str, Any], prefix: str = "") -> None:
     """Of a transformers config, which has the defaults too. It builds these, and none can run."""
+    spellings = {own: alias for alias, own in config.attribute_map.items() if alias in file}
 
     def first(*names: str) -> tuple[str, int]:
-        values = ((name, vars(config).get(name)) for name in names)
-        return next(((prefix + n, value) for n, value in values if type(value) is int), ("", 0))
+        for name in names:
+            if type(value := vars(config).get(name)) is int:
+                return prefix + spellings.get(name, name), value
+        return "", 0
 
     heads_field, heads = first("num_attention_heads")
     groups_field, groups = first("num_key_value_heads")
@@ -118,7 +121,7 @@ def check_relations(config: Any, prefix: str = "") -> None:
         )
     for name in config.sub_configs:
         if hasattr(part := getattr(config, name, None), "sub_configs"):
-            check_relations(part, f"{prefix}{name}.")
+            check_relations(part, file.get(name) or {}, f"{prefix}{name}.")
 
 
 def check_count(tensors: int) -> None:

@@ -1,5 +1,7 @@
 """The values that `materialize` would give a model's tensors, as recipes that outlast the model."""
 
+import copy
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -7,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch.nn import Module
 
+from shardinit.torch._checkpoint._buffers import Buffers
 from shardinit.torch._compat import _modes, _modules
 from shardinit.torch._model import _recordings, _writing
 from shardinit.torch._model._entry import TensorEntry, is_dense
@@ -140,20 +143,47 @@ class Reader:
 
     def __init__(self, recipes: Sequence[Recipe]) -> None:
         self._shared = Shared(recipes)
+        self._buffers = Buffers()
 
     def read(self, name: str, recipe: Recipe, index: Layout) -> torch.Tensor:
         """The values at these row-major indices."""
-        dtype = recipe.view.dtype
-        with _modes.without_modes():
-            out = torch.empty(index.shape, dtype=dtype)
-            pieces = [(out, index)] if index.count else []
-            _writing.replay(name, recipe, dtype, pieces, OWN_KEYS, self._shared, recipe)
-        return out
+        return _read(name, recipe, index, self._shared, _empty)
 
-    def in_parts(self, name: str, recipe: Recipe) -> Callable[[Layout], torch.Tensor]:
-        """A function like `read`, for going through all of one tensor."""
-        if _whole.Schedule(recipe).as_written is None:
-            return lambda index: self.read(name, recipe, index)
-        # Nothing of such a recipe is kept between reads, so each would compute all of it again.
-        values = self.read(name, recipe, row_major(recipe.view.layout.shape))
-        return lambda index: values.as_strided(*index)
+    def in_parts(self, name: str, recipe: Recipe) -> Callable[[Layout], Callable[[], torch.Tensor]]:
+        """For going through all of one tensor. The function gives a task for each part, which any
+        thread may run. What depends on a whole step is computed before the task is given."""
+        schedule = _whole.Schedule(recipe, self._shared.live)
+        if schedule.as_written is not None:
+            # Nothing of such a recipe is kept between reads, so each would compute all of it again.
+            values = self.read(name, recipe, row_major(recipe.view.layout.shape))
+            return lambda index: _task_for(values.as_strided(*index))
+        if schedule.whole:
+            return lambda index: _task_for(self.read(name, recipe, index))
+        apart = copy.copy(self._shared)
+        apart.results = {}  # It stays empty, so the threads share nothing that changes.
+        return lambda index: functools.partial(
+            _read, name, recipe, index, apart, self._buffers.empty
+        )
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype)
+
+
+def _read(
+    name: str,
+    recipe: Recipe,
+    index: Layout,
+    shared: Shared,
+    empty: Callable[[tuple[int, ...], torch.dtype], torch.Tensor],
+) -> torch.Tensor:
+    dtype = recipe.view.dtype
+    with _modes.without_modes():
+        out = empty(index.shape, dtype)
+        pieces = [(out, index)] if index.count else []
+        _writing.replay(name, recipe, dtype, pieces, OWN_KEYS, shared, recipe)
+    return out
+
+
+def _task_for(values: torch.Tensor) -> Callable[[], torch.Tensor]:
+    return lambda: values

@@ -1,17 +1,16 @@
 """Writes safetensors files piece by piece. That format's own writer needs every tensor at once."""
 
-import collections
 import json
 import math
 import os
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from shardinit.torch._checkpoint import _disk, _workers
 from shardinit.torch._fill._kernels import dtype_name
 from shardinit.torch._tape._detach import bytes_of
 
@@ -22,9 +21,6 @@ _DTYPE_CODES = {
     "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8",
     "uint64": "U64", "uint32": "U32", "uint16": "U16", "uint8": "U8",
 }  # fmt: skip
-
-# So many pieces may wait for the disk while the next is computed.
-_MOST_WAITING = 4
 
 
 def dtype_code(name: str, dtype: torch.dtype) -> str:
@@ -45,12 +41,17 @@ class Stored(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+Piece = list[tuple[str, torch.Tensor]]
+"""Some tensors' names, each with its next bytes in row-major order."""
+Tasks = Iterator[Callable[[], Piece]]
+"""Each computes a piece, on any thread."""
+
+
 class Stream(NamedTuple):
     """Tensors that are computed together, as quantized weights and their scales are."""
 
     tensors: tuple[Stored, ...]
-    pieces: Callable[[], Iterator[tuple[torch.Tensor, ...]]]
-    """Each item has the next elements of each tensor, in row-major order."""
+    tasks: Callable[[], Tasks]
 
     @property
     def nbytes(self) -> int:
@@ -87,33 +88,24 @@ class WeightsFile:
         with path.open("rb") as file:
             return file.read(len(self.header)) == self.header
 
+    def is_intact_at(self, path: Path) -> bool:
+        """Whether that file has every byte of this one, which is computed again to see."""
+        with path.open("rb", buffering=0) as file:
+            return all(
+                os.pread(file.fileno(), len(data), position) == bytes(data)
+                for position, data in self._pieces()
+            )
+
     def write(self, path: Path, advance: Callable[[int], object]) -> None:
         """Returns when the disk has it. `advance` is told the bytes of each piece."""
-        waiting: collections.deque[Future[int]] = collections.deque()
-        with path.open("xb", buffering=0) as file, ThreadPoolExecutor(1) as writer:
-            for position, data in self._pieces():
-                waiting.append(writer.submit(_write_at, file.fileno(), position, data))
-                if len(waiting) > _MOST_WAITING:
-                    advance(waiting.popleft().result())
-            for stream in waiting:
-                advance(stream.result())
-            os.fsync(file.fileno())
+        _disk.write_file(path, self.nbytes, self._pieces(), advance)
 
     def _pieces(self) -> Iterator[tuple[int, memoryview]]:
         yield 0, memoryview(self.header)
-        for stream in self._streams:
-            positions = [len(self.header) + self._starts[tensor.name] for tensor in stream.tensors]
-            for pieces in stream.pieces():
-                for number, piece in enumerate(pieces):
-                    yield positions[number], bytes_of(piece)
-                    positions[number] += piece.nbytes
-
-
-def _write_at(descriptor: int, position: int, data: memoryview) -> int:
-    written = 0
-    while written < len(data):
-        written += os.pwrite(descriptor, data[written:], position + written)
-    # On Linux this starts the disk's work at once, which would otherwise wait for the final sync.
-    if written >= 2**20:
-        os.posix_fadvise(descriptor, position, written, os.POSIX_FADV_DONTNEED)
-    return written
+        done = dict.fromkeys(self._starts, 0)
+        tasks = (task for stream in self._streams for task in stream.tasks())
+        for piece in _workers.results_in_order(tasks):
+            for name, part in piece:
+                yield len(self.header) + self._starts[name] + done[name], bytes_of(part)
+                done[name] += part.nbytes
+        assert done == {tensor.name: tensor.nbytes for tensor in self.tensors}

@@ -10,7 +10,7 @@ from shardinit.torch._checkpoint import _source
 from shardinit.torch._checkpoint._consequences import Vocabulary
 from shardinit.torch._checkpoint._source import CONFIG, Source
 
-_CONFIGS = ("tokenizer_config.json", "processor_config.json")
+_CONFIG = "tokenizer_config.json"
 _USUAL_CODE = ("tokenization*.py", "*processing*.py")
 
 
@@ -27,13 +27,14 @@ def files_for(
     has_own = any(map(_source.is_vocabulary, source.copied))
     may_not_fit = has_own and can_load and size < vocabulary.original_size
     if other is not None:
-        if (needed := _size_needed(other, trusts_code)) > size > 0:
+        needed, kind = _size_and_class(other, trusts_code)
+        if needed > size > 0:
             raise ValueError(
                 f"--tokenizer has {needed} tokens, and the model's vocab_size is {size}: choose a "
                 f"smaller tokenizer, or --set vocab_size to {needed} or more"
             )
-        source = source._replace(copied=rest)
-    elif may_not_fit and (needed := _size_needed(source, trusts_code)) > size:
+        source, other = source._replace(copied=rest), _naming_class(other, kind)
+    elif may_not_fit and (needed := _size_and_class(source, trusts_code)[0]) > size:
         source = source._replace(copied=rest)
         notes.append(
             f"The tokenizer is left out, because it has {needed} tokens and vocab_size is {size}. "
@@ -52,18 +53,28 @@ def files_for(
     return files, notes
 
 
-def _size_needed(source: Source, trusts_code: bool) -> int:
+def _naming_class(tokenizer: Source, kind: str) -> Source:
+    """One that names no class gets that of the model beside it, which is now another model."""
+    config = _source.parse_json(tokenizer.copied.get(_CONFIG, b"{}"), _CONFIG)
+    if config.get("tokenizer_class"):
+        return tokenizer
+    text = json.dumps(config | {"tokenizer_class": kind}, indent=2) + "\n"
+    return tokenizer._replace(copied=tokenizer.copied | {_CONFIG: text.encode()})
+
+
+def _size_and_class(source: Source, trusts_code: bool) -> tuple[int, str]:
     import transformers
 
     with tempfile.TemporaryDirectory() as folder:
         _put(source.copied | source.code, Path(folder))
-        if kind := source.config.get("model_type"):
-            Path(folder, CONFIG).write_text(json.dumps({"model_type": kind}))
+        hints = {name: source.config.get(name) for name in ("model_type", "tokenizer_class")}
+        if any(hints.values()):
+            Path(folder, CONFIG).write_text(json.dumps(hints))
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=trusts_code
             )
-            return int(max(tokenizer.get_vocab().values())) + 1
+            return int(max(tokenizer.get_vocab().values())) + 1, type(tokenizer).__name__
         except Exception as error:
             needs_trust = not trusts_code and _own_modules(source.copied)
             cure = "pass --trust-remote-code" if needs_trust else "name another with --tokenizer"
@@ -83,7 +94,7 @@ def _own_modules(files: Mapping[str, bytes]) -> list[str]:
             for inner in value.values() if isinstance(value, dict) else value:
                 yield from classes(inner)
 
-    names = [name for name in files if name.endswith(_CONFIGS)]
+    names = [name for name in files if name.endswith((_CONFIG, "processor_config.json"))]
     maps = [_source.parse_json(files[name], name).get("auto_map") for name in names]
     return sorted({f"{name.rpartition('.')[0]}.py" for name in classes(maps)})
 

@@ -1,0 +1,160 @@
+"""The names, shapes and dtypes that each family's makers publish, and that engines read."""
+
+import pytest
+import torch
+import transformers
+
+import shardinit.torch as st
+from checkpoint_models import SIZES, read_tensors
+from write_command import saved_config, settings
+
+BF16, F32 = torch.bfloat16, torch.float32
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+ROUTED = SIZES | EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+LATENT = ROUTED | {"q_lora_rank": 16, "kv_lora_rank": 16, "first_k_dense_replace": 1}
+INDEXED = {"index_n_heads": 2, "index_head_dim": 64}
+QWEN_TEXT = SIZES | EXPERTS | {"num_experts": 4, "head_dim": 16}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+QWEN_VISION |= {"out_hidden_size": 64, "deepstack_visual_indexes": []}
+SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+SIGLIP |= {"num_attention_heads": 2, "vision_use_head": False}
+KIMI = {
+    "model_type": "kimi_k25",
+    "architectures": ["KimiK25ForConditionalGeneration"],
+    "tie_word_embeddings": False,
+    "text_config": LATENT | {"model_type": "kimi_k2"},
+    "vision_config": {f"vt_{name}": value for name, value in SIGLIP.items() if "use" not in name},
+}
+MIMO = ROUTED | {"model_type": "mimo_v2_flash", "head_dim": 24, "v_head_dim": 16}
+MIMO |= {"swa_num_key_value_heads": 4, "hybrid_layer_pattern": [0, 1]}
+V4 = ROUTED | INDEXED | {"model_type": "deepseek_v4", "num_key_value_heads": 1, "head_dim": 64}
+V4 |= {"q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2}
+V4 |= {"num_hash_layers": 1, "compress_ratios": [0, 4]}
+del V4["intermediate_size"]
+QWEN_VL = {"model_type": "qwen3_vl_moe", "text_config": QWEN_TEXT, "vision_config": QWEN_VISION}
+GEMMA = {"model_type": "gemma3", "text_config": SIZES, "vision_config": SIGLIP}
+
+DEEPSEEK_TENSORS = {
+    "model.layers.1.mlp.gate.weight": ((4, 64), BF16),
+    "model.layers.1.mlp.gate.e_score_correction_bias": ((4,), F32),
+    "model.layers.1.mlp.experts.3.down_proj.weight": ((64, 16), BF16),
+}
+PUBLISHED = {
+    "deepseek_v3": (LATENT, DEEPSEEK_TENSORS),
+    "deepseek_v32": (LATENT | INDEXED, DEEPSEEK_TENSORS),
+    "glm_moe_dsa": (LATENT | INDEXED, DEEPSEEK_TENSORS),
+    "kimi_k2": (LATENT, DEEPSEEK_TENSORS),
+    "kimi_k25": (
+        KIMI,
+        {f"language_model.{name}": tensor for name, tensor in DEEPSEEK_TENSORS.items()}
+        | {
+            "language_model.lm_head.weight": ((64, 64), BF16),
+            "vision_tower.encoder.blocks.0.wqkv.weight": ((48, 16), BF16),
+            "vision_tower.encoder.blocks.0.mlp.fc0.weight": ((16, 16), BF16),
+            "vision_tower.encoder.final_layernorm.weight": ((16,), BF16),
+            "vision_tower.patch_embed.proj.weight": ((16, 3, 14, 14), BF16),
+            "vision_tower.patch_embed.pos_emb.weight": ((64, 64, 16), BF16),
+            "mm_projector.pre_norm.weight": ((16,), BF16),
+            "mm_projector.proj.2.weight": ((64, 64), BF16),
+        },
+    ),
+    "deepseek_v4": (
+        V4,
+        {
+            "embed.weight": ((64, 64), BF16),
+            "head.weight": ((64, 64), BF16),
+            "norm.weight": ((64,), BF16),
+            "hc_head_fn": ((4, 256), F32),
+            "layers.0.attn.kv_norm.weight": ((64,), BF16),
+            "layers.0.ffn.gate.tid2eid": ((64, 2), torch.int64),
+            "layers.1.attn.compressor.norm.weight": ((64,), BF16),
+            "layers.1.ffn.experts.3.w2.weight": ((64, 16), BF16),
+        },
+    ),
+    "gemma3": (GEMMA, {"vision_tower.vision_model.post_layernorm.weight": ((16,), BF16)}),
+    "mimo_v2_flash": (
+        MIMO,
+        {
+            "model.layers.1.self_attn.k_proj.weight": ((96, 64), BF16),
+            "model.layers.1.self_attn.attention_sink_bias": ((4,), BF16),
+        },
+    ),
+    "minimax_m2": (
+        SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},
+        {
+            "model.layers.0.block_sparse_moe.gate.weight": ((4, 64), F32),
+            "model.layers.0.block_sparse_moe.experts.3.w2.weight": ((64, 96), BF16),
+        },
+    ),
+    "qwen3_5_moe": (
+        {"text_config": QWEN_TEXT, "vision_config": QWEN_VISION},
+        {
+            "model.language_model.layers.0.mlp.experts.gate_up_proj": ((4, 32, 64), BF16),
+            "model.language_model.layers.0.linear_attn.A_log": ((32,), F32),
+        },
+    ),
+    "qwen3_vl_moe": (
+        QWEN_VL,
+        {
+            "model.language_model.layers.0.mlp.experts.gate_up_proj": ((4, 64, 32), BF16),
+            "model.language_model.layers.0.mlp.experts.down_proj": ((4, 16, 64), BF16),
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("family", PUBLISHED)
+def test_the_files_are_the_makers_and_load_as_the_models_weights(write, family):
+    fields, wanted = PUBLISHED[family]
+    write(fields | {"model_type": family})
+    saved = {name: (tensor.shape, tensor.dtype) for name, tensor in read_tensors("out").items()}
+    assert {name: saved.get(name) for name in wanted} == wanted
+
+    is_text = "text_config" not in fields
+    auto = (
+        transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
+    )
+    loaded, report = auto.from_pretrained("out", output_loading_info=True)
+    assert not any(report.values())
+    initial = st.initial_weights(st.deferred(auto.from_config, loaded.config), 0)
+    for name, weight in loaded.named_parameters():
+        assert torch.equal(weight.to(BF16), initial.get_tensor(name).to(BF16)), name
+
+
+@pytest.mark.parametrize("fields", [GEMMA, QWEN_VL], ids=["renamed", "transposed"])
+def test_save_checkpoint_has_the_same_layout_for_a_loaded_model(write, fields):
+    write(fields)
+    loaded = transformers.AutoModelForImageTextToText.from_pretrained("out")
+    again = read_tensors(st.save_checkpoint(loaded, 1, "again", only_missing=True))
+    first = read_tensors("out")
+    assert again.keys() == first.keys()
+    assert all(torch.equal(again[name], first[name]) for name in first)
+
+
+def test_experts_that_readers_would_transpose_differently_are_refused(write):
+    square = settings({"text_config.moe_intermediate_size": 32})
+    assert "(4, 64, 64), and if it is square" in write(QWEN_VL, *square, fails=True)
+
+
+def test_a_hash_router_gives_each_token_distinct_experts_and_each_expert_its_share(write):
+    write(V4)
+    table = read_tensors("out")["layers.0.ffn.gate.tid2eid"]
+    assert (table[:, 0] != table[:, 1]).all() and table.flatten().bincount().tolist() == [32] * 4
+
+
+def test_the_fields_that_only_engines_read_stay_true(write):
+    write(MIMO, "--set", "num_key_value_heads=1")
+    assert saved_config()["swa_num_key_value_heads"] == 2
+    error = write(MIMO, "--set", "swa_num_key_value_heads=1", fails=True)
+    assert (
+        "swa_num_key_value_heads as 1, but transformers builds the model as if it were 4" in error
+    )
+    write(KIMI, "--set", "vision_config.num_hidden_layers=2", "--overwrite")
+    assert saved_config()["vision_config"]["vt_num_hidden_layers"] == 2
+
+
+def test_save_checkpoint_declares_no_prediction_layer(tmp_path):
+    config = transformers.AutoConfig.for_model("deepseek_v3", **LATENT, num_nextn_predict_layers=1)
+    model = st.deferred(transformers.AutoModelForCausalLM.from_config, config)
+    saved = transformers.AutoConfig.from_pretrained(st.save_checkpoint(model, 0, tmp_path))
+    assert (saved.num_nextn_predict_layers, model.config.num_nextn_predict_layers) == (0, 1)
