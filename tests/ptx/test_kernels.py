@@ -1,11 +1,15 @@
 """The PTX that ships, run on the host by the C++ GPU tests; and faults planted in it."""
 
+import os
 import re
+import subprocess
 
 import pytest
 from instructions import UnknownInstructionError
-from stand_in import plant, run_tests
+from stand_in import FOLDER, plant, run_tests
 from translate import compile_for_host, entries, translate
+
+from processes import BUILD
 
 GOLDEN = "*GoldenDigests.Hold/gpu"
 
@@ -25,6 +29,18 @@ def test_the_digests_hold_whichever_way_an_approximation_errs(kernels, phase):
     assert "[  PASSED  ] 1 test." in run.stdout
 
 
+@pytest.mark.parametrize("rank", [0, 11])
+def test_the_cuda_example_writes_the_cpu_examples_bytes(kernels, rank, tmp_path):
+    def files_of(program):
+        (folder := tmp_path / program.name).mkdir()
+        environment = os.environ | {"SHARDINIT_PTX_KERNELS": str(kernels)}
+        subprocess.run([program, "3", "2", "2", str(rank), folder], env=environment, check=True)
+        return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+    on_cpu = files_of(BUILD / "examples/llama_rank")
+    assert on_cpu["master"] and files_of(FOLDER / "ptx_llama_rank") == on_cpu
+
+
 WRONG_DIGEST = r"digest_of\(golden"
 VECTOR_STORE = r"(st\.global\.v4\.\w+ \[%\w+)\]"
 FAULTS = {
@@ -33,6 +49,7 @@ FAULTS = {
     "a reciprocal is of the wrong kind": (r"rcp\.approx", "rsqrt.approx", WRONG_DIGEST),
     "a store is misaligned": (VECTOR_STORE, r"\1+4]", "misaligned access of 16 bytes"),
     "a store runs over": (VECTOR_STORE, r"\1+1024]", "out-of-bounds access of 16 bytes"),
+    "a table is read too soon": (r"bar\.sync\s+0;", "", WRONG_DIGEST),
     "a block is too large": (r"\.maxntid \d+", ".maxntid 16", "failed to launch a kernel"),
 }
 
@@ -58,8 +75,8 @@ def test_a_finish_that_clamps_wrongly_is_caught(ptx, tmp_path):
     [
         (r"fma\.rn\.f32", "fma.rn.ftz.f32"),
         (r"mul\.rn\.f32", "mul.f32"),
-        (r"st\.global", "st.shared"),
-        (r"ret;", "bar.sync 0;"),
+        (r"st\.global", "st.local"),
+        (r"ret;", "bar.arrive 0, 32;"),
         (r"ret;", "trap;"),
         (r"(xor\.b32 [^;]*);", r"\1, 1;"),
         (r"\.reg \.pred", ".local .pred"),
