@@ -40,6 +40,7 @@ nav:
       - Recipes: docs/recipes.md
       - Megatron-Core: docs/megatron.md
       - Checkpoints: docs/checkpoints.md
+      - Inference engines: docs/engines.md
   - JAX:
       - Switching a model: docs/migration.md
       - Samplers and whole trees: docs/jax.md

@@ -140,8 +140,8 @@ def _add_write(commands: Any) -> None:
         help="the most in one file, but a larger tensor is not split (default: 5GB)",
     )
     flags = {
-        "--no-quantization": "ignore the config's quantization; otherwise block-scaled FP8 and "
-        "gpt-oss's MXFP4 are written, and any other is an error",
+        "--no-quantization": "ignore the config's quantization; otherwise FP8, MXFP4, NVFP4 and "
+        "compressed-tensors' int4 are written, and any other is an error",
         "--overwrite": "replace the checkpoint that FOLDER has, once the new one is complete",
         "--trust-remote-code": "run the Python files that come with the model",
         "--dry-run": "print the tensors and the size, check FOLDER, and write nothing",

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import threading
 import types
 from pathlib import Path
 
@@ -293,11 +294,13 @@ def test_a_kill_at_any_point_leaves_no_mixture_and_the_same_call_finishes(overwr
     """A copy of the folder before each change to it is what a kill there would leave."""
     folder, model, states = tmp_path / "out", layers(2), []
     old = read_files(save(folder, model, key=9)) if overwrite else None
+    one_at_a_time = threading.Lock()
 
     def copying(function):
         def call(*arguments, **options):
-            states.append(shutil.copytree(folder, tmp_path / str(len(states))))
-            return function(*arguments, **options)
+            with one_at_a_time:
+                states.append(shutil.copytree(folder, tmp_path / str(len(states))))
+                return function(*arguments, **options)
 
         return call
 

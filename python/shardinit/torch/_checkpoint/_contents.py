@@ -4,6 +4,7 @@ A library may save other names and shapes than its model has. So its own code is
 for the model's tensors, and recorded, which gives each saved tensor a recipe like any other.
 """
 
+import copy
 import functools
 from collections.abc import Container, Sequence
 from contextlib import closing
@@ -29,7 +30,7 @@ from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import row_major
 from shardinit.torch._tape import _needs, _steps
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._steps import Memory
+from shardinit.torch._tape._steps import Memory, View
 
 
 class SavedTensor(NamedTuple):
@@ -80,9 +81,10 @@ def _describe(
     _limits.check_count(len(saved))
     keyed = {step for _, recipe in weights if isinstance(recipe, Recipe) for step in recipe.steps}
     tensors = []
+    of_parts: dict[Memory, Recipe] = {}
     with _modes.without_modes():
         for name, tensor in saved.items():
-            recipe = Recipe(session.storages.view(tensor), _steps.now())
+            recipe = _recipe_of(session.storages.view(tensor), of_parts)
             if recipe.fault is not None:
                 raise ValueError(f"the saved tensor {name!r} {recipe.fault.value}")
             earlier = (step for step in recipe.steps if step.time < start and step not in keyed)
@@ -96,6 +98,20 @@ def _describe(
             tensors.append(SavedTensor(name, recipe, Unquantized(), sources))
         contents = Contents(tensors, config_files, library.stem, index_metadata)
         return _quantized(contents, library.model, declared, names) if declared else contents
+
+
+def _recipe_of(view: View, of_parts: dict[Memory, Recipe]) -> Recipe:
+    """All parts of a memory that one step has filled have the same steps. A layer's hundreds of
+    experts are such parts, so only the first is traced."""
+    memory = view.memory
+    is_filled = len(memory.writes) == 1 and memory.writes[0].view.layout == memory.layout
+    if not is_filled or not 0 < view.layout.count < memory.layout.count or memory.is_reinterpreted:
+        return Recipe(view, _steps.now())
+    if memory not in of_parts:
+        of_parts[memory] = Recipe(view, _steps.now())
+    recipe = copy.copy(of_parts[memory])
+    recipe.view = view
+    return recipe
 
 
 def _put_stand_ins(session: Session, weights: Sequence[Weight]) -> dict[Memory, list[str]]:

@@ -6,6 +6,7 @@ experts stay plain, since engines build them so.
 
 import dataclasses
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from shardinit.torch._checkpoint._schemes._scheme import Layer, Scheme
 from shardinit.torch._checkpoint._source import CONFIG
 
 _GATES = ("gate", "router", "shared_expert_gate")
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 
 
 class Saved(NamedTuple):
@@ -46,10 +48,16 @@ def apply(
     scheme, layers = declared.scheme, _Layers(model)
     chosen: dict[Layer, Encoding | None] = {}
     layer_of: dict[str, Layer] = {}
+    checked = set()
     for entry in saved:
         found = {source: layers.of(source, entry) for source in entry.sources}
         own = {layer: layers.choose(scheme, layer) for layer in found.values() if layer}
-        _check_whole(entry, {source: layer and own[layer] for source, layer in found.items()})
+        of_sources = {source: layer and own[layer] for source, layer in found.items()}
+        # A library saves all the experts of a module alike, so the first stands for the others.
+        kind = _EXPERT_NUMBER.sub("", entry.tensor.name), entry.tensor.shape, *of_sources.items()
+        if kind not in checked:
+            _check_whole(entry, of_sources)
+            checked.add(kind)
         chosen |= own
         if own:
             layer_of[entry.tensor.name] = next(iter(own))
