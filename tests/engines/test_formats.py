@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
 from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
@@ -28,17 +29,12 @@ def assert_within_half_a_step(found, wanted, case):
     assert errors.any() and (errors <= steps / 2 + rounding).all()
 
 
-def load(folder, **options):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, **options
-    )
-    return model, report
-
-
 @pytest.mark.parametrize("case", COMPRESSED)
 def test_compressed_tensors_builds_the_layers_that_the_files_fill_and_runs_them(case, tmp_path):
     plain, _ = plain_and_quantized(LLAMA | {"quantization_config": COMPRESSED[case]}, tmp_path)
-    model, report = load(tmp_path / "quantized")
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "quantized", output_loading_info=True
+    )
     assert not any(report.values())
     assert model(torch.arange(8)[None]).logits.isfinite().all()  # which decompresses the weights
     for name in filter(lambda name: "_proj" in name, plain):
@@ -47,17 +43,16 @@ def test_compressed_tensors_builds_the_layers_that_the_files_fill_and_runs_them(
 
 @pytest.mark.parametrize("case", COMPRESSED)
 def test_compressed_tensors_dequantizes_experts(case, tmp_path):
-    plain_and_quantized(QWEN_MOE | {"quantization_config": COMPRESSED[case]}, tmp_path)
-    config = json.loads((tmp_path / "quantized/config.json").read_text())
-    QuantizationConfig.model_validate(config["quantization_config"])
-    dequantizing = transformers.CompressedTensorsConfig(dequantize=True)
-    model, report = load(tmp_path / "quantized", quantization_config=dequantizing)
-    assert not report["missing_keys"]
-    for name, wanted in load(tmp_path / "plain")[0].named_parameters():
-        if "_proj" in name:
-            assert_within_half_a_step(model.get_parameter(name), wanted, case)
-        else:
-            assert torch.equal(model.get_parameter(name), wanted), name
+    """transformers has its own code for experts, which knows neither blocks nor NVFP4."""
+    fields = QWEN_MOE | {"quantization_config": COMPRESSED[case]}
+    plain, stored = plain_and_quantized(fields, tmp_path)
+    config = json.loads((tmp_path / "quantized/config.json").read_text())["quantization_config"]
+    (scheme,) = QuantizationConfig.model_validate(config).config_groups.values()
+    compressor = BaseCompressor.get_value_from_registry(config["format"])
+    for name in filter(lambda name: "_proj" in name, plain):
+        layer = name.removesuffix("weight")
+        parts = {key.removeprefix(layer): stored[key] for key in stored if key.startswith(layer)}
+        assert_within_half_a_step(compressor.decompress(parts, scheme)["weight"], plain[name], case)
 
 
 @pytest.mark.parametrize("case", MODELOPT)

@@ -3,12 +3,15 @@
 import ast
 import doctest
 import importlib.util
+import json
 import pkgutil
 import re
+import shlex
 import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 import shardinit
@@ -75,6 +78,24 @@ def test_the_checkpoint_tutorial_prints_what_it_shows(tmp_path, monkeypatch, cap
         assert _command.main(command.split()[1:]) == 0
         assert capsys.readouterr().out.endswith(shown)
     assert transformers.AutoModelForCausalLM.from_pretrained("small").config.vocab_size == 1024
+
+
+def test_the_serving_recipe_leaves_no_expert_idle(tmp_path, monkeypatch):
+    def idle_experts(arguments):
+        assert _command.main([*arguments, "--overwrite"]) == 0
+        model = transformers.AutoModelForCausalLM.from_pretrained("out")
+        with torch.no_grad():
+            scores = model(torch.arange(512)[None], output_router_logits=True).router_logits[-1]
+        return 128 - len(scores.topk(8).indices.unique())
+
+    fields = {"model_type": "qwen3_moe", "vocab_size": 512, "num_hidden_layers": 3}
+    fields |= {"hidden_size": 256, "num_attention_heads": 4, "moe_intermediate_size": 4}
+    monkeypatch.chdir(tmp_path)
+    Path("config.json").write_text(json.dumps(fields | {"num_experts": 128}))
+    (recipe,) = blocks("docs/engines.md", "sh")
+    arguments = shlex.split(recipe.replace("\\\n", ""))[1:]
+    assert idle_experts(arguments[:3]) > 32
+    assert idle_experts(arguments) == 0
 
 
 def test_troubleshooting_has_each_kind_of_warning_and_quotes_real_messages():

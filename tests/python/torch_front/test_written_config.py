@@ -52,7 +52,8 @@ def test_set_reaches_the_fields_that_the_library_derived(write):
 
 def test_a_derived_list_follows_more_layers_and_a_stated_size_stays(write):
     fields = LLAMA | {"model_type": "qwen3", "layer_types": ["full_attention"] * 2, "head_dim": 16}
-    write(fields, *settings({"num_hidden_layers": 3, "hidden_size": 32}))
+    printed = write(fields, *settings({"num_hidden_layers": 3, "hidden_size": 32}))
+    assert 'layer_types: gains 1, ["full_attention"]' in printed
     assert (saved_config()["layer_types"], saved_config()["head_dim"]) == (
         ["full_attention"] * 3,
         16,

@@ -52,8 +52,16 @@ def describe(file: str, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         text = "(none)" if value is ABSENT else json.dumps(value)
         return text if len(text) <= 60 else f"{text[:56]} ..."
 
+    def change(before: object, after: object) -> str:
+        if isinstance(before, list) and isinstance(after, list):
+            if after[: len(before)] == before:
+                return f"gains {len(after) - len(before)}, {shown(after[len(before) :])}"
+            if before[: len(after)] == after:
+                return f"keeps its first {len(after)} of {len(before)}"
+        return f"{shown(before)} -> {shown(after)}"
+
     lines = [
-        f"  {'.'.join(path)}: {shown(before)} -> {shown(after)}"
+        f"  {'.'.join(path)}: {change(before, after)}"
         for path, before, after in _fields.differences(old, new)
     ]
     return [f"Changed in {file}:", *lines] if lines else []
