@@ -86,15 +86,16 @@ def test_the_serving_recipe_leaves_no_expert_idle(tmp_path, monkeypatch):
         model = transformers.AutoModelForCausalLM.from_pretrained("out")
         with torch.no_grad():
             scores = model(torch.arange(512)[None], output_router_logits=True).router_logits[-1]
-        return 128 - len(scores.topk(8).indices.unique())
+        return 48 - len(scores.topk(2).indices.unique())
 
     fields = {"model_type": "qwen3_moe", "vocab_size": 512, "num_hidden_layers": 3}
     fields |= {"hidden_size": 256, "num_attention_heads": 4, "moe_intermediate_size": 4}
+    fields |= {"num_experts": 48, "num_experts_per_tok": 2}
     monkeypatch.chdir(tmp_path)
-    Path("config.json").write_text(json.dumps(fields | {"num_experts": 128}))
+    Path("config.json").write_text(json.dumps(fields))
     (recipe,) = blocks("docs/engines.md", "sh")
     arguments = shlex.split(recipe.replace("\\\n", ""))[1:]
-    assert idle_experts(arguments[:3]) > 32
+    assert idle_experts(arguments[:3]) > 16
     assert idle_experts(arguments) == 0
 
 
