@@ -1,6 +1,7 @@
 """`save_checkpoint` writes what `save_pretrained` would, and loses or half-writes nothing."""
 
 import errno
+import fcntl
 import json
 import os
 import shutil
@@ -86,6 +87,27 @@ def test_sharding_and_wrappers_change_no_tensor(tmp_path):
         fully_shard(model, mesh=mesh)
         st.save_checkpoint(model, 3, tmp_path / "sharded", collective=False)
     assert difference(tmp_path / "sharded", tmp_path / "plain") is None
+
+
+@pytest.mark.parametrize("refusal", [None, "open", "pwrite"])
+def test_large_tensors_are_right_on_and_off_pages_with_or_without_direct_writes(
+    refusal, tmp_path, monkeypatch
+):
+    def refusing(target, *arguments, **options):
+        flags = arguments[0] if refusal == "open" else fcntl.fcntl(target, fcntl.F_GETFL)
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "as on a file system without them")
+        return real(target, *arguments, **options)
+
+    if refusal:
+        real = getattr(os, refusal)
+        monkeypatch.setattr(os, refusal, refusing)
+    sizes = [(1001, 301), (2048, 1100), (1003, 2111)]
+    model = st.deferred(lambda: nn.Sequential(*(nn.Linear(*size) for size in sizes)))
+    saved = read_tensors(st.save_checkpoint(model, 1, tmp_path))
+    wanted = st.materialize(model, 1).state_dict()
+    assert saved.keys() == wanted.keys()
+    assert all(torch.equal(saved[name], wanted[name]) for name in wanted)
 
 
 def test_memory_does_not_follow_the_largest_tensor(tmp_path):

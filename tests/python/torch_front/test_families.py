@@ -35,7 +35,7 @@ QWEN_VL = {"model_type": "qwen3_vl_moe", "text_config": QWEN_TEXT, "vision_confi
 GEMMA = {"model_type": "gemma3", "text_config": SIZES, "vision_config": SIGLIP}
 
 DEEPSEEK_TENSORS = {
-    "model.layers.1.mlp.gate.weight": ((4, 64), BF16),
+    "model.layers.1.mlp.gate.weight": ((4, 64), F32),  # as released; engines cast it
     "model.layers.1.mlp.gate.e_score_correction_bias": ((4,), F32),
     "model.layers.1.mlp.experts.3.down_proj.weight": ((64, 16), BF16),
 }
@@ -118,7 +118,7 @@ def test_the_files_are_the_makers_and_load_as_the_models_weights(write, family):
     assert not any(report.values())
     initial = st.initial_weights(st.deferred(auto.from_config, loaded.config), 0)
     for name, weight in loaded.named_parameters():
-        assert torch.equal(weight.to(BF16), initial.get_tensor(name).to(BF16)), name
+        assert torch.equal(weight.float(), initial.get_tensor(name).float()), name
 
 
 @pytest.mark.parametrize("fields", [GEMMA, QWEN_VL], ids=["renamed", "transposed"])

@@ -91,12 +91,15 @@ class _File:
         _write_all(self._cached, position, data)
 
     def _aligned(self, data: memoryview) -> memoryview:
-        """A copy that starts on a page, as a direct write needs."""
+        """The same bytes in memory that starts on a page, as a direct write needs."""
+        source = np.frombuffer(data, np.uint8)
+        if source.ctypes.data % mmap.PAGESIZE == 0:
+            return data
         if not hasattr(self._of_thread, "buffer"):
             memory = mmap.mmap(-1, _BUFFER_BYTES, flags=mmap.MAP_PRIVATE)
             self._of_thread.buffer = np.frombuffer(memory, np.uint8)
         copy = self._of_thread.buffer[: len(data)]
-        copy[:] = np.frombuffer(data, np.uint8)  # NumPy lets other threads run meanwhile.
+        copy[:] = source  # NumPy lets other threads run meanwhile.
         return memoryview(copy)
 
 

@@ -43,7 +43,8 @@ class Family(NamedTuple):
     transposes_experts: bool = False
     """Stacked experts are saved as (experts, inputs, outputs)."""
     dtypes: Mapping[str, torch.dtype | None] = _NOTHING
-    """By the model's own names, where transformers builds another. None is the config's."""
+    """By the model's own names, where transformers builds another. None is the config's. Values
+    are frozen, so no entry may round one."""
     token_tables: str | None = None
     """The buffers that give each token its experts, which the constructor leaves zero."""
     assumptions: Callable[[Any], list[Assumption]] = lambda config: []
@@ -81,12 +82,9 @@ def _mimo_layers(config: Any) -> list[Assumption]:
     return [Assumption((name,), value) for name, value in values.items()]
 
 
-_DEEPSEEK = Family(dtypes={r"\.mlp\.gate\.weight$": None})
 _QWEN3_5 = Family(stacks_experts=True, dtypes={r"\.A_log$": torch.float32})
 
 _FAMILIES = {
-    "deepseek_v3": _DEEPSEEK,
-    "deepseek_v32": _DEEPSEEK,
     "deepseek_v4": Family(
         renames={
             r"^model\.": "",
@@ -98,9 +96,8 @@ _FAMILIES = {
         token_tables=r"\.tid2eid$",
     ),
     "gemma3": Family(renames={r"^vision_tower\.(?!vision_model\.)": "vision_tower.vision_model."}),
-    "glm_moe_dsa": _DEEPSEEK,
     "kimi_k2": Family(built_as="deepseek_v3"),
-    "kimi_k25": _DEEPSEEK._replace(
+    "kimi_k25": Family(
         classes={"KimiK25ForConditionalGeneration": "Kimi_K25ForConditionalGeneration"},
         renames={
             r"^language_model\.model\.blocks\.": "language_model.model.layers.",

@@ -22,6 +22,10 @@ _DTYPE_CODES = {
     "uint64": "U64", "uint32": "U32", "uint16": "U16", "uint8": "U8",
 }  # fmt: skip
 
+# A tensor that starts on a page goes to the disk without a copy.
+_PAGE = 4096
+_MOST_UNPADDED_BYTES = 2**20
+
 
 def dtype_code(name: str, dtype: torch.dtype) -> str:
     if dtype_name(dtype) not in _DTYPE_CODES:
@@ -58,6 +62,11 @@ class Stream(NamedTuple):
         return sum(tensor.nbytes for tensor in self.tensors)
 
 
+def _alignment(tensor: Stored) -> int:
+    """The format allows no gaps, so every tensor is aligned only if the greatest comes first."""
+    return _PAGE if tensor.nbytes % _PAGE == 0 else tensor.dtype.itemsize
+
+
 class WeightsFile:
     """A file whose every byte is decided, though none may be computed yet."""
 
@@ -67,8 +76,7 @@ class WeightsFile:
         described: dict[str, object] = {"__metadata__": metadata}
         self._starts: dict[str, int] = {}
         end = 0
-        # The format allows no gaps, so only this order aligns every tensor.
-        for tensor in sorted(self.tensors, key=lambda tensor: -tensor.dtype.itemsize):
+        for tensor in sorted(self.tensors, key=_alignment, reverse=True):
             start, end = end, end + tensor.nbytes
             self._starts[tensor.name] = start
             described[tensor.name] = {
@@ -77,7 +85,7 @@ class WeightsFile:
                 "data_offsets": (start, end),
             }
         text = json.dumps(described, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
+        text += b" " * (-(8 + len(text)) % (_PAGE if end > _MOST_UNPADDED_BYTES else 8))
         self.header = struct.pack("<Q", len(text)) + text
         self.nbytes = len(self.header) + end
 

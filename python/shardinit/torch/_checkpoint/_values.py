@@ -29,7 +29,8 @@ class Values:
         self._kept: dict[Stored, list[Read]] = {}
 
     def in_order(self, tensor: Stored) -> Iterator[Read]:
-        chunks = _layouts.chunks((row_major(tensor.shape),), PIECE_ELEMENTS)
+        """Each piece but the last is whole pages of a file, whatever the length of a row."""
+        chunks = _layouts.chunks((row_major((math.prod(tensor.shape),)),), PIECE_ELEMENTS)
         return map(self._in_parts(tensor.name), (index for (index,) in chunks))
 
     def in_bands(self, matrix: Stored, band: int) -> Iterator[Read]:
