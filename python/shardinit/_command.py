@@ -42,6 +42,8 @@ def _rule(text: str) -> tuple[str, Distribution]:
         match ast.parse(call, mode="eval").body:
             case ast.Call(ast.Name(name), args, keywords) if pattern and name in _DISTRIBUTIONS:
                 named = {str(word.arg): ast.literal_eval(word.value) for word in keywords}
+                if name.endswith("Normal") and len(args) == 1 and "std" not in named:
+                    raise ValueError("one number alone would be the mean, so write std= or mean=")
                 return pattern, getattr(shardinit, name)(*map(ast.literal_eval, args), **named)
         problem = f"the distributions are {', '.join(_DISTRIBUTIONS)}"
     except (SyntaxError, TypeError, ValueError) as error:

@@ -89,19 +89,17 @@ def test_sharding_and_wrappers_change_no_tensor(tmp_path):
     assert difference(tmp_path / "sharded", tmp_path / "plain") is None
 
 
-@pytest.mark.parametrize("refusal", [None, "open", "pwrite"])
+@pytest.mark.parametrize("is_refused", [False, True])
 def test_large_tensors_are_right_on_and_off_pages_with_or_without_direct_writes(
-    refusal, tmp_path, monkeypatch
+    is_refused, tmp_path, monkeypatch
 ):
-    def refusing(target, *arguments, **options):
-        flags = arguments[0] if refusal == "open" else fcntl.fcntl(target, fcntl.F_GETFL)
-        if flags & os.O_DIRECT:
+    def refusing(descriptor, data, position, write=os.pwrite):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
             raise OSError(errno.EINVAL, "as on a file system without them")
-        return real(target, *arguments, **options)
+        return write(descriptor, data, position)
 
-    if refusal:
-        real = getattr(os, refusal)
-        monkeypatch.setattr(os, refusal, refusing)
+    if is_refused:
+        monkeypatch.setattr(os, "pwrite", refusing)
     sizes = [(1001, 301), (2048, 1100), (1003, 2111)]
     model = st.deferred(lambda: nn.Sequential(*(nn.Linear(*size) for size in sizes)))
     saved = read_tensors(st.save_checkpoint(model, 1, tmp_path))

@@ -275,6 +275,7 @@ ROUTERS = ["model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]
 OUTPUTS = ["model.layers.0.self_attn.o_proj", "model.layers.1.self_attn.o_proj"]
 SHARED_GATES = [f"model.layers.{number}.mlp.shared_expert_gate" for number in (0, 1)]
 QWEN_SHARED = QWEN_MOE | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 32}
+DYNAMIC_INPUTS = {"weights": FLOAT8, "input_activations": FLOAT8 | {"dynamic": True}}
 FP8_LIST = "modules_to_not_convert"
 
 
@@ -406,6 +407,8 @@ def test_a_quantization_is_never_lost_wherever_it_is_declared(
         (LLAMA, FP8 | {"store_dtype": "mxfp4"}, "store_dtype='mxfp4'"),
         (LLAMA, FP8 | {"modules_to_not_convert": ["*.gate"]}, "must list patterns"),
         (LLAMA | {"expert_dtype": "fp4"}, FP8, "expert_dtype='fp4'"),
+        (LLAMA | {"model_type": "gpt2"}, FP8, "would change no layer"),
+        (LLAMA, modelopt("FP8", config_groups={"all": DYNAMIC_INPUTS}), "dynamic=True"),
         (LLAMA, MXFP4, "LlamaForCausalLM has none"),
         (GPT_OSS | {"intermediate_size": 48}, MXFP4, "down_proj' has 48 inputs"),
     ],
@@ -415,6 +418,23 @@ def test_any_other_quantization_is_refused_by_name(fields, options, words, tmp_p
     with pytest.raises(ValueError, match=f"{words}.*--no-quantization"):
         st.save_checkpoint(model, 1, tmp_path)
     assert not read_files(tmp_path)
+
+
+def test_fp8_without_a_list_spares_a_classifiers_head(tmp_path):
+    config = transformers.LlamaConfig(**SIZES, quantization_config=FP8)
+    model = st.deferred(transformers.LlamaForSequenceClassification, config)
+    assert described(read_tensors(st.save_checkpoint(model, 1, tmp_path)), "score").keys() == {
+        "weight"
+    }
+
+
+def test_fused_attention_has_the_scales_of_its_cache(tmp_path):
+    fields = LLAMA | {"model_type": "phi3", "pad_token_id": 0}
+    st.save_checkpoint(recorded(fields | {"quantization_config": MODELOPT["tensor"]}), 1, tmp_path)
+    assert described(read_tensors(tmp_path), f"{ATTENTION}.qkv_proj").keys() > {
+        "k_scale",
+        "v_scale",
+    }
 
 
 def test_a_weight_that_is_saved_fused_is_refused(tmp_path):

@@ -28,6 +28,9 @@ QWEN = LLAMA | {"model_type": "qwen3", "layer_types": ["full_attention"] * 2, "h
 VISION = {"model_type": "clip_vision_model", "hidden_size": 32, "intermediate_size": 32}
 VISION |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
 LLAVA = {"model_type": "llava", "text_config": LLAMA, "vision_config": VISION}
+GROUPED = LLAMA | {"model_type": "deepseek_v3", "n_routed_experts": 4, "num_experts_per_tok": 2}
+GROUPED |= {"n_group": 2, "topk_group": 1, "topk_method": "noaux_tc", "moe_layer_freq": 1}
+GROUPED |= {"num_nextn_predict_layers": 0}
 AUTOENCODER = {"_class_name": "AutoencoderKL", "block_out_channels": [32]}
 
 
@@ -76,6 +79,15 @@ def test_set_reaches_nested_fields_aliases_and_lists_of_layers(write):
         (LLAMA, ["--set", "mlp_bias=False"], "write the value as JSON"),
         (LLAMA, ["--set", "vocab_size.x=1"], "vocab_size is 64, which has no fields"),
         (LLAMA, ["--set", "num_attention_heads=5"], "cannot be built from this config"),
+        (QWEN, ["--set", "sliding_window=16"], "the library makes it null"),
+        (LLAMA, ["--set", "dtype=float16", "--dtype", "float32"], "pass --dtype alone"),
+        (LLAVA, ["--dtype", "float16", "--set", "text_config.dtype=float32"], "has no effect"),
+        (GROUPED, ["--set", "num_nextn_predict_layers=1"], "the written tensors has 0"),
+        (GROUPED, ["--set", "moe_layer_freq=2"], "builds the model as if it were 1"),
+        (GROUPED, ["--set", "n_routed_experts=2"], "of n_group, which is 2, and at least twice"),
+        (GROUPED, ["--set", "topk_group=3"], "must be at most n_group"),
+        (LLAMA, ["--set", "hidden_act=SILU"], "'SILU', which is its hidden_act"),
+        (LLAMA, ["--rule", "*inv_freq=Constant(1)"], "matches no saved tensor"),
         (LLAMA, ["--max-shard-size", "big"], "not 'big'"),
         (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, [], "'gptq'"),
         (LLAMA | {"architectures": ["pipeline"]}, [], 'architectures=["LlamaForCausalLM"]'),
@@ -190,7 +202,8 @@ def test_the_source_is_never_written_over(write, tmp_path, model, arguments):
     (tmp_path / "link").mkdir()
     (tmp_path / "link/config.json").symlink_to(tmp_path / "in/config.json")
     before = read_files("in")
-    assert "is read from" in write(model, *arguments, folder="link/../in", fails=True)
+    for folder in ("link/../in", "in/new/.."):
+        assert "is read from" in write(model, *arguments, folder=folder, fails=True)
     assert read_files("in") == before
 
 
@@ -204,8 +217,40 @@ def test_overwrite_removes_all_of_the_old_checkpoint_and_nothing_of_the_users(wr
     write(QWEN_MOE, folder="new")
     assert read_files("out") == read_files("new") | {n: text.encode() for n, text in own.items()}
     assert not os.path.exists("out/additional_chat_templates")
-    write("in", "--overwrite")  # Two tokenizers are never mixed.
-    assert "vocab.txt" not in read_files("out") and "README.md" in read_files("out")
+    # Two tokenizers are never mixed, and this one is the user's own.
+    assert "'vocab.txt', which a loader" in write("in", "--overwrite", fails=True)
+
+
+def test_overwrite_takes_another_makers_tokenizer_with_its_weights_and_says_so(write, tmp_path):
+    make_folder(tmp_path / "in", {"config.json": LLAMA, "tokenizer.json": "{}"})
+    old = ["pytorch_model.bin", "quant_config.json", "vocab.txt"]
+    own = {"vocabulary_notes.txt", "tokenizer.backup.json"}
+    make_folder(tmp_path / "out", dict.fromkeys([*old, *own], "{}"))
+    for arguments in (["--dry-run"], []):
+        printed = write("in", "--overwrite", *arguments)
+        assert all(repr(name) in printed for name in old)
+    write("in", folder="new")
+    assert read_files("out").keys() == read_files("new").keys() | own
+
+
+@pytest.mark.parametrize(
+    "name", ["chat_template.jinja", "hf_quant_config.json", "consolidated.safetensors"]
+)
+def test_a_file_that_would_join_the_checkpoint_is_neither_mixed_in_nor_lost(write, tmp_path, name):
+    make_folder(tmp_path / "in", {"config.json": LLAMA, "tokenizer.json": "{}"})
+    make_folder(tmp_path / "out", {name: "mine"})
+    for arguments in ([], ["--overwrite"]):
+        assert name in write("in", *arguments, fails=True)
+    assert read_files("out") == {name: b"mine"}
+
+
+def test_a_quantization_beside_a_config_of_another_name_is_not_passed_over(write, tmp_path):
+    make_folder(tmp_path, {"hf_quant_config.json": {"quantization": {"quant_algo": "FP8"}}})
+    assert "may or may not be its quantization" in write(LLAMA, fails=True)
+    assert "hf_quant_config.json is left out" in write(LLAMA, "--no-quantization")
+    make_folder(tmp_path, {"config.json": LLAMA})
+    plain = ["--set", "quantization_config=null", "--overwrite"]
+    assert "pass --no-quantization" in write(".", *plain, fails=True)
 
 
 @pytest.mark.parametrize("arguments", [[], ["--dry-run"]])
@@ -278,7 +323,14 @@ def test_a_rule_for_a_saved_name_is_refused_with_the_models_own(write):
 
 @pytest.mark.parametrize(
     "rule",
-    ["Normal(std=1)", "*=normal(1)", "*=Normal(std=-1)", "*=Normal(s=1)", "*=Normal(exit())"],
+    [
+        "Normal(std=1)",
+        "*=Normal(0.02)",
+        "*=normal(1)",
+        "*=Normal(std=-1)",
+        "*=Normal(s=1)",
+        "*=Normal(exit())",
+    ],
 )
 def test_a_bad_rule_is_a_bad_argument(write, capsys, rule):
     with pytest.raises(SystemExit, match="2"):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from checkpoint_models import LLAMA, QWEN_MOE, SIZES, read_tensors
+from checkpoint_models import GPT_OSS, LLAMA, QWEN_MOE, SIZES, read_tensors
 from write_command import make_folder, saved_config, settings
 
 DEEPSEEK = SIZES | {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
@@ -88,6 +88,8 @@ def test_set_reaches_each_spelling_that_the_file_has(write):
     config = saved_config()
     assert config["num_experts"] == config["num_local_experts"] == 2
     assert config["rope_theta"] == config["rope_parameters"]["rope_theta"] == 5
+    write(GPT_OSS | {"experts_per_token": 2}, "--set", "experts_per_token=1", "--overwrite")
+    assert saved_config()["num_experts_per_tok"] == saved_config()["experts_per_token"] == 1
 
 
 def test_token_ids_follow_the_settings_into_the_generation_config(write, tmp_path):

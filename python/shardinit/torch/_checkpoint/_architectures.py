@@ -76,8 +76,8 @@ def record(
             return _record_transformers(config, settings, dtype, Path(folder), trusts_code)
 
 
-def _deferred(build: Callable[[], Module]) -> Module:
-    with _blaming_the_config(), _limits.counting_parameters():
+def _deferred(build: Callable[[], Module], config: dict[str, Any]) -> Module:
+    with _blaming_the_config(config), _limits.counting_parameters():
         return deferred(build)
 
 
@@ -92,11 +92,15 @@ def _drop(config: dict[str, Any], names: Sequence[str]) -> None:
 
 
 @contextlib.contextmanager
-def _blaming_the_config() -> Iterator[None]:
+def _blaming_the_config(config: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         cause = str(error).partition("\nException raised from")[0]  # without C++'s stack
+        if isinstance(error, KeyError):  # such as for an unknown activation
+            levels = [config, *(part for part in config.values() if isinstance(part, dict))]
+            names = [name for part in levels for name in part if part[name] in error.args]
+            cause += f", which is its {names[0]}" if names else ""
         raise ValueError(
             f"the model cannot be built from this config. {type(error).__name__}: {cause}"
         ) from error
@@ -176,7 +180,7 @@ def _load(config: dict[str, Any], dtype: str | None, folder: Path, trusts_code: 
             version = transformers.__version__
             raise ValueError(f"transformers {version} has no model type {kind!r}: {cure}")
     (folder / CONFIG).write_text(json.dumps(fields | {"dtype": _dtype_of(config, dtype)}))
-    with _blaming_the_config():
+    with _blaming_the_config(config):
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts_code)
 
 
@@ -200,7 +204,7 @@ def _record_transformers(
         config["model_type"] = (
             _families.named(config["model_type"]).built_as or config["model_type"]
         )
-    model = _deferred(functools.partial(_constructor(loaded), loaded))
+    model = _deferred(functools.partial(_constructor(loaded), loaded), config)
     config["architectures"] = config.get("architectures") or [type(model).__name__]
     return Built(model, config, applied, vocabulary)
 
@@ -270,7 +274,7 @@ def _fields_of(config: Any) -> Fields:
     if isinstance(getattr(type(config), "num_hidden_layers", None), property):
         with contextlib.suppress(Exception):  # Some have no one count, and raise.
             values["num_hidden_layers"] = config.num_hidden_layers
-    aliases = {"torch_dtype": "dtype", **config.attribute_map}
+    aliases = {"torch_dtype": "dtype", **config.attribute_map, **_families.of(config).aliases}
     return Fields(values, aliases, parts, frozenset(inspect.signature(type(config)).parameters))
 
 
@@ -319,5 +323,5 @@ def _record_diffusers(
     _limits.check_fields(config)
     dtype = getattr(torch, _dtype_of({**config, "torch_dtype": None}, dtype_name))
     # The library's own `to` would log advice on loading, whatever the dtype.
-    model = _deferred(lambda: Module.to(kind.from_config(copy.deepcopy(config)), dtype))
+    model = _deferred(lambda: Module.to(kind.from_config(copy.deepcopy(config)), dtype), config)
     return Built(model, config, applied, Vocabulary(0, 0, {}))

@@ -93,8 +93,7 @@ def _describe(
                     f"the saved tensor {name!r} comes from one that a module keeps in a list or "
                     "another container: make that one a buffer"
                 )
-            made_of = dict.fromkeys(step.writes[0].memory for step in recipe.steps)
-            sources = tuple(names[memory][0] for memory in made_of if memory in names)
+            sources = tuple(ties[0] for ties in _names_of_sources(recipe, names))
             tensors.append(SavedTensor(name, recipe, Unquantized(), sources))
         contents = Contents(tensors, config_files, library.stem, index_metadata)
         return _quantized(contents, library.model, declared, names) if declared else contents
@@ -112,6 +111,12 @@ def _recipe_of(view: View, of_parts: dict[Memory, Recipe]) -> Recipe:
     recipe = copy.copy(of_parts[memory])
     recipe.view = view
     return recipe
+
+
+def _names_of_sources(recipe: Recipe, names: dict[Memory, list[str]]) -> list[list[str]]:
+    """Those of each stand-in that it is made of. A tied one has several."""
+    made_of = dict.fromkeys(step.writes[0].memory for step in recipe.steps)
+    return [names[memory] for memory in made_of if memory in names]
 
 
 def _put_stand_ins(session: Session, weights: Sequence[Weight]) -> dict[Memory, list[str]]:
@@ -161,8 +166,7 @@ def _quantized(
 ) -> Contents:
     saved = []
     for tensor in contents.tensors:
-        made_of = dict.fromkeys(step.writes[0].memory for step in tensor.recipe.steps)
-        sources = [name for memory in made_of for name in names.get(memory, ())]
+        sources = [name for ties in _names_of_sources(tensor.recipe, names) for name in ties]
         is_one_stretch = functools.partial(_is_one_stretch, tensor.recipe, names)
         saved.append(_quantization.Saved(tensor.unencoded, sources, is_one_stretch))
     encodings, files = _quantization.apply(model, declared, saved, contents.config_files)

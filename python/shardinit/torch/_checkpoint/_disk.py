@@ -7,6 +7,7 @@ much processor time as drawing the weights, and would push out what other progra
 import collections
 import contextlib
 import errno
+import fcntl
 import mmap
 import os
 import threading
@@ -37,7 +38,7 @@ def write_file(
     with contextlib.ExitStack() as stack:
         cached = stack.enter_context(path.open("xb", buffering=0)).fileno()
         os.ftruncate(cached, size)  # Writes that lengthen a file run one at a time.
-        file = _File(cached, _open_directly(path, stack))
+        file = _File(cached, stack.enter_context(path.open("r+b", buffering=0)).fileno())
         threads = stack.enter_context(ThreadPoolExecutor(_THREADS))
         for position, data in pieces:
             waiting.append(threads.submit(file.write, position, data))
@@ -48,20 +49,12 @@ def write_file(
         os.fsync(cached)
 
 
-def _open_directly(path: Path, stack: contextlib.ExitStack) -> int | None:
-    try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_DIRECT)
-    except OSError:
-        return None
-    stack.callback(os.close, descriptor)
-    return descriptor
-
-
 class _File:
     """Each page is written through one of the two descriptors, and never through both."""
 
-    def __init__(self, cached: int, direct: int | None) -> None:
+    def __init__(self, cached: int, direct: int) -> None:
         self._cached, self._direct = cached, direct
+        self._is_direct_refused = False
         self._of_thread = threading.local()
 
     def write(self, position: int, data: memoryview) -> int:
@@ -76,13 +69,14 @@ class _File:
         return len(data)
 
     def _write_pages(self, position: int, data: memoryview) -> None:
-        if (direct := self._direct) is not None:
+        if not self._is_direct_refused:
             try:
-                return _write_all(direct, position, self._aligned(data))
+                fcntl.fcntl(self._direct, fcntl.F_SETFL, os.O_DIRECT)
+                return _write_all(self._direct, position, self._aligned(data))
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
-                self._direct = None  # The file system takes no such writes after all.
+                self._is_direct_refused = True  # The file system takes no such writes.
         self._write_cached(position, data)
         # This starts the disk's work at once, which would otherwise wait for the final sync.
         os.posix_fadvise(self._cached, position, len(data), os.POSIX_FADV_DONTNEED)

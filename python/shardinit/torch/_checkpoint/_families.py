@@ -36,6 +36,8 @@ class Family(NamedTuple):
     """The model type in transformers, if the makers call it otherwise."""
     classes: Mapping[str, str] = _NOTHING
     """From the makers' `architectures` to the classes of transformers."""
+    aliases: Mapping[str, str] = _NOTHING
+    """From the makers' other names for a field to that in transformers."""
     renames: Mapping[str, str] = _NOTHING
     """From `save_pretrained`'s names to the makers', in this order."""
     stacks_experts: bool = False
@@ -51,7 +53,16 @@ class Family(NamedTuple):
     """Of a transformers config."""
 
 
-def _kimi_vision(config: Any) -> list[Assumption]:
+def _fixed(*level: str, **values: object) -> list[Assumption]:
+    """Choices that the makers' code has and transformers lacks."""
+    return [Assumption((*level, name), value) for name, value in values.items()]
+
+
+def _deepseek_router(*level: str) -> list[Assumption]:
+    return _fixed(*level, moe_layer_freq=1, topk_method="noaux_tc")
+
+
+def _kimi(config: Any) -> list[Assumption]:
     sizes = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
     twins = {f"vt_{name}": name for name in sizes}
     twins |= {f"init_pos_emb_{side}": f"pos_emb_{side}" for side in ("height", "width", "time")}
@@ -65,6 +76,7 @@ def _kimi_vision(config: Any) -> list[Assumption]:
         Assumption(width, config.projection_hidden_size, ("projection_hidden_size",)),
         Assumption((part, "mm_hidden_size"), vision.hidden_size),
         Assumption((part, "text_hidden_size"), config.text_config.hidden_size),
+        *_deepseek_router("text_config"),
     ]
 
 
@@ -79,12 +91,15 @@ def _mimo_layers(config: Any) -> list[Assumption]:
         "add_swa_attention_sink_bias": True,
         "add_full_attention_sink_bias": False,
     }
-    return [Assumption((name,), value) for name, value in values.items()]
+    return _fixed(**values)
 
 
+_DEEPSEEK = Family(assumptions=lambda config: _deepseek_router())
 _QWEN3_5 = Family(stacks_experts=True, dtypes={r"\.A_log$": torch.float32})
 
 _FAMILIES = {
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _DEEPSEEK,
     "deepseek_v4": Family(
         renames={
             r"^model\.": "",
@@ -96,6 +111,8 @@ _FAMILIES = {
         token_tables=r"\.tid2eid$",
     ),
     "gemma3": Family(renames={r"^vision_tower\.(?!vision_model\.)": "vision_tower.vision_model."}),
+    "glm_moe_dsa": _DEEPSEEK,
+    "gpt_oss": Family(aliases={"experts_per_token": "num_experts_per_tok"}),
     "kimi_k2": Family(built_as="deepseek_v3"),
     "kimi_k25": Family(
         classes={"KimiK25ForConditionalGeneration": "Kimi_K25ForConditionalGeneration"},
@@ -104,10 +121,15 @@ _FAMILIES = {
             r"^model\.mm_projector\.": "mm_projector.",
             r"^vision_tower\.encoder\.patch_embed\.": "vision_tower.patch_embed.",
         },
-        assumptions=_kimi_vision,
+        assumptions=_kimi,
     ),
     "mimo_v2_flash": Family(assumptions=_mimo_layers),
-    "minimax_m2": Family(dtypes={r"\.gate\.weight$|\.e_score_correction_bias$": torch.float32}),
+    "minimax_m2": Family(
+        dtypes={r"\.gate\.weight$|\.e_score_correction_bias$": torch.float32},
+        assumptions=lambda config: _fixed(
+            shared_intermediate_size=0, use_qk_norm=True, use_routing_bias=True
+        ),
+    ),
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5,
     "qwen3_vl_moe": Family(transposes_experts=True),
@@ -160,7 +182,9 @@ def complete(model: Any) -> Any:
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         for pattern, dtype in family.dtypes.items():
             if re.search(pattern, name):
-                tensor.data = tensor.data.to(dtype or model.config.dtype)
+                tensor.data = tensor.data.to(
+                    torch.promote_types(dtype or model.config.dtype, model.config.dtype)
+                )
         if family.token_tables and re.search(family.token_tables, name):
             in_turn = torch.arange(tensor.numel()) % model.config.n_routed_experts
             tensor.copy_(in_turn.view(tensor.shape))

@@ -1,5 +1,6 @@
 """Reads and writes the nested fields of a config by their paths."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -45,6 +46,10 @@ def put(config: dict[str, Any], path: FieldPath, value: Any) -> None:
             config[name] = {}
         config = config[name]
     config[path[-1]] = value
+
+
+def as_json(config: dict[str, Any]) -> bytes:
+    return (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()
 
 
 def differences(old: Any, new: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any, Any]]:

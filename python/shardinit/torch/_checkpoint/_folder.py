@@ -28,7 +28,6 @@ _RIVALS = (
     "*pytorch_model*.index*.json",
     "*.safetensors",
     "*pytorch_model*.bin",
-    "hf_quant_config.json",
 )
 # These too show that a folder is in use.
 _OTHER_WEIGHTS = ("bin", "pt", "pth", "ckpt", "distcp", "gguf", "h5", "msgpack", "onnx", "npz")
@@ -101,14 +100,30 @@ class Folder:
     def _old(self) -> list[Path]:
         return _replaced.files_in(self.path, self._names) if self._overwrite else []
 
+    def lost_names(self) -> list[str]:
+        """The files that a commit would remove or replace."""
+        paths = self._versions() if self._overwrite else ()
+        return sorted(str(path.relative_to(self.path)) for path in paths)
+
     def _stale(self) -> list[Path]:
         others = [path for path in self.path.glob(f"{_STAGING}*") if path != self._staging]
         return [*others, *self._staging.glob("*.partial")]
 
     def _refuse_others(self, ours: set[str]) -> None:
-        if self._overwrite:
-            return
         has_our_weights = any(file.name in ours for file in self._checkpoint.weights)
+        if not self._overwrite:
+            self._refuse_rivals(ours, has_our_weights)
+        if has_our_weights:  # What the user has added to this checkpoint is meant for it.
+            return
+        old = self._old()
+        if strays := [p for p in _replaced.strays_in(self.path, self._names) if p not in old]:
+            raise FileExistsError(
+                f"{self.path} holds {_rules.listed([path.name for path in strays], 3)}, which a "
+                "loader would take for a part of the new checkpoint: move that away, or choose "
+                "another folder"
+            )
+
+    def _refuse_rivals(self, ours: set[str], has_our_weights: bool) -> None:
         is_begun = has_our_weights or self._staging.exists()
         patterns = [*_RIVALS, *(f"*.{suffix}" for suffix in _OTHER_WEIGHTS if not is_begun)]
         found = (path for pattern in patterns for path in sorted(self.path.glob(pattern)))

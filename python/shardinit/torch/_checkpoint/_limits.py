@@ -113,6 +113,8 @@ def check_relations(config: Any, file: Mapping[str, Any], prefix: str = "") -> N
             f"the config's {chosen_field} is {chosen}, and must be at most {experts_field}, which "
             f"is {experts}: change one with --set"
         )
+    if "n_group" in file and file.get("topk_method") == "noaux_tc":
+        _check_groups(first("n_group"), first("topk_group"), (experts_field, experts))
     layers = getattr(config, "num_hidden_layers", 0) if experts else 0
     if type(layers) is int and (count := 3 * layers * experts) > MOST_TENSORS:
         raise ValueError(
@@ -122,6 +124,22 @@ def check_relations(config: Any, file: Mapping[str, Any], prefix: str = "") -> N
     for name in config.sub_configs:
         if hasattr(part := getattr(config, name, None), "sub_configs"):
             check_relations(part, file.get(name) or {}, f"{prefix}{name}.")
+
+
+def _check_groups(
+    groups: tuple[str, int], chosen: tuple[str, int], experts: tuple[str, int]
+) -> None:
+    """Each is a field's name and value. A router ranks a group by its two best experts."""
+    if groups[1] > 1 and experts[1] and (experts[1] % groups[1] or experts[1] < 2 * groups[1]):
+        raise ValueError(
+            f"the config's {experts[0]} is {experts[1]}, and must be a multiple of {groups[0]}, "
+            f"which is {groups[1]}, and at least twice that: --set {groups[0]} and topk_group to 1"
+        )
+    if 0 < groups[1] < chosen[1]:
+        raise ValueError(
+            f"the config's {chosen[0]} is {chosen[1]}, and must be at most {groups[0]}, which is "
+            f"{groups[1]}: change one with --set"
+        )
 
 
 def check_count(tensors: int) -> None:

@@ -61,6 +61,11 @@ def apply(
         chosen |= own
         if own:
             layer_of[entry.tensor.name] = next(iter(own))
+    if not any(chosen.values()):
+        raise UnquantizableError(
+            f"the config's quantization would change no layer of this {type(model).__name__}, "
+            "which has no nn.Linear and no experts but those that it spares"
+        )
     _check_experts(chosen)
     _warn_of_partial_blocks(chosen)
     chosen |= _with_peers(chosen)
@@ -76,7 +81,7 @@ def apply(
         config = json.loads(files[CONFIG])
         for name, value in amendments.items():
             _fields.put(config, (*declared.path, name), value)
-        files[CONFIG] = (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()
+        files[CONFIG] = _fields.as_json(config)
     return encodings, files
 
 

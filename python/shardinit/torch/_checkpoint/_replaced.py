@@ -1,7 +1,8 @@
 """Finds the files of the checkpoint that `overwrite` replaces, and no others.
 
-Weights are known by the names that loaders open. A tokenizer may be the user's own addition, so it
-belongs to the old checkpoint only if that one's header lists it, or if a new one takes its place.
+Weights are known by the names that loaders open. A tokenizer may be the user's own addition. It
+belongs to a checkpoint of ours only if that one's header lists it, and to any other checkpoint only
+if a new tokenizer takes its place.
 """
 
 import hashlib
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from shardinit.torch._checkpoint import _source
+from shardinit.torch._checkpoint._schemes import _declarations
 from shardinit.torch._checkpoint._source import CONFIG, GENERATION_CONFIG
 
 LONGEST_HEADER = 100_000_000
@@ -21,7 +23,9 @@ _PART = r"(-\d+-of-\d+)?"
 _WEIGHTS = rf"(model{_PART}\.safetensors|pytorch_model{_PART}\.bin)(\.index\.json)?"
 _DIFFUSERS_WEIGHTS = rf"diffusion_pytorch_model{_PART}\.(safetensors|bin)(\.index\.json)?"
 # Loaders read these as statements about the weights beside them.
-_CONFIGS = (CONFIG, GENERATION_CONFIG, "hf_quant_config.json", "quantize_config.json")
+_CONFIGS = (CONFIG, GENERATION_CONFIG, *_declarations.FILES)
+# vLLM prefers these, which are in Mistral's own format, to the usual weights.
+_PREFERRED_WEIGHTS = r"consolidated.*\.safetensors"
 _COMPANIONS = "shardinit_files"
 
 
@@ -33,10 +37,7 @@ def header_entry(small_files: Mapping[str, bytes]) -> dict[str, str]:
 
 def files_in(folder: Path, new_names: Collection[str]) -> list[Path]:
     """In the order of removal: the indexes hide the weights, whose headers list the rest."""
-    paths = [*sorted(folder.glob("*")), *sorted(folder.glob(f"{_source.TEMPLATES}/*"))]
-    present = {str(path.relative_to(folder)): path for path in paths if not path.is_dir()}
-    if (folder / _source.TEMPLATES).is_symlink():
-        present = {name: path for name, path in present.items() if path.parent == folder}
+    present = _present(folder)
     has_new_config = CONFIG in new_names
 
     # A bare state dict takes nothing from a diffusers model, which keeps its config.
@@ -48,25 +49,48 @@ def files_in(folder: Path, new_names: Collection[str]) -> list[Path]:
         named = set(map(str, _mapping(index.read_bytes(), "weight_map").values()))
         weights += sorted(name for name in named if name.endswith((".safetensors", ".bin")))
     weights = [name for name in weights if name in present]
+    if not weights:
+        return [present[name] for name in indexes]
 
-    small = [name for first in weights[:1] for name in _companions(present[first], present)]
-    if has_new_config and weights:
-        small += _CONFIGS
-    if any(map(_source.is_vocabulary, new_names)):
-        small += filter(_source.is_of_tokenizer, present)
+    metadata = _metadata(present[weights[0]])
+    small = [*_companions(metadata, present), *(_CONFIGS if has_new_config else ())]
+    if "shardinit" not in metadata and any(map(_source.is_vocabulary, new_names)):
+        small += filter(_source.is_opened_by_tokenizers, present)
     names = dict.fromkeys([*indexes, *small, *weights])
     return [present[name] for name in names if name in present]
 
 
-def _companions(weights: Path, present: Mapping[str, Path]) -> Iterator[str]:
-    """The files that were written with these weights, and have not been edited since."""
+def strays_in(folder: Path, new_names: Collection[str]) -> list[Path]:
+    """The other files that a loader would read as a part of the new checkpoint."""
+    has_config, has_tokenizer = CONFIG in new_names, any(map(_source.is_vocabulary, new_names))
+
+    def is_read(name: str) -> bool:
+        is_of_model = name in _declarations.FILES or bool(re.fullmatch(_PREFERRED_WEIGHTS, name))
+        is_of_tokenizer = _source.is_opened_by_tokenizers(name)
+        return (has_config and is_of_model) or (has_tokenizer and is_of_tokenizer)
+
+    present = _present(folder)
+    return [path for name, path in present.items() if name not in new_names and is_read(name)]
+
+
+def _present(folder: Path) -> dict[str, Path]:
+    paths = sorted(folder.glob("*"))
+    if not (folder / _source.TEMPLATES).is_symlink():
+        paths += sorted(folder.glob(f"{_source.TEMPLATES}/*"))
+    return {str(path.relative_to(folder)): path for path in paths if not path.is_dir()}
+
+
+def _metadata(weights: Path) -> dict[str, Any]:
     if weights.suffix != ".safetensors" or not weights.is_file():
-        return
+        return {}
     with weights.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        header = file.read(length) if length <= LONGEST_HEADER else b""
-    listed = _mapping(header, "__metadata__").get(_COMPANIONS)
-    for name, digest in _mapping(str(listed)).items():
+        return _mapping(file.read(length) if length <= LONGEST_HEADER else b"", "__metadata__")
+
+
+def _companions(metadata: Mapping[str, Any], present: Mapping[str, Path]) -> Iterator[str]:
+    """The files that were written with the weights, and have not been edited since."""
+    for name, digest in _mapping(str(metadata.get(_COMPANIONS))).items():
         path = present.get(name)
         if path and path.is_file() and _digest(path.read_bytes()) == digest:
             yield name

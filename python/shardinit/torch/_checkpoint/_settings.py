@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -89,8 +90,8 @@ def _check_kind(setting: Setting, before: object) -> None:
     """What is not JSON is taken as text, and the text "False" would count as true."""
     if isinstance(setting.value, str) and isinstance(before, int | float | list | tuple | dict):
         raise ValueError(
-            f"--set {setting.name}={setting.value} gives a text, where the config has {before!r}: "
-            "write the value as JSON, such as 2, 0.5, false, null or [1,2]"
+            f"--set {setting.name}={setting.value} gives a text, where the config has "
+            f"{json.dumps(before)}: write the value as JSON, such as 2, 0.5, false, null or [1,2]"
         )
 
 
@@ -108,16 +109,17 @@ def check_in_effect(config: Mapping[str, Any], fields: Fields, settings: Sequenc
     """A library may compute a field from others, whatever the file says."""
     for path, value in dict(settings).items():
         found = _fields.get(fields.values, path)
-        are_numbers = isinstance(found, int | float) and isinstance(value, int | float)
-        if are_numbers and found != value:
+        is_plain = isinstance(value, int | float | str) and path[-1] not in ("dtype", "model_type")
+        if is_plain and isinstance(found, int | float | str | None) and found != value:
             holder = _fields.get(config, path[:-1])
             likely = [
                 name
                 for name, other in holder.items()
-                if found in (other, len(other) if isinstance(other, list | str) else other)
+                if found is not None
+                and found in (other, len(other) if isinstance(other, list | str) else other)
             ]
             raise ValueError(
                 f"--set {'.'.join(path)}={value} has no effect, because the library makes it "
-                f"{found} from other fields: set those"
+                f"{json.dumps(found)} from other fields: set those"
                 + (f", perhaps {_rules.listed(likely, 4)}" if likely else "")
             )

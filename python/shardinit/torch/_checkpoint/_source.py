@@ -48,6 +48,13 @@ def is_of_tokenizer(name: str) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in _TOKENIZER)
 
 
+def is_opened_by_tokenizers(name: str) -> bool:
+    """Narrower than what is copied: a "vocabulary_notes.txt" means nothing to a loader."""
+    return name in (*_TOKENIZER, "vocab.json", "vocab.txt") or (
+        name.startswith(f"{TEMPLATES}/") and name.endswith(".jinja")
+    )
+
+
 def read_source(model: str, trusts_code: bool) -> Source:
     path = _find(model, (CONFIG, _PIPELINE, *_COPIED, *_declarations.FILES), trusts_code)
     if path.is_dir():
@@ -58,7 +65,7 @@ def read_source(model: str, trusts_code: bool) -> Source:
 
     # A file of another name is not its folder's model, so the tokenizer there is not its own.
     copied = _read_all(path.parent, _COPIED if path.name == CONFIG else ())
-    beside = _read_all(path.parent, _declarations.FILES if path.name == CONFIG else ())
+    beside = _read_all(path.parent, _declarations.FILES)
     declarations = {name: parse_json(data, path.parent / name) for name, data in beside.items()}
     code = _read_all(path.parent, ["*.py"] if trusts_code else ())
     return Source(path, config, copied, code, declarations)
@@ -70,8 +77,8 @@ def read_tokenizer(model: str, trusts_code: bool) -> Source:
     files = _read_all(folder, _TOKENIZER)
     if not files:
         raise FileNotFoundError(
-            f"--tokenizer {model} has no tokenizer: name a folder with a tokenizer.json or the "
-            "like, or a model on the Hub"
+            f"--tokenizer {model} has no tokenizer in it: name the folder of a tokenizer.json or "
+            "the like, or a model on the Hub"
         )
     path = folder / CONFIG
     config = parse_json(path.read_bytes(), path) if path.is_file() else {}

@@ -3,21 +3,24 @@
 import argparse
 import contextlib
 import functools
+import json
 import os
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 import shardinit
-from shardinit import _model_plan
+from shardinit import _model_plan, _rules
 from shardinit.torch._checkpoint import (
     _architectures,
     _contents,
+    _fields,
     _files,
+    _rule_checks,
     _save,
-    _saved_names,
     _source,
     _tokenizers,
     _writers,
@@ -81,24 +84,34 @@ def _describe(options: argparse.Namespace) -> Description:
     _refuse_writing_over(source, tokenizer, options)
 
     settings = [Setting(*pair) for pair in options.settings]
+    quantizes = not options.no_quantization
+    if quantizes and source.declarations and source.path.name != CONFIG:
+        raise ValueError(
+            f"{min(source.declarations)} lies beside {source.path}, and may or may not be its "
+            f"quantization: name the config {CONFIG} if it is, or else move it to another folder"
+        )
     built = _architectures.record(source, settings, options.dtype, trusts_code)
     copied, notes = _tokenizers.files_for(source, tokenizer, built.vocabulary, trusts_code)
-    _saved_names.refuse_unused(options.rules, built.model)
+    _rule_checks.refuse_unused(options.rules, built.model)
     request = Request(key, options.rules or None, only_missing=True)
-    quantizes = not options.no_quantization
     contents = _contents.contents_of(built.model, request, quantizes, source.declarations)
-    _saved_names.refuse_missed(options.rules, contents.tensors)
+    _rule_checks.refuse_missed(options.rules, contents.tensors)
 
     config = _written_configs.config_for(built, contents.config_files[CONFIG])
-    files = contents.config_files | {CONFIG: _written_configs.as_json(config)}
+    _written_configs.check_settings(built.settings, config, contents.config_files)
+    files = contents.config_files | {CONFIG: _fields.as_json(config)}
     notes += _written_configs.describe(CONFIG, source.config, config)
-    for name in sorted(source.declarations.keys() & files.keys()):
-        written = _source.parse_json(files[name], name)
-        notes += _written_configs.describe(name, source.declarations[name], written)
+    for name, declared in source.declarations.items():
+        if name in files:
+            notes += _written_configs.describe(name, declared, json.loads(files[name]))
+        else:
+            notes.append(f"{name} is left out.")
     if (generation := copied.get(GENERATION_CONFIG)) is not None:
         copied[GENERATION_CONFIG], more = _written_configs.generation_config_for(built, generation)
         notes += more
     checkpoint = _files.lay_out(contents._replace(config_files=files), most_bytes, copied)
+    if lost := Folder(options.folder, checkpoint, options.overwrite).lost_names():
+        notes.append(f"--overwrite removes or replaces {_rules.listed(lost, 20)}.")
     return Description(type(built.model).__name__, checkpoint, notes)
 
 
@@ -108,11 +121,12 @@ def _refuse_writing_over(
     """Without --overwrite, only a config.json is in the way: the others are never replaced."""
     paths = [source.path] if options.overwrite or source.path.name == CONFIG else []
     paths += [tokenizer.path] if tokenizer and options.overwrite else []
+    folder = Path(os.path.realpath(options.folder))
     for path in paths:
         homes = (path.parent, path.resolve().parent)
-        if os.path.isdir(options.folder) and any(map(options.folder.samefile, homes)):
+        if os.path.isdir(folder) and any(map(folder.samefile, homes)):
             raise FileExistsError(
-                f"{options.folder} is the folder that {path} is read from, and the model there "
+                f"{options.folder} is the folder that a source is read from, and the model there "
                 "would be lost: choose another folder"
             )
 

@@ -1,12 +1,14 @@
 """The configs that `shardinit write` saves: the user's own, and an account of what differs."""
 
 import json
+from collections.abc import Container, Sequence
 from typing import Any
 
 from shardinit.torch._checkpoint import _consequences, _families, _fields, _source
 from shardinit.torch._checkpoint._architectures import Built
-from shardinit.torch._checkpoint._fields import ABSENT
+from shardinit.torch._checkpoint._fields import ABSENT, as_json
 from shardinit.torch._checkpoint._schemes import _declarations
+from shardinit.torch._checkpoint._settings import Setting
 from shardinit.torch._checkpoint._source import GENERATION_CONFIG
 
 
@@ -20,6 +22,27 @@ def config_for(built: Built, of_library: bytes) -> dict[str, Any]:
             if _fields.get(config, path) is not None or value is not ABSENT:  # A null may stay.
                 _fields.put(config, path, value)
     return dict(config)
+
+
+def check_settings(
+    settings: Sequence[Setting], config: dict[str, Any], files: Container[str]
+) -> None:
+    """Refuses one that the changes which make a config true have taken back."""
+    for path, value in dict(settings).items():
+        found, setting = _fields.get(config, path), f"--set {'.'.join(path)}={json.dumps(value)}"
+        is_declared = any(name in files for name in _declarations.FILES)
+        if path[-1] == _declarations.FIELD and value is None and is_declared:
+            raise ValueError(
+                f"{setting} has no effect, because a file beside the config declares the "
+                "quantization too: pass --no-quantization"
+            )
+        if isinstance(value, int | float | str) and found != value:
+            cure = "pass --dtype alone" if path[-1].endswith("dtype") else "leave that setting out"
+            written = "lacks that field" if found is ABSENT else f"has {json.dumps(found)}"
+            raise ValueError(
+                f"{setting} has no effect, because the config that describes the written tensors "
+                f"{written}: {cure}"
+            )
 
 
 def generation_config_for(built: Built, original: bytes) -> tuple[bytes, list[str]]:
@@ -41,10 +64,6 @@ def generation_config_for(built: Built, original: bytes) -> tuple[bytes, list[st
         if level in ([], ["text_config"]) and (name in old or name in vars(GenerationConfig())):
             new[name] = value
     return original if new == old else as_json(new), describe(GENERATION_CONFIG, old, new)
-
-
-def as_json(config: dict[str, Any]) -> bytes:
-    return (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()
 
 
 def describe(file: str, old: dict[str, Any], new: dict[str, Any]) -> list[str]:

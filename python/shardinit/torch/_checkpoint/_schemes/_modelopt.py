@@ -111,7 +111,9 @@ class ModelOpt(Scheme):
     def constants_of(self, layer: Layer, is_quantized: bool) -> list[Constant]:
         names = ["input_scale"] if is_quantized and self._algorithm.has_input_scale else []
         if self._declared.scales_cache and layer.is_in_language_model:
-            names += [f"{kind}_scale" for kind in "kv" if layer.name.endswith(f".{kind}_proj")]
+            for kind in "kv":
+                if layer.name.endswith((f".{kind}_proj", ".qkv_proj")):
+                    names.append(f"{kind}_scale")
         return [_scheme.unit_scale(f"{layer.name}.{name}", torch.float32) for name in names]
 
     def amendments(self, plain: Sequence[Layer]) -> dict[str, Any]:
@@ -156,4 +158,8 @@ def _check_groups(options: Options) -> None:
     for name, fields in groups.items() if isinstance(groups, Mapping) else [("", groups)]:
         where = f"{algorithm}'s config_groups.{name}"
         parts: Known = {"weights": None, "input_activations": None, "targets": (["Linear"],)}
-        _scheme.check(f"{where}.weights", _scheme.check(where, fields, parts).get("weights"), known)
+        group = _scheme.check(where, fields, parts)
+        _scheme.check(f"{where}.weights", group.get("weights"), known)
+        if _ALGORITHMS[algorithm].has_input_scale:
+            static = {**known, "dynamic": (False,)}
+            _scheme.check(f"{where}.input_activations", group.get("input_activations", {}), static)

@@ -41,6 +41,8 @@ _LISTS = ("modules_to_not_convert", "ignored_layers")
 
 class Fp8(Scheme):
     def __init__(self, model: Any, declared: Options) -> None:
+        from transformers.quantizers.base import get_keys_to_not_convert
+
         # DeepSeek's configs say beside the quantization whether their experts have four bits.
         experts = getattr(model.config, "expert_dtype", None)
         if experts and declared.get("expert_dtype") not in (None, experts):
@@ -52,7 +54,11 @@ class Fp8(Scheme):
         options = self._options = _scheme.check("quantization_config", declared, OPTIONS)
         self._lists = {name: _scheme.names_in(options, name) for name in _LISTS if name in options}
         field, listed = next(iter(self._lists.items()), (_LISTS[0], []))
-        self._is_listed = _matcher(field, _with_models_names(model, listed))
+        # Without a list, transformers spares any head, such as a classifier's.
+        spared = (
+            _with_models_names(model, listed) if self._lists else get_keys_to_not_convert(model)
+        )
+        self._is_listed = _matcher(field, spared)
         self._is_kept_wide = _matcher(field, list(model._keep_in_fp32_modules or ()))
         self._float32 = _scheme.float32_modules(model)
         self._is_static = options.get("activation_scheme") == "static"

@@ -1,4 +1,4 @@
-"""Catches a `--rule` that was written for the names in the files.
+"""Refuses a `--rule` that would not reach the saved tensors that it seems to name.
 
 Rules go by the model's own names, and the command shows only the saved ones. Where the two differ,
 as they do for experts, such a rule would leave some of its tensors as they were.
@@ -12,17 +12,22 @@ from torch.nn import Module
 
 from shardinit import Distribution, _rules
 from shardinit.torch._checkpoint._contents import SavedTensor
+from shardinit.torch._compat import _modules
 
 Rules = Sequence[tuple[str, Distribution]]
 
 
 def refuse_unused(rules: Rules, model: Module) -> None:
-    names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
+    names = [name for name, _ in model.named_parameters()]
+    for name, _ in model.named_buffers():
+        path, _, attribute = name.rpartition(".")
+        if attribute not in _modules.unsaved_buffers(model.get_submodule(path)):
+            names.append(name)
     for pattern, _ in rules:
         if not fnmatch.filter(names, pattern):
             kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)
             raise ValueError(
-                f"--rule {pattern!r} matches no tensor. Use the model's own names, which are "
+                f"--rule {pattern!r} matches no saved tensor. Use the model's own names, which are "
                 f"{_rules.listed(kinds, 60)}"
             )
 
