@@ -63,7 +63,7 @@ class Format(NamedTuple):
         self, tensor: Stored, piece: torch.Tensor, tensor_scale: float = 1, transposes: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The bytes of the codes and of the scales."""
-        scale = self.scale and dtype_name(self.scale)
+        scale = None if self.scale is None else dtype_name(self.scale)
         matrix = exported(piece)
         result = _core.quantize(matrix, self.element, scale, self.block, tensor_scale, transposes)
         if result is None:
