@@ -1,6 +1,5 @@
 """The values that `materialize` would give a model's tensors, as recipes that outlast the model."""
 
-import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -143,6 +142,7 @@ class Reader:
 
     def __init__(self, recipes: Sequence[Recipe]) -> None:
         self._shared = Shared(recipes)
+        self._live = {step for recipe in recipes for step in recipe.steps}
         self._buffers = Buffers()
 
     def read(self, name: str, recipe: Recipe, index: Layout) -> torch.Tensor:
@@ -152,17 +152,16 @@ class Reader:
     def in_parts(self, name: str, recipe: Recipe) -> Callable[[Layout], Callable[[], torch.Tensor]]:
         """For going through all of one tensor. The function gives a task for each part, which any
         thread may run. What depends on a whole step is computed before the task is given."""
-        schedule = _whole.Schedule(recipe, self._shared.live)
+        schedule = _whole.Schedule(recipe, self._live)
         if schedule.as_written is not None:
             # Nothing of such a recipe is kept between reads, so each would compute all of it again.
             values = self.read(name, recipe, row_major(recipe.view.layout.shape))
             return lambda index: _task_for(values.as_strided(*index))
         if schedule.whole:
             return lambda index: _task_for(self.read(name, recipe, index))
-        apart = copy.copy(self._shared)
-        apart.results = {}  # It stays empty, so the threads share nothing that changes.
+        # Each task has a `Shared` of its own, so the threads share nothing that changes.
         return lambda index: functools.partial(
-            _read, name, recipe, index, apart, self._buffers.empty
+            _read, name, recipe, index, Shared([recipe]), self._buffers.empty
         )
 
 
