@@ -2,7 +2,8 @@
 
 python bench/checkpoint.py [--folder FOLDER] [--rounds N] [--only time|formats|memory]
 
-It needs 23 GB in the folder, which should be on the disk in question and not in memory.
+It needs 23 GB in the folder, on the disk in question. For the times, which need 3 GB, a tmpfs
+such as /dev/shm stands for a very fast disk.
 """
 
 import argparse
