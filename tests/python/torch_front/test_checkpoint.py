@@ -1,9 +1,11 @@
 """`save_checkpoint` writes what `save_pretrained` would, and loses or half-writes nothing."""
 
 import errno
+import fcntl
 import json
 import os
 import shutil
+import threading
 import types
 from pathlib import Path
 
@@ -19,7 +21,7 @@ import shardinit.torch as st
 from checkpoint_models import LLAMA, QWEN_MOE, SIZES, read_files, read_tensors, recorded
 from fake_ranks import fake_mesh
 from processes import peak_growth, run_ranks
-from shardinit.torch._checkpoint import _encodings
+from shardinit.torch._checkpoint import _values
 from torch_models import GPT, Eccentric
 from torch_oracle import same_bits
 from wrappers import Quantized, wrap_linears
@@ -35,7 +37,7 @@ LIBRARY_MODELS = {
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(_encodings, "PIECE_ELEMENTS", 1000)
+    monkeypatch.setattr(_values, "PIECE_ELEMENTS", 1000)
 
 
 def layers(count=4):
@@ -45,6 +47,10 @@ def layers(count=4):
 def save(folder, model=None, key=1, **options):
     """Four files, unless the options say otherwise."""
     return st.save_checkpoint(model or layers(), key, folder, **{"max_shard_size": 1100} | options)
+
+
+def damage(path):
+    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
 
 
 def visible_weights(folder):
@@ -66,7 +72,7 @@ def test_the_folder_is_that_of_save_pretrained(name, tmp_path, small_pieces):
 
 @pytest.mark.parametrize("build", [GPT, Eccentric])
 def test_another_model_is_saved_as_its_state_dict(build, tmp_path, monkeypatch):
-    monkeypatch.setattr(_encodings, "PIECE_ELEMENTS", 100)
+    monkeypatch.setattr(_values, "PIECE_ELEMENTS", 100)
     saved = read_tensors(st.save_checkpoint(st.deferred(build), 3, tmp_path))
     wanted = st.materialize(st.deferred(build), 3).state_dict()
     assert saved.keys() == wanted.keys()
@@ -81,6 +87,25 @@ def test_sharding_and_wrappers_change_no_tensor(tmp_path):
         fully_shard(model, mesh=mesh)
         st.save_checkpoint(model, 3, tmp_path / "sharded", collective=False)
     assert difference(tmp_path / "sharded", tmp_path / "plain") is None
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_large_tensors_are_right_on_and_off_pages_with_or_without_direct_writes(
+    is_refused, tmp_path, monkeypatch
+):
+    def refusing(descriptor, data, position, write=os.pwrite):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "as on a file system without them")
+        return write(descriptor, data, position)
+
+    if is_refused:
+        monkeypatch.setattr(os, "pwrite", refusing)
+    sizes = [(1001, 301), (2048, 1100), (1003, 2111)]
+    model = st.deferred(lambda: nn.Sequential(*(nn.Linear(*size) for size in sizes)))
+    saved = read_tensors(st.save_checkpoint(model, 1, tmp_path))
+    wanted = st.materialize(model, 1).state_dict()
+    assert saved.keys() == wanted.keys()
+    assert all(torch.equal(saved[name], wanted[name]) for name in wanted)
 
 
 def test_memory_does_not_follow_the_largest_tensor(tmp_path):
@@ -126,14 +151,59 @@ def test_overwrite_keeps_the_old_weights_until_the_new_are_written(tmp_path, mon
         save(tmp_path, key=2, overwrite=True)
     assert read_files(tmp_path) == before
     monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=2**20))
-    assert read_files(save(tmp_path, key=2, overwrite=True)).keys() == before.keys()
+    with pytest.raises(OSError, match="beside the old one"):
+        save(tmp_path, key=2, overwrite=True)
+    assert read_files(tmp_path) == before
 
 
-def test_overwrite_repairs_a_damaged_file(tmp_path):
+def test_a_damaged_file_is_an_error_until_overwrite_repairs_it(tmp_path):
     before = read_files(save(tmp_path))
-    damaged = tmp_path / "model-00002-of-00004.safetensors"
-    damaged.write_bytes(damaged.read_bytes()[:-8] + bytes(8))
+    damage(tmp_path / "model-00002-of-00004.safetensors")
+    damaged = read_files(tmp_path)
+    with pytest.raises(FileExistsError, match=r"00002-of-00004\.safetensors has been damaged"):
+        save(tmp_path)
+    assert read_files(tmp_path) == damaged and len(os.listdir(tmp_path)) == 5
     assert read_files(save(tmp_path, overwrite=True)) == before
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_damaged_unfinished_work_is_written_again(overwrite, tmp_path):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space left"):
+        fill_the_disk_after(2, patch)
+        save(tmp_path / "out")
+    damage(min(tmp_path.glob("out/.*/*")))
+    wanted = read_files(save(tmp_path / "whole"))
+    assert read_files(save(tmp_path / "out", overwrite=overwrite)) == wanted
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("name", ["model.safetensors", "model-00001-of-00004.safetensors"])
+def test_a_model_that_is_saved_during_the_write_is_kept(name, overwrite, tmp_path):
+    if overwrite:
+        save(tmp_path, key=9)
+    pwrite = os.pwrite
+
+    def write(*arguments):
+        (tmp_path / name).write_text("trained")
+        return pwrite(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(FileExistsError, match=name):
+        patch.setattr(os, "pwrite", write)
+        save(tmp_path, overwrite=overwrite)
+    assert (tmp_path / name).read_text() == "trained"
+    (tmp_path / name).unlink()
+    assert read_files(save(tmp_path, overwrite=overwrite)) == read_files(save(tmp_path / "new"))
+
+
+def test_overwrite_removes_what_an_index_names_but_only_in_the_folder(tmp_path):
+    folder, names = tmp_path / "out", ["model.safetensors-1-of-1.safetensors", "../mine.bin"]
+    folder.mkdir()
+    for name in names:
+        (folder / name).write_text("trained")
+    index = {"weight_map": dict(zip("ab", names, strict=True))}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    save(folder, max_shard_size="1GB", overwrite=True)
+    assert read_files(tmp_path).keys() == {"mine.bin", "out/model.safetensors"}
 
 
 def edited(edit):
@@ -178,9 +248,15 @@ def test_real_values_in_a_recording_tell_checkpoints_apart(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "stays"),
-    [("pytorch_model.bin", False), ("lora.safetensors", False), ("last.ckpt", True)],
+    [
+        ("pytorch_model.bin", False),
+        ("model-00007-of-00009.safetensors", False),
+        ("adapter_model.safetensors", True),
+        ("best_pytorch_model.bin", True),
+        ("last.ckpt", True),
+    ],
 )
-def test_overwrite_removes_only_what_a_loader_would_mix_in(name, stays, tmp_path):
+def test_overwrite_removes_only_the_checkpoint_that_it_replaces(name, stays, tmp_path):
     (tmp_path / name).write_text("trained")
     with pytest.raises(FileExistsError, match=name):
         save(tmp_path)
@@ -238,11 +314,13 @@ def test_a_kill_at_any_point_leaves_no_mixture_and_the_same_call_finishes(overwr
     """A copy of the folder before each change to it is what a kill there would leave."""
     folder, model, states = tmp_path / "out", layers(2), []
     old = read_files(save(folder, model, key=9)) if overwrite else None
+    one_at_a_time = threading.Lock()
 
     def copying(function):
         def call(*arguments, **options):
-            states.append(shutil.copytree(folder, tmp_path / str(len(states))))
-            return function(*arguments, **options)
+            with one_at_a_time:
+                states.append(shutil.copytree(folder, tmp_path / str(len(states))))
+                return function(*arguments, **options)
 
         return call
 

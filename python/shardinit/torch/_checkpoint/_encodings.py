@@ -1,130 +1,25 @@
-"""How a tensor's values become a checkpoint's bytes: as they are, or quantized.
+"""How a tensor's values become a checkpoint's bytes: as they are, or quantized by the C++ kernel.
 
-docs/checkpoints.md defines the quantized bits, which are frozen. Every operation on their way is
-exactly rounded, and no block depends on the size of a piece.
+docs/values.md defines the quantized bits, which are frozen. None depends on the size of a piece.
 """
 
-import itertools
+import functools
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
-import numpy as np
 import torch
-from torch.nn import functional
 
-from shardinit.torch._checkpoint._safetensors import Stored
-from shardinit.torch._sharding import _layouts
-from shardinit.torch._sharding._layouts import Layout, row_major
+from shardinit import _core
+from shardinit.torch._checkpoint._safetensors import Piece, Stored, Tasks
+from shardinit.torch._checkpoint._values import Read, Values, exported
+from shardinit.torch._checkpoint._workers import Once
+from shardinit.torch._fill._kernels import dtype_name
 
-Read = Callable[[Layout], torch.Tensor]
-"""Gives a tensor's values at some row-major indices."""
-Pieces = Iterator[tuple[torch.Tensor, ...]]
+WHOLE = 2**62
+"""As a block's side, all of the matrix's rows or columns."""
 
-PIECE_ELEMENTS = 2**21
-
-_LARGEST_E4M3 = 448.0
-_E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_LEAST_EXPONENT = -126  # of a normal float32, and so of a scale
-_MX_BLOCK = 32
-
-
-class Encoding(Protocol):
-    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
-        """What a file has for this tensor. Raises if it cannot be encoded."""
-
-    def pieces(self, tensor: Stored, read: Read) -> Pieces:
-        """The elements of those, in order."""
-
-
-@dataclass(frozen=True)
-class Unquantized:
-    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
-        return (tensor,)
-
-    def pieces(self, tensor: Stored, read: Read) -> Pieces:
-        for (index,) in _layouts.chunks((row_major(tensor.shape),), PIECE_ELEMENTS):
-            yield (read(index),)
-
-
-@dataclass(frozen=True)
-class BlockFp8:
-    """A matrix in e4m3, with a float32 scale for each block."""
-
-    rows: int
-    columns: int
-    has_power_of_two_scales: bool
-
-    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
-        if len(tensor.shape) != 2 or not tensor.name.endswith(".weight"):
-            raise UnquantizableError(
-                f"{tensor.name!r} is saved with shape {tensor.shape}, and FP8 is written only for "
-                "matrices that are saved as a layer's weight"
-            )
-        return (
-            tensor._replace(dtype=torch.float8_e4m3fn),
-            Stored(f"{tensor.name}_scale_inv", torch.float32, self.grid(tensor.shape)),
-        )
-
-    def grid(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        return math.ceil(shape[0] / self.rows), math.ceil(shape[1] / self.columns)
-
-    def pieces(self, tensor: Stored, read: Read) -> Pieces:
-        height, width = tensor.shape
-        step = self.rows * max(1, PIECE_ELEMENTS // max(1, self.rows * width))
-        for start in range(0, height if width else 0, step):
-            values = read(row_major(tensor.shape).narrow(0, start, min(start + step, height)))
-            down, across = self.grid(values.shape)
-            margins = (0, across * self.columns - width, 0, down * self.rows - len(values))
-            padded = functional.pad(values, margins).float()
-            blocks = padded.view(down, self.rows, across, self.columns)
-            largest = torch.maximum(blocks.amax(1), -blocks.amin(1)).amax(2)
-            scales = self._scales(_finite(tensor, largest))
-            blocks.div_(scales[:, None, :, None]).clamp_(-_LARGEST_E4M3, _LARGEST_E4M3)
-            yield padded[: len(values), :width].to(torch.float8_e4m3fn), scales
-
-    def _scales(self, largest: torch.Tensor) -> torch.Tensor:
-        if self.has_power_of_two_scales:
-            return _power_of_two(_exponent_to_fit(largest, _LARGEST_E4M3))
-        # PyTorch may turn a division by one number into a product, which rounds otherwise.
-        scales = largest / torch.full_like(largest, _LARGEST_E4M3)
-        return torch.where(largest == 0, 1.0, scales.clamp(min=2.0**_LEAST_EXPONENT))
-
-
-@dataclass(frozen=True)
-class Mxfp4:
-    """Experts of shape (experts, inputs, outputs) in e2m1, with an e8m0 scale for each 32 inputs.
-    A file has the outputs before the inputs, and two values in a byte."""
-
-    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
-        experts, inputs, outputs = tensor.shape
-        if inputs % _MX_BLOCK:
-            raise UnquantizableError(
-                f"{tensor.name!r} has {inputs} inputs, and MXFP4 needs a multiple of {_MX_BLOCK}"
-            )
-        grid = (experts, outputs, inputs // _MX_BLOCK)
-        return (
-            Stored(f"{tensor.name}_blocks", torch.uint8, (*grid, _MX_BLOCK // 2)),
-            Stored(f"{tensor.name}_scales", torch.uint8, grid),
-        )
-
-    def pieces(self, tensor: Stored, read: Read) -> Pieces:
-        experts, inputs, outputs = tensor.shape
-        step = max(1, PIECE_ELEMENTS // inputs)
-        for expert in range(experts):
-            for start in range(0, outputs, step):
-                ranges = range(expert, expert + 1), range(inputs), range(outputs)[start:][:step]
-                values = read(_layouts.block(tensor.shape, ranges))
-                # The blocks run down the columns, so only the packed bytes need transposing.
-                blocks = values.reshape(inputs // _MX_BLOCK, _MX_BLOCK, -1)
-                sizes = blocks.to(torch.float32, copy=True)
-                is_negative = sizes.signbit()
-                sizes.abs_()
-                exponents = _exponent_to_fit(_finite(tensor, sizes.amax(1)), _E2M1_SIZES[-1])
-                codes = _e2m1_codes(sizes.div_(_power_of_two(exponents)[:, None]), is_negative)
-                packed = codes[:, 0::2] | (codes[:, 1::2] << 4)
-                yield packed.permute(2, 0, 1), (exponents + 127).to(torch.uint8).T
+_LARGEST_E2M1 = 6
 
 
 class UnquantizableError(ValueError):
@@ -132,34 +27,192 @@ class UnquantizableError(ValueError):
 
     def __init__(self, cause: str) -> None:
         super().__init__(
-            f"{cause}: to write the weights unquantized, pass --no-quantization to the command, "
+            f"{cause}. To write the weights unquantized, pass --no-quantization to the command, "
             "or quantization=False to save_checkpoint"
         )
 
 
-def _finite(tensor: Stored, largest: torch.Tensor) -> torch.Tensor:
-    if not largest.isfinite().all():
-        raise UnquantizableError(f"{tensor.name!r} has NaN or infinity, which no scale can fit")
-    return largest
+class Encoding(Protocol):
+    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
+        """What a file has for this tensor. Raises if it cannot be encoded."""
+
+    def tasks(self, tensor: Stored, values: Values) -> Tasks:
+        """They compute the bytes of those."""
 
 
-def _exponent_to_fit(largest: torch.Tensor, limit: float) -> torch.Tensor:
-    """The least e for which largest <= limit * 2^e, or 0 for a block of zeros."""
-    mantissas, exponents = torch.frexp(largest)
-    limit_mantissa, limit_exponent = math.frexp(limit)
-    exponents = exponents - limit_exponent + (mantissas > limit_mantissa)
-    return torch.where(largest == 0, 0, exponents.clamp(min=_LEAST_EXPONENT))
+@dataclass(frozen=True)
+class Unquantized:
+    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
+        return (tensor,)
+
+    def tasks(self, tensor: Stored, values: Values) -> Tasks:
+        def piece(read: Read) -> Piece:
+            return [(tensor.name, read())]
+
+        return (functools.partial(piece, read) for read in values.in_order(tensor))
 
 
-def _power_of_two(exponents: torch.Tensor) -> torch.Tensor:
-    return ((exponents + 127) << 23).view(torch.float32)
+class Format(NamedTuple):
+    """All that decides the bits, with a tensor's scale. The kernel's header describes it."""
+
+    element: Literal["e4m3", "e2m1", "int4"]
+    block: tuple[int, int]
+    scale: torch.dtype | None
+
+    def quantize(
+        self, tensor: Stored, piece: torch.Tensor, tensor_scale: float = 1, transposes: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The bytes of the codes and of the scales."""
+        scale = None if self.scale is None else dtype_name(self.scale)
+        matrix = exported(piece)
+        result = _core.quantize(matrix, self.element, scale, self.block, tensor_scale, transposes)
+        if result is None:
+            raise _not_finite(tensor)
+        return torch.from_numpy(result[0]), torch.from_numpy(result[1])
 
 
-def _e2m1_codes(sizes: torch.Tensor, is_negative: torch.Tensor) -> torch.Tensor:
-    """A size's code is the number of midpoints that it has passed, and a tie goes to the even one.
-    NumPy compares several times as fast as PyTorch."""
-    codes, values = is_negative.numpy().view(np.uint8) * np.uint8(8), sizes.numpy()
-    for code, (lower, upper) in enumerate(itertools.pairwise(_E2M1_SIZES)):
-        midpoint = (lower + upper) / 2
-        codes += (values >= midpoint if code % 2 else values > midpoint).view(np.uint8)
-    return torch.from_numpy(codes)
+MXFP4 = Format("e2m1", (1, 32), torch.float8_e8m0fnu)
+NVFP4 = Format("e2m1", (1, 16), torch.float8_e4m3fn)
+FP8_WITHOUT_BLOCKS = Format("e4m3", (1, WHOLE), None)
+
+
+class BlockScales(NamedTuple):
+    name: str
+    dtype: torch.dtype | None = None
+    """If a file has them in a wider dtype than their format."""
+    is_vector: bool = False
+    """Whether the scales of whole rows have one dimension, and not two."""
+
+
+class TensorScale(NamedTuple):
+    name: str
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype = torch.float32
+    is_reciprocal: bool = False
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A layer's weight in a format, and how a file holds it. The names replace "weight"."""
+
+    format: Format
+    block_scales: BlockScales | None = None
+    tensor_scale: TensorScale | None = None
+    codes_name: str = "weight"
+    codes_dtype: torch.dtype = torch.float8_e4m3fn
+    peers: tuple[Stored, ...] = ()
+    """Other matrices that have the same tensor's scale."""
+
+    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
+        if len(tensor.shape) != 2 or not tensor.name.endswith(".weight") or 0 in tensor.shape:
+            raise UnquantizableError(
+                f"{tensor.name!r} is saved with shape {tensor.shape}, and this format is written "
+                "only for matrices that are saved as a layer's weight"
+            )
+        layer, (rows, columns) = tensor.name.removesuffix("weight"), tensor.shape
+        down, across = self.format.block
+        in_word = 1
+        if self.format.element != "e4m3":
+            in_word = 2 * self.codes_dtype.itemsize
+            _check_inputs(tensor, columns, math.lcm(in_word, 1 if across == WHOLE else across))
+        parts = [Stored(layer + self.codes_name, self.codes_dtype, (rows, columns // in_word))]
+        if self.block_scales and self.format.scale:
+            name, dtype, is_vector = self.block_scales
+            grid = (rows,) if is_vector else (-(-rows // down), -(-columns // across))
+            parts.append(Stored(layer + name, dtype or self.format.scale, grid))
+        if scale := self.tensor_scale:
+            parts.append(Stored(layer + scale.name, scale.dtype, scale.shape))
+        return tuple(parts)
+
+    def tasks(self, tensor: Stored, values: Values) -> Tasks:
+        codes, *scales = self.stored(tensor)
+        tensor_scale = Once(functools.partial(self._tensor_scale, tensor, values))
+
+        def whole_scale(form: TensorScale) -> Piece:
+            value = 1 / tensor_scale() if form.is_reciprocal else tensor_scale()
+            return [(scales[-1].name, torch.tensor(value, dtype=form.dtype))]
+
+        def rows_of(read: Read) -> Piece:
+            code_bytes, scale_bytes = self.format.quantize(tensor, read(), tensor_scale())
+            piece = [(codes.name, code_bytes)]
+            if self.format.scale:
+                piece += [(scales[0].name, scale_bytes.view(self.format.scale).to(scales[0].dtype))]
+            return piece
+
+        for matrix in (tensor, *self.peers) if self.tensor_scale else ():
+            yield from values.measure(matrix)
+        reads = values.in_bands(tensor, self.format.block[0])
+        yield from (functools.partial(rows_of, read) for read in reads)
+        if self.tensor_scale:
+            yield functools.partial(whole_scale, self.tensor_scale)
+
+    def _tensor_scale(self, tensor: Stored, values: Values) -> float:
+        """The scale of one block that holds what must fit e4m3: the greatest element, or in NVFP4
+        the greatest block's scale. There it is a power of two, so that its reciprocal is exact."""
+        if self.tensor_scale is None:
+            return 1.0
+        dtype = self.tensor_scale.dtype
+        greatest = 0.0
+        for matrix in (tensor, *self.peers):
+            greatest = max(greatest, values.greatest_magnitude(matrix))
+            if math.isinf(greatest):
+                raise _not_finite(matrix)
+        if self.format == NVFP4:
+            greatest, dtype = greatest / _LARGEST_E2M1, torch.float8_e8m0fnu
+        block = torch.tensor([[greatest]], dtype=torch.float32)
+        _, scale = Format("e4m3", (1, 1), dtype).quantize(tensor, block)
+        return float(scale.view(dtype).float())
+
+
+@dataclass(frozen=True)
+class StackedMxfp4:
+    """Experts of shape (experts, inputs, outputs). A file has the outputs before the inputs."""
+
+    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
+        (experts, inputs, outputs), block = tensor.shape, MXFP4.block[1]
+        _check_inputs(tensor, inputs, block)
+        grid = (experts, outputs, inputs // block)
+        return (
+            Stored(f"{tensor.name}_blocks", torch.uint8, (*grid, block // 2)),
+            Stored(f"{tensor.name}_scales", torch.uint8, grid),
+        )
+
+    def tasks(self, tensor: Stored, values: Values) -> Tasks:
+        names = [part.name for part in self.stored(tensor)]
+        down_columns = MXFP4._replace(block=MXFP4.block[::-1])
+
+        def outputs_of(read: Read) -> Piece:
+            parts = down_columns.quantize(tensor, read()[0], transposes=True)
+            return list(zip(names, parts, strict=True))
+
+        return (functools.partial(outputs_of, read) for read in values.in_columns(tensor))
+
+
+@dataclass(frozen=True)
+class WithConstants:
+    """An encoding, and small tensors beside it that the weights do not decide."""
+
+    inner: Encoding
+    constants: tuple[tuple[Stored, tuple[float, ...]], ...]
+
+    def stored(self, tensor: Stored) -> tuple[Stored, ...]:
+        return (*self.inner.stored(tensor), *(constant for constant, _ in self.constants))
+
+    def tasks(self, tensor: Stored, values: Values) -> Tasks:
+        yield from self.inner.tasks(tensor, values)
+        yield lambda: [
+            (constant.name, torch.tensor(elements, dtype=constant.dtype))
+            for constant, elements in self.constants
+        ]
+
+
+def _check_inputs(tensor: Stored, inputs: int, multiple: int) -> None:
+    if inputs % multiple or not inputs:
+        raise UnquantizableError(
+            f"{tensor.name!r} has {inputs} inputs, and its format needs a multiple of {multiple}: "
+            "choose other sizes, or spare that layer"
+        )
+
+
+def _not_finite(tensor: Stored) -> UnquantizableError:
+    return UnquantizableError(f"{tensor.name!r} has NaN or infinity, which no scale can fit")
