@@ -157,7 +157,8 @@ class ElementWriter {
       Vector vector;
       SHARDINIT_UNROLL
       for (unsigned q = 0; q < kQuads; ++q)
-        memcpy(vector.words + 2 * q, looked_up(words_of_quad(q)).data(), sizeof vector / kQuads);
+        memcpy(vector.words + std::size_t{2} * q, looked_up(words_of_quad(q)).data(),
+               sizeof vector / kQuads);
       memory_.store(address, vector);
     } else {
       lanes::Floats values[kQuads];

@@ -16,7 +16,6 @@
 namespace shardinit::cuda {
 namespace {
 
-using detail::FinishStep;
 using detail::KernelSpec;
 
 /// One element of a normal in 500 takes another path, so these meet both. The rows are ragged, and

@@ -60,8 +60,9 @@ template <> inline constexpr auto kDTypeOf<::__nv_fp8_e4m3> = DType::kFloat8E4m3
 template <> inline constexpr auto kDTypeOf<::__nv_fp8_e5m2> = DType::kFloat8E5m2;
 
 // The compiler's own, which C++23 calls std::float16_t and std::bfloat16_t. nvcc shows its host
-// compiler's macros without always knowing the types.
-#if defined(__FLT16_MAX__) && !defined(__NVCC__)
+// compiler's macros without always knowing the types, and so does GCC 12 on Arm.
+#if defined(__FLT16_MAX__) && !defined(__NVCC__) && \
+    (defined(__clang__) || __GNUC__ >= 13 || defined(__x86_64__))
 template <> inline constexpr auto kDTypeOf<_Float16> = DType::kFloat16;
 #endif
 #if !defined(__NVCC__) && (defined(__BFLT16_MAX__) || \

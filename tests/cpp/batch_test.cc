@@ -139,7 +139,7 @@ TEST(View, KnowsTheDTypeOfEachNarrowType) {
   std::vector<std::uint8_t> codes(6);
   EXPECT_EQ(view(codes, DType::kFloat8E4m3fn).shape, Shape{6});
   EXPECT_TRUE(refuses("size of the dtype", [&] { std::ignore = view(codes, DType::kFloat16); }));
-#ifdef __FLT16_MAX__
+#if defined(__FLT16_MAX__) && defined(__x86_64__)
   std::array<_Float16, 1> halves{};
   cpu::fill(view(halves), key(0), Constant{1.5}, Shard::whole({}));
   EXPECT_EQ(static_cast<float>(halves[0]), 1.5F);

@@ -70,7 +70,8 @@ def renaming_of(named: Sequence[tuple[str, Module]]) -> Renaming:
             _number_experts(renaming, join(path, "experts"), module.experts, first)
         elif first is not None:
             # Other libraries have copied the attribute, but we do not know their names for experts.
-            names = (name for name, _ in module.experts.named_parameters(join(path, "experts")))
+            experts = module.get_submodule("experts")
+            names = (name for name, _ in experts.named_parameters(join(path, "experts")))
             unnamed = Unnamed(f"the experts of {type(module).__name__}", first == 0)
             renaming.unknown |= dict.fromkeys(names, unnamed)
         elif path == root and "num_local_experts" in attributes and is_megatrons(module):
