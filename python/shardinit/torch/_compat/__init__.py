@@ -27,7 +27,8 @@ PRIVATE_NAMES = (
     "overrides._pop_mode", "overrides._push_mode", "utils._device._device_constructors",
     "utils._python_dispatch._disable_current_modes",
     "utils._python_dispatch._get_current_dispatch_mode_stack", "utils._python_dispatch._pop_mode",
-    "utils._python_dispatch._push_mode",
+    "utils._python_dispatch._push_mode", "_C._dynamo.eval_frame._FrameAction",
+    "_C._dynamo.eval_frame._FrameExecStrategy", "_C._dynamo.eval_frame.set_code_exec_strategy",
 )  # fmt: skip
 
 

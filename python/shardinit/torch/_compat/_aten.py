@@ -1,5 +1,7 @@
 """PyTorch's operators: their schemas, and those that we know by a private name."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +72,11 @@ def decompose(operator: Any, args: Any, kwargs: Any) -> Any:
     if operator.name() in CUTTING_OPERATORS:
         return torch._library.custom_ops.OPDEFS[operator.name()]._init_fn(*args, **kwargs)
     return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def in_cpp(operator: Any) -> Callable[..., Any]:
+    """Its kernel for every device, which PyTorch has replaced by one in Python for meta tensors."""
+    return functools.partial(operator._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
 
 
 def wait_for(result: Any) -> None:

@@ -75,6 +75,12 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     """PyTorch's own `__enter__` sets flags that all threads share, which keep the others from
     compiling. Older releases need them, to know that they must not compile under a mode."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """PyTorch's way to keep the compiler out of a mode imports the compiler, which takes
+        seconds. A subclass uses `never_compiled` instead."""
+        return False
+
     if hasattr(_python_dispatch, "any_torch_dispatch_mode_on_stack"):
 
         def __enter__(self) -> Self:
@@ -153,6 +159,14 @@ def default_device() -> torch.device | None:
         if isinstance(mode, _device.DeviceContext):
             return mode.device
     return None
+
+
+def never_compiled(function: Function) -> Function:
+    """Has the compiler leave a function alone, and all that it calls."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def constant_while_compiling(function: Function) -> Function:

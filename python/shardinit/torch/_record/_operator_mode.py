@@ -1,37 +1,31 @@
 """A dispatch mode that puts each operation on the tape, and runs it for its shapes alone."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
 
-from shardinit import Algorithm, Distribution, Key, Normal, Uniform, _rules
+from shardinit import Normal, Uniform
 from shardinit.torch._compat import _aten, _frames, _modes
 from shardinit.torch._compat._aten import aten
-from shardinit.torch._fill import _init, _kernels
-from shardinit.torch._record import _inverse_cdf, _places, _randomness, _subclass, _twins
+from shardinit.torch._fill import _kernels
+from shardinit.torch._record import _inverse_cdf, _meta_results, _places, _subclass, _twins
+from shardinit.torch._record._draw_mode import DrawMode, distribution
 from shardinit.torch._record._places import CPU, META, UNNAMED, Place
-from shardinit.torch._record._storages import Storages, on_meta
+from shardinit.torch._record._storages import Storages
 from shardinit.torch._record._write_counts import Writes
-from shardinit.torch._sharding import _shards, _wrappers
+from shardinit.torch._sharding import _shards
 from shardinit.torch._tape import _operators, _steps
 from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._operators import Operator, tensors_in
 from shardinit.torch._tape._steps import (
     Call,
     Copy,
-    Draw,
     Fill,
-    Foreign,
     Invocation,
     Memory,
     Moment,
-    Numbering,
-    Random,
-    Seeded,
     Unknown,
     View,
 )
@@ -67,30 +61,17 @@ _MAKE_SHARDS = frozenset({"new_zeros", "new_empty", "empty_like"})
 
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
-_UNNAMED = contextlib.nullcontext()
 
-
-@functools.lru_cache(maxsize=256)
-def _distribution(family: type[Uniform | Normal], first: float, second: float) -> Distribution:
-    """Cached, as a model has few. Adding 0.0 makes -0.0 the 0.0 that the cache takes it for."""
-    return family(first + 0.0, second + 0.0)
-
-
-class OperatorMode(_modes.DispatchMode):
+class OperatorMode(DrawMode):
     def __init__(self, storages: Storages) -> None:
-        super().__init__()
-        self.storages = storages
+        super().__init__(storages)
         self.fuses_inverse_cdf = True
-        self.ignores_generators = False
-        self.watch_draw: Callable[[Random], None] = lambda step: None
-        """Called with each step that would use PyTorch's generator, unless that is ignored."""
-        self.generators: dict[torch.Generator, torch.Tensor] = {}
-        """The code's own, with the states that they first had."""
         self.is_autocasting = False
         """The function mode sets this, because PyTorch hides autocast from a dispatch mode."""
         self.has_lost_a_device = False
         """Set when PyTorch makes a tensor on an operand's device, which it takes to be meta."""
 
+    @_modes.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _modes.is_faking():
@@ -124,7 +105,10 @@ class OperatorMode(_modes.DispatchMode):
         if described.is_view:
             if described.signature.written and (memory := self.storages.find(args[0])):
                 Writes.of(memory).expect(args[0])
-            return func(*args, **kwargs)
+            if not isinstance(args[0], _subclass.DeferredTensor):
+                return func(*args, **kwargs)
+            with _modes.without_dispatch_hooks():  # The way through its hook imports DTensor.
+                return func(*args, **kwargs)
 
         # Nearly all of a model's operations are these, and they need none of the tests below.
         if name in ("uniform_", "normal_") and not kwargs and _is_drawn_plainly(args[0]):
@@ -204,13 +188,6 @@ class OperatorMode(_modes.DispatchMode):
             Writes.of(memory).expect(tensor)
         return tensor
 
-    def _on_meta(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
-        if described.name != "empty":  # the commonest call by far, which takes no tensor
-            args, kwargs = _operators.replace((args, kwargs), torch.Tensor, on_meta)
-        if "generator" in kwargs:
-            kwargs["generator"] = None
-        return func(*args, **_placed(described, kwargs, META))
-
     def _place(self, args: Args, kwargs: Kwargs) -> Place:
         """Where a result would be. Only `FunctionMode` can tell whether the code named the CPU."""
         device: torch.device | None = kwargs.get("device")
@@ -242,7 +219,7 @@ class OperatorMode(_modes.DispatchMode):
         """The one result of an operator that overwrites it."""
         if described.signature.written == ("self",):
             return args[0], self.storages.view(args[0], is_write=True)
-        result = self._on_meta(func, described, args, kwargs)
+        result = _meta_results.run(func, described, args, kwargs)
         if (out := kwargs.get("out")) is not None:
             return out, self.storages.view(out, is_write=True)
         view = self.storages.add(result, self._place(args, kwargs))
@@ -274,33 +251,6 @@ class OperatorMode(_modes.DispatchMode):
             start += shape[dim]
         return result
 
-    def takes_over(self, tensor: torch.Tensor, generator: torch.Generator | None) -> bool:
-        """Whether a random fill of this tensor comes from the kernels."""
-        if tensor.dtype not in _kernels.DRAWN_DTYPES:
-            return False
-        if not self._is_own_generator(generator):
-            return True
-        memory = self.storages.find(tensor)
-        return memory is not None and memory.name is not None  # A model's tensors take our keys.
-
-    def _is_own_generator(self, generator: torch.Generator | None) -> bool:
-        """Code that brings a generator may rely on its very numbers, as for a fixed projection."""
-        if generator is None or self.ignores_generators:
-            return False
-        return generator.device == CPU and not _aten.is_default_generator(generator)
-
-    def _is_ours(self, given: Kwargs, tensors: Sequence[torch.Tensor]) -> bool:
-        out = given.get("out")
-        dtype = given.get("dtype") or (tensors[0].dtype if tensors else torch.get_default_dtype())
-        if dtype not in _kernels.DRAWN_DTYPES:
-            return False
-        if out is not None and any(tensor is not out for tensor in tensors):
-            return False
-        generator = given.get("generator")
-        if not self._is_own_generator(generator):
-            return True
-        return "self" in given and "device" not in given and self.takes_over(tensors[0], generator)
-
     def _random_fill(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
         given = described.arguments(args, kwargs)
         result, view = self._make(func, described, args, kwargs)
@@ -309,49 +259,11 @@ class OperatorMode(_modes.DispatchMode):
         numbers: Any = Normal, 0.0 if has_tensors else mean, 1.0 if tensors_in(std) else std
         if described.name in _UNIFORMS:
             numbers = Uniform, given.get("from", 0.0), given.get("to", 1.0)
-        self.draw(view, lambda: _distribution(*numbers), given.get("generator"))
+        self.draw(view, lambda: distribution(*numbers), given.get("generator"))
         if has_tensors:
             with self:
                 (result.mul_(std) if tensors_in(std) else result).add_(mean)
         return result
-
-    def draw(
-        self, view: View, dist: Callable[[], Distribution], generator: torch.Generator | None
-    ) -> None:
-        name = view.memory.name
-        with _rules.naming(name) if name else _UNNAMED:
-            if view.layout != view.layout.without_repeats():
-                raise ValueError("a random fill of an expanded tensor: clone it first")
-            step = Draw(view, dist())
-        if (fans := _modes.thread.fans) is not None:
-            # What is drawn by another tensor's fans is a bias, and those follow fan_in.
-            step.fans = fans if fans.memory is view.memory else fans._replace(modes=("fan_in",))
-            _modes.thread.fans = None
-        self._commit_random(step, generator)
-
-    def _commit_random(self, step: Random, generator: torch.Generator | None) -> None:
-        if not self.ignores_generators:
-            self.watch_draw(step)
-            # In `init_fn`, a draw into a named tensor is meant to follow the key.
-            if generator is not None and generator.device != CPU and not step.writes[0].memory.name:
-                step.doubt = _randomness.GPU_GENERATOR
-        self.storages.commit(step)
-
-    def fill(
-        self, tensor: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorithm
-    ) -> None:
-        """Records `shardinit.torch.fill_`."""
-        memory = self.storages.find(_wrappers.unwrap(tensor))
-        is_whole = memory is not None and memory.name is not None  # as `init_fn` sees a model's
-        shard = _init.checked_shard(tensor, dist, algorithm, is_whole)
-        with _modes.without_modes():
-            for piece, index in _shards.outputs(tensor, shard):
-                view = self.storages.view(piece, is_write=True)
-                step = Draw(view, dist)
-                step.key, step.algorithm = key, algorithm
-                step.numbering = Numbering(view.layout, index, shard.global_shape)
-                self.storages.commit(step)
-                increment_version(piece)
 
     def _call(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
         """Any other operator: its meta kernel gives the shapes, and replay calls it."""
@@ -365,7 +277,7 @@ class OperatorMode(_modes.DispatchMode):
             returned = args[0]  # There are no shapes to check, and meta kernels are slow.
         else:
             try:
-                returned = self._on_meta(func, described, args, kwargs)
+                returned = _meta_results.run(func, described, args, kwargs)
             except (NotImplementedError, RuntimeError):
                 return self._run_now(func, described, args, kwargs)
         outputs = tensors_in(returned)
@@ -396,7 +308,7 @@ class OperatorMode(_modes.DispatchMode):
         read = tensors_in([value for name, value in given.items() if name not in skipped])
         reads = list(dict.fromkeys(map(view_of, read)))
         args, kwargs = _operators.replace((args, kwargs), torch.Tensor, view_of)
-        kwargs = _placed(described, kwargs, CPU)
+        kwargs = _meta_results.placed(described, kwargs, CPU)
         if "device" in kwargs and "dtype" in described.signature.names and results:
             kwargs["dtype"] = results[0].dtype  # The default may have changed by then.
         invocation = Invocation(func, args, kwargs, results)
@@ -414,27 +326,6 @@ class OperatorMode(_modes.DispatchMode):
             for view in results if self.is_autocasting and _may_be_autocast(step) else ():
                 self.storages.commit(Unknown(view, Fault.AUTOCAST))
         return returned
-
-    def _random_call(
-        self,
-        invocation: Invocation,
-        writes: Sequence[View],
-        reads: Sequence[View],
-        generator: torch.Generator | None,
-    ) -> None:
-        if generator is None or not self._is_own_generator(generator):
-            self._commit_random(Foreign(invocation, writes, reads), generator)
-            return
-
-        def real(view: View) -> torch.Tensor:
-            if view in reads:
-                return self.storages.values(view)
-            return torch.empty_strided(view.layout.shape, view.layout.strides, dtype=view.dtype)
-
-        state = generator.get_state()
-        self.generators.setdefault(generator, state)
-        _operators.invoke(invocation, real, generator)  # Only running it advances the generator.
-        self.storages.commit(Seeded(invocation, writes, reads, state))
 
     def _run_now(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
         """For an operator whose shapes depend on values: its results become constants."""
@@ -511,9 +402,3 @@ def _may_be_autocast(step: Call) -> bool:
 
 def _is_drawn_plainly(tensor: torch.Tensor) -> bool:
     return tensor.dtype in _kernels.DRAWN_DTYPES and tensor.layout == torch.strided
-
-
-def _placed(described: Operator, kwargs: Kwargs, device: torch.device) -> Kwargs:
-    if "pin_memory" not in described.signature.names:
-        return kwargs
-    return kwargs | {"device": device, "pin_memory": None}
