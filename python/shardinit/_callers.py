@@ -19,12 +19,15 @@ def package_of(frame: FrameType) -> str:
 
 
 def is_inside(package: str, function_name: str, within: int | None = None) -> bool:
-    """Whether that package's function runs, at most `within` calls above the one that asks."""
-    stop = None if within is None else within + 2  # This frame and the asker's come first.
-    return any(
-        frame.f_code.co_name == function_name and package_of(frame) == package
-        for frame in itertools.islice(frames(), stop)
-    )
+    """Whether that package's function is among the `within` innermost, from the one that asks."""
+    frame: FrameType | None = sys._getframe(1)
+    for _ in itertools.count() if within is None else range(within):
+        if frame is None:
+            break
+        if frame.f_code.co_name == function_name and package_of(frame) == package:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def first_outside(*packages: str) -> tuple[int, FrameType | None]:

@@ -8,7 +8,7 @@ from hypothesis import strategies as some
 
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout
-from shardinit.torch._sharding._spans import Spans
+from shardinit.torch._sharding._spans import Spans, are_apart
 
 
 def positions(layout):
@@ -45,10 +45,21 @@ def test_a_column_shard_meets_a_slice_of_heads_in_one_part_whatever_its_size():
 
 @settings(derandomize=True, deadline=None)
 @given(some.lists(layouts()), layouts())
-def test_spans_give_exactly_the_items_that_overlap(items, query):
+def test_spans_give_each_item_that_overlaps_and_none_beyond_its_ends(items, query):
     spans = Spans()
     for number, item in enumerate(items):
         spans.add(item, number)
-    near = [i for i, e in enumerate(items) if e.offset <= query.last and query.offset <= e.last]
-    assert sorted(spans.near(query, remove=True)) == near
-    assert not spans.near(query) and bool(spans) == (len(near) < len(items))
+    near = {i for i, e in enumerate(items) if e.offset <= query.last and query.offset <= e.last}
+    meeting = {i for i, item in enumerate(items) if {*positions(item)} & {*positions(query)}}
+    found = spans.near(query, remove=True)
+    assert meeting <= set(found) <= near and len(found) == len(set(found))
+    assert not spans.near(query) and bool(spans) == (len(found) < len(items))
+    assert not any(are_apart(query, items[number]) for number in meeting)
+
+
+def test_spans_tell_the_columns_of_a_matrix_apart():
+    spans = Spans()
+    for column in range(100):
+        spans.add(Layout((50,), (100,), column), column)
+    assert spans.near(Layout((50, 2), (100, 1), 7)) == [7, 8]
+    assert len(spans.near(Layout((100,), (1,), 300))) == 100

@@ -4,6 +4,8 @@ It only casts doubt on steps. `materialize` refuses a tensor that depends on suc
 that draws or reseeds for another purpose does no harm.
 """
 
+import ctypes
+import functools
 import pickle
 import random
 from collections.abc import Iterable
@@ -12,10 +14,12 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from shardinit import _callers
+from shardinit import Distribution, _callers
 from shardinit.torch._tape._faults import Doubt
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Copy, Draw, Fill, Random, Step
+
+_MT19937_BYTES = 4 * 625  # its words, and its position among them
 
 _TO_IGNORE = (
     "If that is no loss, put the code inside `with shardinit.torch.ignore_generators():`. If its "
@@ -29,20 +33,34 @@ _RESEEDED = Doubt(
 
 
 def _host_generators() -> dict[str, object]:
-    numpy_state = pickle.dumps(np.random.get_bit_generator().state)  # type: ignore[attr-defined]
-    return {"NumPy's": numpy_state, "Python's": random.getstate()}
+    return {"NumPy's": _numpy_state(), "Python's": random.getstate()}
+
+
+def _numpy_state() -> bytes:
+    """The usual generator takes longer to hand out its state than a step takes to record."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is np.random.MT19937:
+        return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+    return pickle.dumps(generator.state)
+
+
+@functools.lru_cache(maxsize=256)
+def _has_short_numbers(dist: Distribution) -> bool:
+    numbers = (getattr(dist, name, 0) for name in ("mean", "std", "low", "high"))
+    return all(round(number, 6) == number for number in numbers)
 
 
 def _has_no_outside_numbers(step: Step) -> bool:
     """Whether it is a stock layer's own step, or gives all of a tensor an everyday value: another
     whole tensor, zeros, ones, or a draw whose numbers are short decimals, as no random float is."""
-    if all(view.layout == view.memory.layout for view in (*step.writes, *step.reads)):
+    for view in (*step.writes, *step.reads):
+        if view.layout != view.memory.layout:
+            break
+    else:
         if isinstance(step, Copy) or (isinstance(step, Fill) and step.value in (0, 1)):
             return True
-        if isinstance(step, Draw):
-            numbers = (getattr(step.dist, name, 0) for name in ("mean", "std", "low", "high"))
-            if all(round(number, 6) == number for number in numbers):
-                return True
+        if isinstance(step, Draw) and _has_short_numbers(step.dist):
+            return True
     return _callers.is_inside("torch", "reset_parameters", within=32)
 
 

@@ -6,6 +6,7 @@ in it? `divide` answers it for any strides, with no array of indices.
 
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,10 +25,7 @@ class Layout(NamedTuple):
     @property
     def last(self) -> int:
         """The greatest position, if there is any."""
-        last = self.offset
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            last += (size - 1) * stride
-        return last
+        return self.offset + sum(map(operator.mul, self.shape, self.strides), -sum(self.strides))
 
     def narrow(self, dim: int, start: int, stop: int) -> "Layout":
         shape = (*self.shape[:dim], stop - start, *self.shape[dim + 1 :])
@@ -104,6 +102,11 @@ def is_nested(layout: Layout) -> bool:
 def is_dense(layout: Layout) -> bool:
     """Whether it has each position between its ends, once."""
     return layout.last - layout.offset + 1 == layout.count and is_nested(layout)
+
+
+def holds(frame: Layout, layout: Layout) -> bool:
+    """Quick, and true only if the frame has all of the layout's positions."""
+    return frame.offset <= layout.offset and layout.last <= frame.last and is_dense(frame)
 
 
 def cut(walk: Walk, dim: int, at: int) -> list[Walk]:
@@ -218,6 +221,8 @@ def divide(
         return [(*walk, *images)], []
     if 0 in frame.shape:
         return [], [walk]
+    if not images and holds(frame, positions):
+        return [walk], []
 
     levels, given = _levels(frame, images), len(walk)
     zeros = (0,) * len(positions.shape)

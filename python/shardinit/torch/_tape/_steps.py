@@ -16,7 +16,7 @@ import torch
 from shardinit import Algorithm, Distribution, Key
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk
-from shardinit.torch._sharding._spans import Spans
+from shardinit.torch._sharding._spans import Spans, are_apart
 from shardinit.torch._tape._faults import Doubt, Fault
 
 now: Callable[[], int] = itertools.count().__next__
@@ -77,9 +77,10 @@ class Memory:
         # Code mostly reads what it has just written, and then the index is not asked.
         yield from reversed(writes[end - _FEW_WRITES : end])
         if self._index is None:
-            self._index = Spans()
+            index: Spans[Write] = Spans()  # Another thread must not find it half made.
             for write in writes:
-                self._index.add(write.view.layout, write)
+                index.add(write.view.layout, write)
+            self._index = index
         seen = {id(write) for write in writes[end - _FEW_WRITES : end]}
         earlier = [w for w in self._index.near(near) if w.step.time < time and id(w) not in seen]
         yield from sorted(earlier, key=_time_of, reverse=True)
@@ -129,6 +130,17 @@ class Step:
     def __init__(self, writes: Sequence[View], reads: Sequence[View] = ()) -> None:
         self.time, self.writes, self.reads = now(), writes, reads
         self.doubt: Doubt | None = None
+
+    @property
+    def overlaps_itself(self) -> bool:
+        """Whether it reads what it writes elsewhere, so that the order of elements matters."""
+        return any(
+            read.memory is written.memory
+            and read != written
+            and _layouts.overlap(read.footprint.without_repeats(), written.footprint)
+            for written in self.writes
+            for read in self.reads
+        )
 
 
 class Write(NamedTuple):
@@ -319,7 +331,7 @@ class Call(Step):
 
 
 class Foreign(Random):
-    """A random operator that we have no kernel for."""
+    """A random operator that we have no kernel for. `_samplers` makes some from our words."""
 
     __slots__ = ("invocation",)
 
@@ -367,7 +379,9 @@ def history(
         if 0 in frame.shape:
             continue
         if undecided is None:
-            if frame == walk[0]:
+            if frame != walk[0] and are_apart(walk[0], frame):
+                continue
+            if frame == walk[0] or _layouts.holds(frame, walk[0]):
                 found.append((write, walk))
                 if updates(write.step):
                     continue
