@@ -47,7 +47,7 @@ def export_own_memory(tensor: Any) -> tuple[object, int]:
             "the tensor is on the meta device and has no storage: call "
             "shardinit.torch.materialize(model, key) first, or fill it in that call's init_fn"
         )
-    if not (tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)):
+    if not ((is_cpu := tensor.is_cpu) or (tensor.is_cuda and torch.version.hip is None)):
         raise ValueError(
             f"shardinit.fill writes CPU and NVIDIA memory, and this tensor is on {tensor.device}: "
             "use shardinit.torch.fill_, which reaches any device"
@@ -58,8 +58,8 @@ def export_own_memory(tensor: Any) -> tuple[object, int]:
             "shardinit.torch.fill_ takes tensors, parameters and DTensors"
         )
     check_dense(tensor)
-    stream = torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else 0
-    capsule = torch.utils.dlpack.to_dlpack(tensor.detach())
+    stream = 0 if is_cpu else torch.cuda.current_stream(tensor.device).cuda_stream
+    capsule = torch.utils.dlpack.to_dlpack(tensor)
     # Autograd must learn of a write that it cannot see.
     torch.autograd.graph.increment_version(tensor)
     return capsule, stream
@@ -69,9 +69,11 @@ def check_dense(tensor: Any) -> None:
     """That a PyTorch tensor has plain memory for each of its elements."""
     if tensor.layout != sys.modules["torch"].strided or tensor.is_neg():
         raise TypeError("the tensor is sparse or lazily negated: fill a plain dense tensor")
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum((extent - 1) * stride for extent, stride in steps)
-    if tensor.numel() > 0 and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
+    if (span := tensor.numel()) and not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        span = 1 + sum((extent - 1) * stride for extent, stride in steps)
+    end = (tensor.storage_offset() + span) * tensor.itemsize
+    if span and end > tensor.untyped_storage().nbytes():
         raise ValueError("the tensor's storage has shrunk or been freed, as FSDP does between uses")
 
 

@@ -1,6 +1,5 @@
 """The distributions: immutable, hashable, and validated when they are made."""
 
-import dataclasses
 import enum
 import numbers
 import operator
@@ -21,6 +20,7 @@ class Distribution:
     """The base of the distributions below. It is not meant for further subclasses."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
+    __match_args__: ClassVar[tuple[str, ...]]  # the names of the fields
     _number_of_class: ClassVar[int]
     _fields: tuple[Any, ...]  # as the extension reads them
 
@@ -44,10 +44,12 @@ class Distribution:
 
     def _normalize(self) -> list[Any]:
         """Gives the fields their plain types and returns them as the extension reads them."""
-        return [self._number(field.name) for field in dataclasses.fields(self)]
+        return [self._number(name) for name in self.__match_args__]
 
     def _number(self, name: str) -> float:
         value = getattr(self, name)
+        if type(value) is float:
+            return value
         # PyTorch 2.11 cannot compile a look at the attributes of a number that changes.
         if not isinstance(value, (int, float)) and (
             not hasattr(value, "__float__") or getattr(value, "ndim", 0) != 0

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import SupportsIndex
 
 from shardinit import _core
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, init=False)
 class Key:
     """The same two words as JAX's default key. `Key(words)` restores a stored key.
 
@@ -23,11 +24,11 @@ class Key:
 
     words: tuple[int, int]
 
-    def __post_init__(self) -> None:
-        words = tuple(map(operator.index, self.words))
-        if len(words) != 2 or not all(0 <= word < 2**32 for word in words):
-            raise ValueError(f"a key is two words in [0, 2^32), not {self.words!r}")
-        object.__setattr__(self, "words", words)
+    def __init__(self, words: Iterable[SupportsIndex]) -> None:
+        numbers = tuple(map(operator.index, words))
+        if len(numbers) != 2 or not (0 <= numbers[0] < 2**32 and 0 <= numbers[1] < 2**32):
+            raise ValueError(f"a key is two words in [0, 2^32), not {words!r}")
+        object.__setattr__(self, "words", numbers)
 
     def fold_in(self, data: SupportsIndex | str) -> Key:
         """Derives a key whose values are independent of this one's.
@@ -44,10 +45,8 @@ class Key:
             False
         """
         if isinstance(data, str):
-            first, second = _core.fold_in_name(self.words, data.encode())
-        else:
-            first, second = _core.fold_in_number(self.words, data)
-        return Key((first, second))
+            return Key(_core.fold_in_name(self.words, data.encode()))
+        return Key(_core.fold_in_number(self.words, data))
 
 
 KeyLike = Key | SupportsIndex

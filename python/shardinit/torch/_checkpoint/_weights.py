@@ -1,6 +1,7 @@
 """A model's initial weights, behind the interface of a safetensors file."""
 
 import difflib
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -15,14 +16,40 @@ from shardinit.torch._checkpoint._recipes import Reader, Unreadable, Weight
 from shardinit.torch._model._job import Patterns, Request
 from shardinit.torch._model._reinit import InitFn
 from shardinit.torch._sharding import _layouts
+from shardinit.torch._sharding._layouts import Layout
+from shardinit.torch._tape import _whole
 from shardinit.torch._tape._recipe import Recipe
+
+
+class _Readers:
+    """Keeps the whole steps of the tensor that was last read in part, for its other parts."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._last: tuple[Recipe, Reader] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Readers, ()  # A lock cannot be copied.
+
+    def read(self, name: str, recipe: Recipe, index: Layout) -> torch.Tensor:
+        if index.count == recipe.view.layout.count or _whole.largest_whole_step(recipe) is None:
+            return Reader([recipe]).read(name, recipe, index)
+        with self._lock:
+            last, self._last = self._last, None  # After an error, it begins anew.
+            last = last if last is not None and last[0] is recipe else (recipe, Reader([recipe]))
+            values = last[1].read(name, recipe, index)
+            self._last = last
+        return values
+
+    def forget(self) -> None:
+        self._last = None
 
 
 class Slice:
     """One tensor, of which indexing computes a part."""
 
-    def __init__(self, name: str, recipe: Recipe) -> None:
-        self._name, self._recipe = name, recipe
+    def __init__(self, name: str, recipe: Recipe, readers: _Readers) -> None:
+        self._name, self._recipe, self._readers = name, recipe, readers
 
     def get_shape(self) -> list[int]:
         """The global shape."""
@@ -38,8 +65,7 @@ class Slice:
             selection = _index.select(index, shape)
         falling = [dim for dim, taken in enumerate(selection.ranges) if taken.step < 0]
         rising = [taken[::-1] if taken.step < 0 else taken for taken in selection.ranges]
-        reader = Reader([self._recipe])
-        values = reader.read(self._name, self._recipe, _layouts.block(shape, rising))
+        values = self._readers.read(self._name, self._recipe, _layouts.block(shape, rising))
         return (values.flip(falling) if falling else values).view(selection.shape)
 
 
@@ -48,6 +74,7 @@ class InitialWeights:
 
     def __init__(self, weights: Sequence[Weight]) -> None:
         self._recipes = {slot.path: recipe for slots, recipe in weights for slot in slots}
+        self._readers = _Readers()
         self._keys = [
             slot.path for slots, _ in weights for slot in slots if _recipes.is_in_state_dict(slot)
         ]
@@ -56,7 +83,8 @@ class InitialWeights:
         return self
 
     def __exit__(self, *error: object) -> None:
-        """There is nothing to close."""
+        """Frees what was kept for reading further slices."""
+        self._readers.forget()
 
     def keys(self) -> list[str]:
         """The names of the parameters and persistent buffers, sorted. Each name of a tie is one."""
@@ -79,7 +107,7 @@ class InitialWeights:
         recipe = self._recipes[name]
         if isinstance(recipe, Unreadable):
             raise ValueError(f"{name!r} {recipe.reason}")
-        return Slice(name, recipe)
+        return Slice(name, recipe, self._readers)
 
     def get_tensor(self, name: str) -> torch.Tensor:
         """All of a tensor."""

@@ -11,6 +11,8 @@ aten = torch.ops.aten
 
 TO_COPY = aten._to_copy
 UNSAFE_VIEW = aten._unsafe_view
+WEIGHT_NORM = aten._weight_norm_interface.default
+SOFTMAXES = ("_softmax", "_log_softmax")
 CHECK_LINALG_STATUS = aten._linalg_check_errors.default
 PARSE_TO = torch._C._nn._parse_to
 """`Module.to` reads its arguments with this."""

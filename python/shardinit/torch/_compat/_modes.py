@@ -148,6 +148,16 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def is_only_mode(mode: DispatchMode) -> bool:
+    """Whether a call would reach this mode, and no other of either kind."""
+    return (
+        torch._C._len_torch_dispatch_stack() == 1
+        and torch._C._get_dispatch_stack_at(0) is mode
+        and not torch._C._len_torch_function_stack()
+        and not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+    )
+
+
 def factories() -> frozenset[Any]:
     """The functions that follow the default device."""
     return frozenset(_device._device_constructors())

@@ -6,12 +6,30 @@ import inspect
 import threading
 import types
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
+
+Result = TypeVar("Result")
 
 
 class Change(Protocol):
     def apply(self) -> None: ...
     def undo(self) -> None: ...
+
+
+class Lock:
+    """A reentrant lock that Ctrl-C cannot leave held, as it can by skipping the end of a `with`."""
+
+    def __init__(self) -> None:
+        self._lock: Any = threading.RLock()
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        was_held = self._lock._is_owned()
+        try:
+            with self._lock:
+                return work()
+        finally:
+            while not was_held and self._lock._is_owned():
+                self._lock.release()
 
 
 class ProcessWide:
@@ -22,23 +40,27 @@ class ProcessWide:
 
     def __init__(self, *changes: Change, is_still_needed: Callable[[], bool] = bool) -> None:
         self._changes, self._is_still_needed = changes, is_still_needed
-        self._lock, self._applied = threading.RLock(), 0
+        self._lock, self._applied = Lock(), 0
         self.holders: set[Hashable] = set()
 
     def hold(self, holder: Hashable) -> None:
-        with self._lock:
-            self.holders.add(holder)
-            for change in self._changes[self._applied :]:
-                self._applied += 1
-                change.apply()
+        self._lock.run(lambda: self._hold(holder))
 
     def release(self, holder: Hashable) -> None:
-        with self._lock:
-            self.holders.discard(holder)
-            if not self.holders and not self._is_still_needed():
-                for change in reversed(self._changes[: self._applied]):
-                    change.undo()
-                self._applied = 0
+        self._lock.run(lambda: self._release(holder))
+
+    def _hold(self, holder: Hashable) -> None:
+        self.holders.add(holder)
+        for change in self._changes[self._applied :]:
+            self._applied += 1
+            change.apply()
+
+    def _release(self, holder: Hashable) -> None:
+        self.holders.discard(holder)
+        if not self.holders and not self._is_still_needed():
+            for change in reversed(self._changes[: self._applied]):
+                change.undo()
+            self._applied = 0
 
 
 class _CollectorPause:

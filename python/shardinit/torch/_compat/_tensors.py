@@ -128,8 +128,9 @@ def become(tensor: Any, other: Any) -> None:
 
 def has_multi_grad_hook(tensor: Any) -> bool:
     """Such a hook waits for autograd's node of the tensor, which new memory does not keep."""
-    hooks = (tensor._backward_hooks or {}).values()
-    return any(getattr(hook, "__module__", None) == "torch.autograd.graph" for hook in hooks)
+    if not (hooks := tensor._backward_hooks):
+        return False
+    return any(getattr(hook, "__module__", "") == "torch.autograd.graph" for hook in hooks.values())
 
 
 def attach_hooks(tensor: Any) -> None:

@@ -9,7 +9,16 @@ from typing import Any, Literal, TypeVar
 import torch
 
 import shardinit
-from shardinit import Algorithm, Constant, Distribution, Key, Normal, TruncatedNormal, Uniform
+from shardinit import (
+    Algorithm,
+    Constant,
+    Distribution,
+    Key,
+    Normal,
+    TruncatedNormal,
+    Uniform,
+    VarianceScaling,
+)
 from shardinit._key import KeyLike
 from shardinit.torch._fill import _compiled, _kernels
 from shardinit.torch._sharding import _lost_splits, _shards
@@ -37,6 +46,13 @@ def checked_shard(
 
 def fill_now(tensor: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorithm) -> None:
     """`fill_`, once no mode has taken it over."""
+    if _shards.is_plainly_whole(tensor) and tensor.is_cpu and tensor.dtype in _kernels.DRAWN_DTYPES:
+        # The short way: C++ checks the request before it writes.
+        if type(tensor) is not torch.nn.Parameter:
+            _lost_splits.refuse_if_lost(tensor, dist)
+        elif type(dist) is VarianceScaling:
+            _kernels.check_fans(dist, tuple(tensor.shape))
+        return _kernels.fill_whole(tensor, key, dist, algorithm)
     shard = checked_shard(tensor, dist, algorithm)
     if tensor.layout != torch.strided:
         raise TypeError("the tensor is sparse: fill a plain dense tensor")
@@ -153,7 +169,7 @@ def _scaled(
         raise ValueError(f"fans need two dimensions or more, but the shape is {shape}")
     if gain < 0 or math.isnan(gain):
         raise ValueError(f"gain must not be negative, but is {gain}")
-    dist = shardinit.VarianceScaling(gain * gain, mode, base, in_axis=1, out_axis=0)
+    dist = VarianceScaling(gain * gain, mode, base, in_axis=1, out_axis=0)
     return fill_(tensor, key, dist, algorithm=algorithm)
 
 

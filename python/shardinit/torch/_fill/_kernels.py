@@ -3,19 +3,23 @@
 import dataclasses
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from shardinit import Algorithm, Constant, Distribution, Key, VarianceScaling, _arrays, _core
 from shardinit._distributions import DefaultAxis, fields_of, integer_constant
 from shardinit._finish import Finish
 from shardinit.torch._fill import _devices
-from shardinit.torch._sharding import _layouts
-from shardinit.torch._sharding._layouts import Layout
+from shardinit.torch._sharding._layouts import Layout, row_major
 
 DRAWN_DTYPES = frozenset(getattr(torch, name) for name in _core.float_dtypes)
+
+# Ctrl-C and the progress bar act between batches.
+_MOST_BATCH_BYTES = 2**26
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -64,16 +68,25 @@ def fill(
     dist: Distribution,
     algorithm: Algorithm,
     finish: Finish | None = None,
+    batch: "Batch | None" = None,
 ) -> None:
     """Gives `out` the values at the row-major indices `index` of an array of `shape`."""
     if isinstance(dist, Constant) and _is_integer_constant(dist, out.dtype) and not out.is_meta:
         out.fill_(dist.value if out.is_complex() else integer_constant(dist, dtype_name(out.dtype)))
         return
     call = KernelCall(shape, key, dist, algorithm, finish)
-    if out.is_cpu or out.is_meta:
+    if batch is not None:
+        batch.add(call, out, index)
+    elif out.is_cpu or out.is_meta:
         call.launch(out, index)
     elif out.numel():
         _devices.fill(out, index, call)
+
+
+def fill_whole(out: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorithm) -> None:
+    """For a tensor on the CPU that is all of its array."""
+    memory, stream = _arrays.export_own_memory(out)
+    _core.fill(memory, key.words, fields_of(dist), None, None, None, algorithm, None, stream, None)
 
 
 class KernelCall(NamedTuple):
@@ -94,9 +107,36 @@ class KernelCall(NamedTuple):
         return self._replace(shape=(max(first, -(-count // math.prod(rest))), *rest))
 
     def launch(self, out: torch.Tensor, index: Layout) -> None:
-        shape, key, dist, algorithm, finish = self
-        is_flat = index.strides == _layouts.row_major(index.shape).strides
-        place = shape, index.offset, None if is_flat else index.strides
         memory, stream = _arrays.export(out)
-        steps = None if finish is None else finish.text
-        _core.fill(memory, key.words, fields_of(dist), *place, algorithm, None, stream, steps)
+        *request, steps = self.request(index)
+        _core.fill(memory, *request, self.algorithm, None, stream, steps)  # type: ignore[call-arg]
+
+    def request(self, index: Layout) -> tuple[Any, ...]:
+        """As the extension takes them: the key, the distribution, the shard and the finish."""
+        shape, key, dist, _, finish = self
+        strides = None if index.strides == row_major(index.shape).strides else index.strides
+        return key.words, fields_of(dist), shape, index.offset, strides, finish and finish.text
+
+
+class Batch:
+    """Collects draws, which C++ then does in one call whose threads share all the work.
+
+    They are for new tensors on the CPU that overlap no others, and that nothing reads before `run`.
+    """
+
+    def __init__(self) -> None:
+        self._fills: dict[Algorithm, list[tuple[Any, ...]]] = defaultdict(list)
+        self._nbytes = 0
+
+    def add(self, call: KernelCall, out: torch.Tensor, index: Layout) -> None:
+        *request, steps = call.request(index)
+        self._fills[call.algorithm].append((to_dlpack(out), *request, 0, steps))
+        self._nbytes += out.nbytes
+        if self._nbytes >= _MOST_BATCH_BYTES:
+            self.run()
+
+    def run(self) -> None:
+        while self._fills:
+            algorithm, fills = self._fills.popitem()
+            _core.fill_batch(fills, algorithm, None)
+        self._nbytes = 0

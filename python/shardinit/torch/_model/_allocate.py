@@ -1,7 +1,7 @@
 """Memory for a model's meta tensors, and its way into the model."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +22,7 @@ class Allocator:
     """Tensors that overlap on meta get memory that overlaps in the same way."""
 
     def __init__(self, entries: Sequence[TensorEntry]) -> None:
-        self._shared: dict[TensorEntry, torch.Tensor] = {}
+        self.overlapping: dict[TensorEntry, torch.Tensor] = {}
         sharers = defaultdict(list)
         for entry in entries:
             if not entry.is_real and entry.local.numel():
@@ -38,8 +38,8 @@ class Allocator:
         return tensor.share_memory_() if entry.place.is_shared and tensor.is_cpu else tensor
 
     def _allocate(self, entry: TensorEntry) -> torch.Tensor:
-        if entry in self._shared:
-            return self._shared[entry]
+        if entry in self.overlapping:
+            return self.overlapping[entry]
         like, options = entry.local, _options(entry)
         if like.is_contiguous():
             return torch.empty_strided(like.shape, like.stride(), **options)
@@ -62,7 +62,7 @@ class Allocator:
             view = typed.as_strided(shape, strides, offset - start // dtype.itemsize)
             view = view.conj() if entry.local.is_conj() else view
             view = _tensors.negated_view(view) if entry.local.is_neg() else view
-            self._shared[entry] = view.data  # not a view for autograd
+            self.overlapping[entry] = view.data  # not a view for autograd
 
 
 def _options(entry: TensorEntry) -> dict[str, Any]:
@@ -94,30 +94,25 @@ class Installation:
     """
 
     def __init__(self, made: dict[TensorEntry, torch.Tensor]) -> None:
-        self._data: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._data: dict[int, tuple[torch.Tensor, torch.Tensor, torch.UntypedStorage]] = {}
         self._wrappers = [
             slot.wrapping.tensor for entry in made for slot in entry.slots if slot.wrapping
         ]
+        users: dict[torch.UntypedStorage, float] = defaultdict(int)
         for entry, local in made.items():
-            tensor = entry.tensor
-            if _wrappers.is_wrapper(_tensors.unwrap_dtensor(tensor)):
-                self._wrappers.append(tensor)
-                tensor = _wrappers.unwrap(tensor)
-            self._data[id(tensor)] = tensor, local
-        self._storages = {key: local.untyped_storage() for key, (_, local) in self._data.items()}
+            tensor, is_sharded = entry.tensor, False
+            if type(tensor) not in _wrappers.PLAIN_CLASSES:
+                is_sharded = _tensors.is_dtensor(tensor)
+                if _wrappers.is_wrapper(_tensors.unwrap_dtensor(tensor)):
+                    self._wrappers.append(tensor)
+                    tensor = _wrappers.unwrap(tensor)
+            self._data[id(tensor)] = tensor, local, local.untyped_storage()
+            users[entry.local.untyped_storage()] += math.inf if is_sharded else 1
         # A meta storage stays published while other tensors use it, except FSDP's own views.
-        users = Counter(entry.local.untyped_storage() for entry in made)
-        shards = {
-            entry.local.untyped_storage() for entry in made if _tensors.is_dtensor(entry.tensor)
-        }
-        self._replaced = [
-            storage
-            for storage in users
-            if storage in shards or _tensors.holder_count(storage) <= users[storage]
-        ]
+        self._replaced = [old for old in users if _tensors.holder_count(old) <= users[old]]
         self._gradients = []
         self._views = []
-        for tensor, _ in self._data.values():
+        for tensor, _, _ in self._data.values():
             if tensor.is_leaf and (grad := tensor.grad) is not None and id(grad) in self._data:
                 self._gradients.append((tensor, grad))
             base = _subclass.differentiable_base(tensor)
@@ -125,14 +120,14 @@ class Installation:
                 self._views.append((tensor, base))
 
     def finish(self) -> None:
-        for tensor, local in self._data.values():
-            storage = _tensors.unwrap_dtensor(tensor).untyped_storage()
-            if tensor.is_meta or storage is not self._storages[id(tensor)]:
-                is_sharded = _tensors.is_dtensor(tensor)
+        for tensor, local, storage in self._data.values():
+            is_sharded = _tensors.is_dtensor(tensor)
+            if tensor.is_meta or _tensors.unwrap_dtensor(tensor).untyped_storage() is not storage:
                 _tensors.become(tensor, _tensors.with_local(tensor, local) if is_sharded else local)
-            _tensors.attach_hooks(tensor)
+            else:
+                _tensors.attach_hooks(tensor)
             _subclass.restore_class(tensor)
-            if not _tensors.is_dtensor(tensor):
+            if not is_sharded:
                 _subclass.take_device_class(tensor, local)
         for wrapper in self._wrappers:
             _wrappers.move_to_inner_device(wrapper)

@@ -67,8 +67,9 @@ def _objection_to(entry: TensorEntry) -> str | None:
         return None
     if (fault := entry.recipe.fault) is not None:
         return fault.value
-    if any(step.key is None and step.label is None for step in entry.recipe.random):
-        return Fault.OTHER_THREAD.value  # It took a draw from a recording that never named it.
+    for draw in entry.recipe.random:
+        if draw.key is None and draw.label is None:
+            return Fault.OTHER_THREAD.value  # It took a draw from a recording that never named it.
     for step in entry.recipe.steps:
         if step.doubt is not None and not step.doubt.is_unkeyed:
             return step.doubt.text
@@ -182,7 +183,8 @@ def _check_fans(entries: Sequence[TensorEntry]) -> None:
         memory, used, modes = step.fans
         return any(_fan(used, mode) != _fan(shapes[memory], mode) for mode in modes)
 
-    if names := [e.name for e in entries if e.recipe and any(map(is_off, e.recipe.origin))]:
+    suspects = entries if shapes else ()
+    if names := [e.name for e in suspects if e.recipe and any(map(is_off, e.recipe.origin))]:
         raise ValueError(
             f"the model's code scaled {_rules.listed(names)} by the fans of a shard, which are not "
             "those of the unsplit weight: initialize it in init_fn, which sees the global shape, "

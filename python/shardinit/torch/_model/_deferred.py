@@ -121,14 +121,15 @@ class Construction:
                     "put several in a ModuleList or a ModuleDict"
                 )
         except Exception:
-            with _modes.without_modes(), _holders.lock:
-                # The traceback holds all of a half-built model, which is not worth computing.
-                _left_outside.make_real(self._storages, (), _left_outside.is_small_constant)
+            # The traceback holds all of a half-built model, which is not worth computing.
+            is_wanted = _left_outside.is_small_constant
+            with _modes.without_modes():
+                _holders.lock.run(lambda: _left_outside.make_real(self._storages, (), is_wanted))
             raise
         _plain_code.allow_data_assignments()
         paused_collector.hold(self)
-        with _modes.without_modes(), _holders.lock:
-            self._finish(model)
+        with _modes.without_modes():
+            _holders.lock.run(lambda: self._finish(model))
         return model
 
     def close(self) -> None:

@@ -76,6 +76,8 @@ def _refuse_key_of_kept(entries: Sequence[TensorEntry], key: Key) -> None:
     taken, clashing = keys_in_use(entry for entry in entries if entry.is_kept), []
     for entry in entries:
         own = _recording_of(entry)
+        if not (taken or own.keys_in_use):
+            continue
         earlier = taken.get((key, entry.name)) or own.keys_in_use.get((key, entry.name), own)
         if earlier is not own and entry.recipe and entry.recipe.random:
             clashing.append(entry.name)

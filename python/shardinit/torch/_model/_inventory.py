@@ -31,14 +31,13 @@ def entries_of(
                 f"{entry.name!r} is lazy: make its layer and run the model once inside the "
                 "function that deferred calls"
             )
-        entry.is_kept = entry.is_real and (
-            keeps(entry) or (entry.kind is not Kind.PARAMETER and not is_dense(entry.local))
-        )
-        entry.is_kept |= entry.kind is Kind.ATTRIBUTE and not is_dense(entry.local)
+        is_real, has_memory = entry.is_real, is_dense(entry.local)
+        entry.is_kept = is_real and keeps(entry)
+        if not has_memory:
+            entry.is_kept |= entry.kind is Kind.ATTRIBUTE or (is_real and entry.kind is Kind.BUFFER)
         if not entry.is_kept:
-            _check_writable(entry)
-        with _rules.naming(entry.name):
-            entry.shard = _shard_of(entry, splits)
+            _check_writable(entry, has_memory)
+        entry.shard = _shard_of(entry, splits)
         if not entry.is_kept:
             _recordings.attach_recipe(entry, time)
             if splits.is_described(tensor):
@@ -66,14 +65,15 @@ def _find_whole(entry: TensorEntry, time: int) -> None:
 def _shard_of(entry: TensorEntry, splits: Splits) -> Shard | None:
     try:
         return splits.shard_of(entry.tensor, entry.slots[0].module)
-    except ValueError:
-        if not entry.is_kept:
-            raise
+    except (TypeError, ValueError) as error:
+        if not entry.is_kept or isinstance(error, TypeError):
+            with _rules.naming(entry.name):
+                raise
         return Shard(tuple(entry.tensor.shape), tuple(entry.local.shape), ())  # unreadable
 
 
-def _check_writable(entry: TensorEntry) -> None:
-    if not is_dense(entry.local):
+def _check_writable(entry: TensorEntry, has_memory: bool) -> None:
+    if not has_memory:
         raise TypeError(
             f"{entry.name!r} is sparse, quantized or a {type(entry.local).__name__}, with no "
             "dense memory of its own to fill: convert it after materialize"
@@ -122,7 +122,9 @@ def _name(entries: list[TensorEntry], names: Names, splits: Splits) -> None:
     for entry, name in zip(entries, chosen, strict=True):
         if not entry.is_kept:
             namesakes[name].append(entry)
-    renamed = {entry for group in namesakes.values() if group[1:] for entry in _not_owners(group)}
+    renamed = {
+        entry for group in namesakes.values() if len(group) > 1 for entry in _not_owners(group)
+    }
 
     known: dict[str, str] = {}
     for entry, name in zip(entries, chosen, strict=True):
@@ -131,11 +133,13 @@ def _name(entries: list[TensorEntry], names: Names, splits: Splits) -> None:
             # A number tells it from the tensor that was recorded under this path and has moved.
             if any(entry not in renamed for entry in namesakes.get(name, ())):
                 name += ".1"
-        is_placed = _shards.has_mark(entry.tensor) or _tensors.is_dtensor(entry.tensor)
-        if not (entry.is_kept or is_placed or splits.is_fused_experts(entry.tensor)):
-            names.check_known(name)
-        entry.name = names.alias(name)
-        known |= {slot.path: entry.name for slot in entry.slots} | {name: entry.name}
+        if names.is_ambiguous(name) and not entry.is_kept:
+            is_placed = _shards.has_mark(entry.tensor) or _tensors.is_dtensor(entry.tensor)
+            if not (is_placed or splits.is_fused_experts(entry.tensor)):
+                names.check_aliased(name)
+        entry.name = known[name] = names.alias(name)
+        for slot in entry.slots:
+            known[slot.path] = entry.name
     names.check_aliases(known)
 
 

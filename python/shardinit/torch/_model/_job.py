@@ -130,7 +130,7 @@ class Job:
         entries = self.entries = _inventory.entries_of(held, self._names, self._keeps)
         self._accept_unkeyed()
         if request.only_missing is None:
-            is_recorded = _slots.is_recorded(self.named) or any(e.is_on_tape for e in entries)
+            is_recorded = any(e.is_on_tape for e in entries) or _slots.is_recorded(self.named)
             _existing.refuse_doubtful(entries, is_recorded)
         _edit_keys.settle([entry.recorded for entry in entries if entry.recorded])
         if request.rules is not None:
@@ -170,4 +170,4 @@ class Job:
             _equal_keys.remember(self.entries, self._request.key)
             installation.finish()
         installation.refresh_fsdp_references(self.named, self.entries)
-        _real_values.release_all_but(_published.all_memories)
+        _real_values.release(_recordings.kept_memories(self.named), _published.all_memories)

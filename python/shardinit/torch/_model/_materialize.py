@@ -171,6 +171,7 @@ def _write_all(job: Job, progress: bool) -> None:
             for entry in writer.entries:
                 if not entry.is_real:
                     made[entry] = allocator.allocate(entry)
-                writer.write(entry, made.get(entry))
+                writer.write(entry, made.get(entry), entry not in allocator.overlapping)
                 advance(entry.local.nbytes)
+            writer.finish()
         job.installation = Installation(made)

@@ -45,6 +45,8 @@ class Renaming:
     """By name, the parameters whose names other ranks use for others."""
 
     def __or__(self, other: "Renaming") -> "Renaming":
+        if self == Renaming():  # as for a layer, which need not copy the whole model's
+            return other
         return Renaming(
             self.numbers | other.numbers, self.copies | other.copies, self.unknown | other.unknown
         )

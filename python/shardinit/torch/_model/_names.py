@@ -1,6 +1,7 @@
 """The names that key a model's tensors: recorded ones, under a prefix, and through aliases."""
 
 import fnmatch
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 from torch.nn import Module
@@ -61,10 +62,13 @@ class Names:
         whole = self._renaming.whole_name(name)
         return self._aliases.get(whole, whole)
 
-    def check_known(self, name: str) -> None:
-        """Raises if other ranks have other values under this name, and it has no alias."""
-        if (unnamed := self._renaming.unknown.get(name)) is None:
-            return
+    def is_ambiguous(self, name: str) -> bool:
+        """Whether other ranks have other values under this name."""
+        return name in self._renaming.unknown
+
+    def check_aliased(self, name: str) -> None:
+        """Raises if an ambiguous name has no alias."""
+        unnamed = self._renaming.unknown[name]
         whole = self._renaming.whole_name(name)
         if self.alias(name) == whole and not (unnamed.is_first and whole in self._aliases):
             raise ValueError(
@@ -90,9 +94,15 @@ class Names:
         if self._prefix and not (record and record.path):
             is_ours = fnmatch.filter(here, join(self._prefix, pattern))
             return not is_ours and not pattern.startswith(f"{self._prefix}.")
-        recorded = ((owner, name) for owner in self._recordings for name in owner.names)
-        whole = {self._renaming.whole_name(self.unaliased(*pair)) for pair in recorded}
-        return bool(fnmatch.filter({*whole, *map(self.alias, whole)}.difference(here), pattern))
+        for recording in self._recordings:
+            known = recording.last_matches.get(pattern)
+            for name in itertools.chain([known] if known else [], recording.names):
+                whole = self._renaming.whole_name(self.unaliased(recording, name))
+                spellings = (one for one in (whole, self.alias(whole)) if one not in here)
+                if any(fnmatch.fnmatchcase(spelling, pattern) for spelling in spellings):
+                    recording.last_matches[pattern] = name
+                    return True
+        return False
 
     def check_aliases(self, known: Mapping[str, str]) -> None:
         """`known` has each name that a tensor goes by, and the one that keys it."""

@@ -9,7 +9,7 @@ from torch.nn import Module
 from shardinit.torch._compat import _modes, _modules, _tensors
 from shardinit.torch._model import _recordings
 from shardinit.torch._model._entry import TensorEntry
-from shardinit.torch._model._slots import Held, Kind
+from shardinit.torch._model._slots import Kind
 from shardinit.torch._record import _places
 from shardinit.torch._record._places import CPU, META, Place
 
@@ -29,7 +29,8 @@ def default_device(
 
 
 def _outermost(entry: TensorEntry) -> torch.Tensor:
-    return Held(entry.tensor, entry.slots).outermost
+    wrapping = entry.slots[0].wrapping
+    return entry.tensor if wrapping is None else wrapping.tensor
 
 
 def place_all(
@@ -45,20 +46,21 @@ def place_all(
         for _, module in named
         for shard, is_pinned in _modules.offloaded_shards(module)
     }
-    unplaced = []
+    unplaced, is_cpu = [], default == CPU
     for entry in entries:
         place = _places.place_of(entry.local)
         if entry.is_real:
             place = Place(entry.local.device)
-        elif id(_outermost(entry)) in offloaded:
+        elif offloaded and id(_outermost(entry)) in offloaded:
             place = Place(CPU, is_pinned=offloaded[id(_outermost(entry))])
         elif overrides or place.device is None:
-            if place.device is None and not _tensors.is_dtensor(_outermost(entry)):
+            if place.device is None:
                 unplaced.append(entry)
-            place = place._replace(device=default) if default == CPU else Place(default)
+            place = Place(CPU, place.is_pinned, place.is_shared) if is_cpu else Place(default)
         entry.place = place
-    if default == CPU and not overrides and any(entry.device != CPU for entry in entries):
-        _put_beside_neighbours(entries, unplaced)
+    if is_cpu and not overrides and any(entry.place.device != CPU for entry in entries):
+        unsharded = [entry for entry in unplaced if not _tensors.is_dtensor(_outermost(entry))]
+        _put_beside_neighbours(entries, unsharded)
 
 
 def _put_beside_neighbours(entries: Sequence[TensorEntry], unplaced: list[TensorEntry]) -> None:

@@ -1,6 +1,6 @@
 """Finds each tensor's recording, and keeps it for drawing the tensor again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch.nn import Module
 
@@ -14,7 +14,7 @@ from shardinit.torch._sharding._tensor_parallel import says_it_is_split
 from shardinit.torch._tape import _steps, _unshard
 from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._steps import Moment, Unknown
+from shardinit.torch._tape._steps import Memory, Moment, Unknown
 
 
 def attach_recipe(entry: TensorEntry, time: int) -> None:
@@ -65,7 +65,8 @@ def was_materialized(entry: TensorEntry) -> bool:
 
 def _own_identity(entry: TensorEntry) -> Identity | None:
     identity = identity_of(entry.local)
-    return identity if identity and identity.shape in (entry.shape, entry.local.shape) else None
+    fits = identity and (identity.shape == entry.local.shape or identity.shape == entry.shape)
+    return identity if fits else None
 
 
 def identity_of_slot(entry: TensorEntry) -> Identity | None:
@@ -110,3 +111,10 @@ def remember(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]
             record = vars(module)[_slots.RECORD] = ModuleRecord(Recording(), path)
         if record is not None:
             record.tensors = kept.get(module, {})
+
+
+def kept_memories(named: Sequence[tuple[str, Module]]) -> Iterator[Memory]:
+    """Those of the recordings that these modules keep."""
+    for _, module in named:
+        if (record := _slots.record_of(module)) is not None:
+            yield from (slot_record.view.memory for slot_record in record.tensors.values())

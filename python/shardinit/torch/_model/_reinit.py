@@ -77,12 +77,12 @@ class Reinit:
         if self._is_dry:
             for generator, state in self._session.operators.generators.items():
                 generator.set_state(state)
-        with _modes.without_modes(), _holders.lock:
+        with _modes.without_modes():
             for entry in self._entries:
                 edited_at = Writes.of(self._storages.add(entry.local).memory).last_in_plain_code
                 if edited_at > start or self._session.was_bypassed(entry.local):
                     raise ValueError(f"{entry.name!r} {Fault.OTHER_THREAD.value}")
-            return self._finish(start, snapshot)
+            return _holders.lock.run(lambda: self._finish(start, snapshot))
 
     def close(self) -> None:
         """Takes this call's steps off the tape, whose cycles must not keep weights alive."""

@@ -207,8 +207,8 @@ def _is_recorded(tensor: torch.Tensor) -> bool:
 
 
 def _opened(tensor: torch.Tensor, slot: Slot) -> list[tuple[torch.Tensor, Slot]]:
-    wrapper = _wrappers.unwrap(tensor)
-    if not _wrappers.is_wrapper(wrapper):
+    is_plain = type(tensor) in _wrappers.PLAIN_CLASSES
+    if is_plain or not _wrappers.is_wrapper(wrapper := _wrappers.unwrap(tensor)):
         return [(tensor, slot)]
     record = record_of(slot.module)
     remembered = () if record is None else record.tensors

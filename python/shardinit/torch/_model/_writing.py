@@ -12,21 +12,24 @@ from shardinit.torch._sharding import _shards
 from shardinit.torch._sharding._layouts import Layout, row_major
 from shardinit.torch._tape import _replay, _unshard, _whole
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._replay import Keys, Shared
+from shardinit.torch._tape._replay import Keys, Replay, Shared
 from shardinit.torch._tape._steps import Call
 
 
 class Writer:
     """Writes tensors in the order of `entries`. Those that come from one step which is computed
-    whole follow one another, so that it is computed once and is not kept for long."""
+    whole follow one another, so that it is computed once and is not kept for long. Plain draws wait
+    in a batch, so call `finish` at the end."""
 
     def __init__(self, entries: Sequence[TensorEntry], keys: Keys) -> None:
         groups: dict[object, list[TensorEntry]] = {}
         for entry in entries:
-            step = None if entry.recipe is None else _whole.largest_whole_step(entry.recipe)
+            recipe = entry.recipe
+            step = None if not recipe or recipe.is_one_fill else _whole.largest_whole_step(recipe)
             groups.setdefault(step or entry, []).append(entry)
         self.entries = [entry for group in groups.values() for entry in group]
-        self._keys = keys
+        self._keys, self._batch = keys, _kernels.Batch()
+        self._batching = Replay(keys, self._batch)
         # A tensor that was recorded as a shard numbers its draws otherwise, so it shares nothing.
         self._recipes = {
             entry: entry.recipe
@@ -38,32 +41,32 @@ class Writer:
         )
         self._shared = Shared(self._recipes.values())
 
-    def write(self, entry: TensorEntry, fresh: torch.Tensor | None) -> None:
-        keys, shared = self._keys, self._shared if entry in self._recipes else None
-        if entry.recipe is None:
+    def write(self, entry: TensorEntry, fresh: torch.Tensor | None, is_alone: bool) -> None:
+        """`fresh` is its new memory, if any, and `is_alone` says that no other tensor shares it."""
+        recipe, keys = entry.recipe, self._keys
+        if recipe is None:
             return
+        shared = self._shared if entry in self._recipes else None
         local = entry.local.detach() if fresh is None else fresh
-        if entry.shard is None or entry.was_recorded_as_shard:
+        if entry.shard is None or shared is None:
             pieces = _distinct(local)
             if entry.shard is not None:
-                global_draws = _unshard.global_draws(entry.recipe, entry.shape)
+                global_draws = _unshard.global_draws(recipe, entry.shape)
                 keys = keys._replace(shard=entry.shard, global_draws=global_draws)
         elif fresh is None:
             pieces = _shards.outputs(entry.tensor, entry.shard)
         else:
             pieces = _shards.pieces(fresh, entry.shard)
+        request = entry.name, recipe, local.dtype, pieces, keys, shared, self._following.get(entry)
+        if fresh is not None:
+            can_wait = is_alone and shared is not None and fresh.is_cpu
+            return replay(*request, self._batching if can_wait else None)
         with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
-            replay(
-                entry.name,
-                entry.recipe,
-                local.dtype,
-                pieces,
-                keys,
-                shared,
-                self._following.get(entry),
-            )
-        if fresh is None:
-            torch.autograd.graph.increment_version(entry.tensor)
+            replay(*request)
+        torch.autograd.graph.increment_version(entry.tensor)
+
+    def finish(self) -> None:
+        self._batch.run()
 
 
 def replay(
@@ -74,9 +77,12 @@ def replay(
     keys: Keys,
     shared: Shared | None,
     following: Recipe | None,
+    batching: Replay | None = None,
 ) -> None:
     """Computes pieces of a tensor of this dtype, and names it in any error or overflow."""
     try:
+        if batching is not None and _replay.write_directly(recipe, pieces, batching):
+            return
         has_overflowed = _replay.write(recipe, pieces, keys, shared, following)
     except Exception as error:
         runs_models_code = any(isinstance(step, Call) for step in recipe.steps)

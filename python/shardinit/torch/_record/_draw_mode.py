@@ -16,9 +16,16 @@ from shardinit.torch._record._places import CPU
 from shardinit.torch._record._storages import Storages
 from shardinit.torch._sharding import _shards, _wrappers
 from shardinit.torch._tape import _operators
-from shardinit.torch._tape._steps import Draw, Foreign, Invocation, Numbering, Random, Seeded, View
-
-_UNNAMED = contextlib.nullcontext()
+from shardinit.torch._tape._steps import (
+    Draw,
+    Fans,
+    Foreign,
+    Invocation,
+    Numbering,
+    Random,
+    Seeded,
+    View,
+)
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,14 +76,17 @@ class DrawMode(_modes.DispatchMode):
     def draw(
         self, view: View, dist: Callable[[], Distribution], generator: torch.Generator | None
     ) -> None:
-        name = view.memory.name
-        with _rules.naming(name) if name else _UNNAMED:
+        try:
             if view.layout != view.layout.without_repeats():
                 raise ValueError("a random fill of an expanded tensor: clone it first")
             step = Draw(view, dist())
+        except (TypeError, ValueError):
+            with _rules.naming(name) if (name := view.memory.name) else contextlib.nullcontext():
+                raise
         if (fans := _modes.thread.fans) is not None:
             # What is drawn by another tensor's fans is a bias, and those follow fan_in.
-            step.fans = fans if fans.memory is view.memory else fans._replace(modes=("fan_in",))
+            is_own = fans.memory is view.memory
+            step.fans = fans if is_own else Fans(fans.memory, fans.shape, ("fan_in",))
             _modes.thread.fans = None
         self._commit_random(step, generator)
 

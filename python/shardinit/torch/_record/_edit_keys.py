@@ -66,7 +66,7 @@ def note_weights(tensors: Iterable[torch.Tensor]) -> None:
 
 def enter_model(memories: Iterable[Memory]) -> None:
     """Counts the reads and the draws that these memories come from."""
-    reached = list(dict.fromkeys(memories))
+    reached = [memory for memory in dict.fromkeys(memories) if not _has_entered(memory)]
     seen = set(reached)
     for memory in reached:
         for source in Provenance.of(memory).sources:
@@ -77,6 +77,11 @@ def enter_model(memories: Iterable[Memory]) -> None:
                 reached.append(source.memory)
     for provenance in map(Provenance.of, reached):
         provenance.is_in_model, provenance.sources = True, []
+
+
+def _has_entered(memory: Memory) -> bool:
+    provenance = memory.attachments.get(Provenance)
+    return provenance is not None and provenance.is_in_model and not provenance.sources
 
 
 def _count(identity: Identity, time: int, is_draw: bool) -> None:

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardinit import _arrays, _callers
 from shardinit.torch._compat import _aten, _frames, _modes, _tensors
-from shardinit.torch._fill import _init
+from shardinit.torch._fill import _init, _kernels
 from shardinit.torch._record import _edit_keys, _places, _published, _subclass, _too_early
 from shardinit.torch._record._identities import Identity, identity_of, set_identity
 from shardinit.torch._record._operator_mode import OperatorMode
@@ -49,6 +49,9 @@ _OF_THE_OBJECT = frozenset(
         for accessor in (field.__get__, field.__set__)
     ]
 )
+_STOCK_CLASSES = frozenset([torch.Tensor, torch.nn.Parameter])
+# Most of a constructor's calls ask these, which are true of a recorded tensor as it is.
+_DESCRIPTIONS = frozenset([T.dim, T.size, T.numel, T.shape.__get__, T.grad_fn.__get__])
 _CHANGE_GEOMETRY = frozenset(
     [T.resize_, T.resize_as_, T.t_, T.transpose_, T.squeeze_, T.unsqueeze_, T.as_strided_]
 )
@@ -84,9 +87,13 @@ class FunctionMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if args and _wrappers.is_wrapper(args[0]):
+        if args and type(args[0]) in _STOCK_CLASSES:
+            if func in _DESCRIPTIONS and not self.stand_ins:
+                return func(*args, **kwargs)
+        elif args and _wrappers.is_wrapper(args[0]):
             self._move_to_meta(args[0])
-        if not any(issubclass(kind, DeferredTensor) for kind in types):
+        is_stock = _STOCK_CLASSES.issuperset(types)
+        if is_stock or not any(issubclass(kind, DeferredTensor) for kind in types):
             return self._call(func, args, kwargs)
         with _modes.without_function_hooks():
             for tensor in (
@@ -252,6 +259,12 @@ class FunctionMode(TorchFunctionMode):
 
     def _make(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = kwargs.get("device")
+        if func is torch.empty and self._is_plain_request(args, kwargs):
+            # The commonest call by far. The dispatch mode would do the same, in thrice the time.
+            with _modes.without_dispatch_hooks():
+                result = func(*args, dtype=kwargs.get("dtype"), device=META)
+            self.storages.add(result)
+            return result
         asked = _modes.default_device() if device is None else device
         if (out := kwargs.get("out")) is not None:
             # PyTorch checks the device that is asked for against the one that `out` is really on.
@@ -272,6 +285,18 @@ class FunctionMode(TorchFunctionMode):
             self.asked_for_meta.add(memory)
         self.note_if_on_the_cpu(result, asked, args)
         return result
+
+    def _is_plain_request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether it gives sizes and at most a floating-point dtype, and no other mode looks on."""
+        sizes = args[0] if len(args) == 1 and isinstance(args[0], (tuple, list)) else args
+        dtype = kwargs.get("dtype")
+        return (
+            kwargs.keys() <= {"device", "dtype"}
+            and kwargs.get("device") is None
+            and (dtype is None or dtype in _kernels.DRAWN_DTYPES)
+            and {*map(type, sizes)} <= {int}
+            and _modes.is_only_mode(self.operators)
+        )
 
 
 def _has_inner_tensors(tensor: torch.Tensor) -> bool:

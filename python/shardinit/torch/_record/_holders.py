@@ -2,15 +2,15 @@
 
 import gc
 import itertools
-import threading
 from collections.abc import Collection
 
 import torch
 
 from shardinit.torch._compat import _tensors
+from shardinit.torch._compat._process import Lock
 from shardinit.torch._record import _subclass
 
-lock = threading.RLock()
+lock = Lock()
 """A search keeps every thread's tensors alive for a moment. Hold this for one, and for as long as
 it matters that a tensor is dead."""
 
@@ -24,16 +24,21 @@ def tensors_on(
     storages: Collection[torch.UntypedStorage],
 ) -> dict[torch.UntypedStorage, list[torch.Tensor]]:
     """Searches Python's heap, the youngest objects first. Call it with PyTorch's hooks off."""
+    return lock.run(lambda: _search(storages))
+
+
+def _search(
+    storages: Collection[torch.UntypedStorage],
+) -> dict[torch.UntypedStorage, list[torch.Tensor]]:
     found: dict[torch.UntypedStorage, list[torch.Tensor]] = {storage: [] for storage in storages}
     kinds, seen = _tensor_classes(torch.Tensor), set()
-    with lock:
-        for generation in range(3):
-            if all(len(found[storage]) >= _tensors.holder_count(storage) for storage in found):
-                break
-            for tensor in _instances(kinds, generation):
-                if id(tensor) not in seen and tensor.is_meta and tensor.layout == torch.strided:
-                    seen.add(id(tensor))
-                    found.get(tensor.untyped_storage(), []).append(tensor)
+    for generation in range(3):
+        if all(len(found[storage]) >= _tensors.holder_count(storage) for storage in found):
+            break
+        for tensor in _instances(kinds, generation):
+            if id(tensor) not in seen and tensor.is_meta and tensor.layout == torch.strided:
+                seen.add(id(tensor))
+                found.get(tensor.untyped_storage(), []).append(tensor)
     return found
 
 

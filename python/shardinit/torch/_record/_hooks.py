@@ -125,7 +125,7 @@ def _both_fans(original: Original, tensor: torch.Tensor) -> Any:
 def _one_fan(original: Original, tensor: torch.Tensor, mode: str) -> Any:
     fan = original(tensor, mode)
     if not torch.compiler.is_compiling() and (both := _modes.thread.fans) is not None:
-        _modes.thread.fans = both._replace(modes=(mode.lower(),))
+        _modes.thread.fans = Fans(both.memory, both.shape, (mode.lower(),))
     return fan
 
 

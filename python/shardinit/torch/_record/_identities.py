@@ -38,6 +38,8 @@ class Recording:
     """By name. Later recordings share them."""
     renaming: Any = None
     """Megatron's `Renaming`, for a part that is later materialized without its parents."""
+    last_matches: dict[str, str] = field(default_factory=dict)
+    """By a pattern, the name that it was last found to match, so that each part need not search."""
     materialized: set[str] = field(default_factory=set)
     """The names whose tensors have been given values, in the model or in a copy of it."""
     keys_in_use: dict[tuple[Key, str], "Recording"] = field(default_factory=dict)

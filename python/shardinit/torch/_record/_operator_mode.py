@@ -51,6 +51,7 @@ _CONSTANTS: dict[str, Any] = {
 }
 _UNIFORMS = ("uniform_", "rand", "rand_like")
 _NORMALS = ("normal_", "normal", "randn", "randn_like")
+_PLAIN_DRAWS: dict[str, type[Uniform | Normal]] = {"uniform_": Uniform, "normal_": Normal}
 
 # How sharding, by PyTorch or by hand, takes a part of a tensor.
 _CUTS = frozenset(
@@ -76,7 +77,7 @@ class OperatorMode(DrawMode):
         kwargs = kwargs or {}
         if _modes.is_faking():
             return func(*args, **kwargs)
-        if not all(map(_subclass.has_own_memory, types)):
+        if types and not all(map(_subclass.has_own_memory, types)):
             return NotImplemented  # The subclass turns it into operations on plain tensors.
         with _modes.without_function_hooks():
             result = self._dispatch(func, described := _operators.describe(func), args, kwargs)
@@ -89,6 +90,12 @@ class OperatorMode(DrawMode):
 
     def _dispatch(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
         name = described.name
+        # Nearly all of a model's operations are these, and they need none of the tests below.
+        if name in _PLAIN_DRAWS and not kwargs and _is_drawn_plainly(args[0]):
+            numbers = (*args[1:], *(0.0, 1.0)[len(args) - 1 :])  # The dispatcher omits defaults.
+            view = self.storages.view(args[0], is_write=True)
+            self.draw(view, lambda: distribution(_PLAIN_DRAWS[name], *numbers), None)
+            return args[0]
         if described.is_composite:
             with self:
                 return _aten.decompose(func, args, kwargs)
@@ -109,10 +116,6 @@ class OperatorMode(DrawMode):
                 return func(*args, **kwargs)
             with _modes.without_dispatch_hooks():  # The way through its hook imports DTensor.
                 return func(*args, **kwargs)
-
-        # Nearly all of a model's operations are these, and they need none of the tests below.
-        if name in ("uniform_", "normal_") and not kwargs and _is_drawn_plainly(args[0]):
-            return self._random_fill(func, described, args, kwargs)
 
         given = described.arguments(args, kwargs)
         tensors = tensors_in([*args, *kwargs.values()])

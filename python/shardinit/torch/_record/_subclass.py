@@ -14,6 +14,7 @@ import torch
 from shardinit.torch._compat import _aten, _modes, _tensors
 from shardinit.torch._record import _identities
 from shardinit.torch._record._too_early import UsedTooEarlyError
+from shardinit.torch._sharding import _wrappers
 
 _BASE, _IS_KEPT = "_shardinit_base", "_shardinit_is_kept"
 
@@ -100,6 +101,9 @@ class DeferredTensor(torch.Tensor):
         raise UsedTooEarlyError("its tensors are being saved or pickled")
 
 
+_wrappers.PLAIN_CLASSES.add(DeferredTensor)
+
+
 def _class_being_made() -> type[torch.Tensor] | None:
     """The subclass whose `__new__` has called our caller.
 
@@ -116,12 +120,10 @@ def _class_being_made() -> type[torch.Tensor] | None:
 
 def has_own_memory(kind: type[Any]) -> bool:
     """Whether it is a class of tensors that wrap no others."""
-    return issubclass(kind, DeferredTensor) or (
-        issubclass(kind, torch.Tensor)
-        and (
-            kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-            or _tensors.is_device_class(kind)
-        )
+    if kind in _wrappers.PLAIN_CLASSES or issubclass(kind, DeferredTensor):
+        return True
+    return issubclass(kind, torch.Tensor) and (
+        kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ or _tensors.is_device_class(kind)
     )
 
 

@@ -46,8 +46,8 @@ def _origin(tensor: torch.Tensor) -> str | None:
     """Words for the shard that the tensor shares elements with, if there may be one."""
     if tensor.numel() == 0:
         return None
-    layout = _shards.layout_of(tensor).without_repeats()
     for marked, (global_shape, _) in _shards.marks_on_storage(tensor).items():
+        layout = _shards.layout_of(tensor).without_repeats()
         if marked.shape != global_shape and _layouts.overlap(layout, marked):
             return f"overlaps a marked shard of {global_shape}"
     if not _tensor_parallel.is_megatron_splitting():

@@ -48,13 +48,16 @@ class Splits:
 
     def shard_of(self, tensor: torch.Tensor, owner: Module) -> Shard | None:
         """As `_shards.shard_of`, with what the modules have said."""
-        if _shards.has_mark(tensor):
+        is_plain = id(tensor) not in self._shards and _shards.is_plainly_whole(tensor, owner)
+        if not is_plain and _shards.has_mark(tensor):
             return _shards.shard_of(tensor, owner)
         if getattr(tensor, "is_gtp_weight_remat", False):
             raise ValueError(
                 "generalized tensor parallelism has split and padded it again: initialize the "
                 "model without that, and save a checkpoint"
             )
+        if is_plain:
+            return None
         if _tensors.is_dtensor(tensor) or _zero.zero_partition(tensor) is not None:
             self._check_sharded_once(tensor, owner)
         elif id(tensor) in self._shards:

@@ -19,6 +19,7 @@ ShardIndex = int | slice | Sequence[slice | Sequence[slice]]
 
 _MARK = "_shardinit_shard"
 _FIELDS = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
+_SIGNS_OF_A_SPLIT = frozenset({_MARK, *_FIELDS, _zero.PARTITION, _tensor_parallel.SPLIT_FLAG})
 
 
 class Part(NamedTuple):
@@ -91,6 +92,17 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that has this rank's values."""
     partition = _zero.zero_partition(tensor)
     return _wrappers.unwrap(tensor) if partition is None else partition
+
+
+def is_plainly_whole(tensor: torch.Tensor, owner: torch.nn.Module | None = None) -> bool:
+    """Quick, and true only of a plain dense tensor that has nothing for `shard_of` to look into."""
+    return (
+        type(tensor) in _wrappers.PLAIN_CLASSES
+        and _SIGNS_OF_A_SPLIT.isdisjoint(tensor.__dict__)
+        and (owner is None or owner.__dict__.keys().isdisjoint(_tensor_parallel.LAYER_ATTRIBUTES))
+        and tensor.layout == torch.strided
+        and _MARK not in tensor.untyped_storage().__dict__
+    )
 
 
 def shard_of(tensor: torch.Tensor, owner: torch.nn.Module | None = None) -> Shard | None:

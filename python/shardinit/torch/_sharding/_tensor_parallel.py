@@ -9,6 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+SPLIT_FLAG = "tensor_model_parallel"
+LAYER_ATTRIBUTES = frozenset({"tp_group", "tp_size"})
+"""A layer that may split a weight without that flag has one of these."""
 HOW_TO_MARK = "say which part it is with shardinit.torch.mark_shard(tensor, global_shape, index)"
 
 
@@ -55,7 +58,7 @@ def _place(tensor: torch.Tensor, owner: object) -> tuple[int, int]:
 
 
 def says_it_is_split(tensor: torch.Tensor) -> bool:
-    return bool(vars(tensor).get("tensor_model_parallel"))
+    return bool(vars(tensor).get(SPLIT_FLAG))
 
 
 def is_unsplit_engine_layer(owner: object) -> bool:
@@ -76,7 +79,7 @@ def split_of(
     if is_unsplit_engine_layer(owner):
         _check_not_a_split_expert(tensor, owner)
         return None
-    if not getattr(tensor, "tensor_model_parallel", False):
+    if not getattr(tensor, SPLIT_FLAG, False):
         if owner is not None and "tp_group" in vars(owner):
             _check_not_split(tensor, owner)
         return None

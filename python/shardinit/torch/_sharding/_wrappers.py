@@ -10,7 +10,8 @@ import torch
 
 from shardinit.torch._compat import _modes, _tensors
 
-_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+PLAIN_CLASSES: set[type] = {torch.Tensor, torch.nn.Parameter}
+"""Those known to wrap nothing and to describe no split. The class of recorded tensors joins."""
 
 _known_transparency: dict[tuple[type, torch.dtype, int, str], bool] = {}
 
@@ -18,7 +19,11 @@ _known_transparency: dict[tuple[type, torch.dtype, int, str], bool] = {}
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """A DTensor does not count, since its inner tensor is only a part of it."""
     kind = type(tensor)
-    if kind in _PLAIN or not hasattr(kind, "__tensor_flatten__") or _tensors.is_dtensor(tensor):
+    if (
+        kind in PLAIN_CLASSES
+        or not hasattr(kind, "__tensor_flatten__")
+        or _tensors.is_dtensor(tensor)
+    ):
         return False
     with _modes.without_function_hooks():
         return tensor.layout == torch.strided and not _tensors.is_device_class(kind)
@@ -32,7 +37,7 @@ def inner_tensors(wrapper: Any) -> dict[str, torch.Tensor]:
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor inside any DTensor and transparent wrappers, which has this rank's values."""
-    while type(tensor) not in _PLAIN:
+    while type(tensor) not in PLAIN_CLASSES:
         tensor = _tensors.unwrap_dtensor(tensor)
         if torch.compiler.is_compiling() or not is_wrapper(tensor) or not _is_transparent(tensor):
             break

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+PARTITION = "ds_tensor"
+
 
 def zero_partition(tensor: torch.Tensor) -> torch.Tensor | None:
     """This rank's flat range of a ZeRO-3 parameter, which is itself empty between uses."""
-    partition: torch.Tensor | None = getattr(tensor, "ds_tensor", None)
+    partition: torch.Tensor | None = getattr(tensor, PARTITION, None)
     return partition
 
 

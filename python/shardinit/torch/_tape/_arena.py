@@ -1,18 +1,22 @@
 """Runs steps as the recorded code would have: on real memory, on the CPU, one after another."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 
-from shardinit.torch._compat import _aten, _modes, _tensors
+from shardinit.torch._compat import _modes, _tensors
 from shardinit.torch._sharding import _layouts
-from shardinit.torch._sharding._layouts import Walk
-from shardinit.torch._tape import _operators
+from shardinit.torch._sharding._layouts import Layout, Walk
+from shardinit.torch._sharding._shards import at
+from shardinit.torch._tape import _blocks, _operators, _samplers, _team
+from shardinit.torch._tape._blocks import Block
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import (
     Call,
     Copy,
+    Draw,
     Fill,
     Foreign,
     Invocation,
@@ -20,8 +24,12 @@ from shardinit.torch._tape._steps import (
     Random,
     Seeded,
     Step,
+    Values,
     View,
 )
+
+# PyTorch aligns memory so, and a library may choose its code by an operand's place within that.
+_ALIGNMENT = 64
 
 
 class Source(Protocol):
@@ -29,6 +37,7 @@ class Source(Protocol):
 
     def apply(self, step: Step, walk: Walk, out: torch.Tensor) -> None: ...
     def seed(self, step: Random) -> int: ...
+    def words(self, step: Random, indices: Layout) -> torch.Tensor: ...
 
 
 class Arena:
@@ -84,34 +93,82 @@ def invoke(
     tensor_of: Callable[[View], torch.Tensor],
     generator: torch.Generator | None,
 ) -> None:
-    returned = _operators.invoke(invocation, tensor_of, generator)
-    tensors = [leaf for leaf in _aten.tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
-    for view, tensor in zip(invocation.results, tensors, strict=False):
-        if view is not None and view.layout.count:
-            tensor_of(view).copy_(tensor)
+    for view, tensor in _results_of(invocation, tensor_of, generator).items():
+        tensor_of(view).copy_(tensor)
+
+
+def _results_of(
+    invocation: Invocation,
+    tensor_of: Callable[[View], torch.Tensor],
+    generator: torch.Generator | None,
+) -> dict[View, torch.Tensor]:
+    tensors = _operators.tensors_in(_operators.invoke(invocation, tensor_of, generator))
+    pairs = zip(invocation.results, tensors, strict=False)
+    return {view: tensor for view, tensor in pairs if view is not None and view.layout.count}
 
 
 def run(step: Step, tensor_of: Callable[[View], torch.Tensor], source: Source) -> None:
-    if isinstance(step, Call):
-        invoke(step.invocation, tensor_of, None)
-    elif isinstance(step, Foreign):
-        invoke(step.invocation, tensor_of, torch.Generator().manual_seed(source.seed(step)))
-    elif isinstance(step, Seeded):
-        invoke(step.invocation, tensor_of, torch.Generator().set_state(step.state))
-    elif isinstance(step, Copy):
-        tensor_of(step.writes[0]).copy_(tensor_of(step.reads[0]))
-    elif isinstance(step, Fill):
-        tensor_of(step.writes[0]).fill_(step.value)
-    else:
+    """All of a step, with the same bits on any number of threads."""
+    if (rows := _blocks.all_rows(step)) is not None:
+        return _run_in_blocks(step, rows, tensor_of, source)
+    if isinstance(step, (Draw, Values)):
         (view,) = step.writes
-        source.apply(step, (view.layout, view.layout), tensor_of(view))
+        return source.apply(step, (view.layout, view.layout), tensor_of(view))
+    with _modes.one_thread():
+        if isinstance(step, Call):
+            invoke(step.invocation, tensor_of, None)
+        elif isinstance(step, Foreign):
+            invoke(step.invocation, tensor_of, torch.Generator().manual_seed(source.seed(step)))
+        elif isinstance(step, Seeded):
+            invoke(step.invocation, tensor_of, torch.Generator().set_state(step.state))
+        elif isinstance(step, Copy):
+            tensor_of(step.writes[0]).copy_(tensor_of(step.reads[0]))
+        else:
+            assert isinstance(step, Fill)
+            tensor_of(step.writes[0]).fill_(step.value)
+
+
+def _run_in_blocks(
+    step: Step, rows: Block, tensor_of: Callable[[View], torch.Tensor], source: Source
+) -> None:
+    wholes = {view: tensor_of(view) for view in (*step.reads, *step.writes)}
+
+    def run_one(block: Block) -> None:
+        tensors = dict(wholes)
+        for view, (shape, strides, offset) in block.layouts.items():
+            shift = int(wholes[view].storage_offset()) - view.layout.offset
+            tensors[view] = wholes[view].as_strided(shape, strides, offset + shift)
+        for view, values in run_block(step, block, tensors.__getitem__, source).items():
+            tensors[view].copy_(values)
+
+    _team.run(functools.partial(run_one, block) for block in rows.cut())
+
+
+def run_block(
+    step: Step, block: Block, tensor_of: Callable[[View], torch.Tensor], source: Source
+) -> dict[View, torch.Tensor]:
+    """From its part of each operand, what a block writes. A sampler's has still to be cast."""
+    with _modes.one_thread():
+        if isinstance(step, Call):
+            results = _results_of(step.invocation, tensor_of, None)
+            return results | {view: tensor_of(view) for view in step.writes if view not in results}
+        sampler = _samplers.sampler_of(step)
+        assert isinstance(step, Foreign) and sampler is not None
+        return {step.writes[0]: sampler(source.words(step, block.indices), tensor_of)}
+
+
+def laid_out_as(dtype: torch.dtype, layout: Layout) -> torch.Tensor:
+    """Memory for those positions alone. Their strides and alignment may decide a step's bits."""
+    moved = layout._replace(offset=layout.offset % (_ALIGNMENT // dtype.itemsize))
+    with torch.inference_mode(False):  # The next recipe may be written outside that mode.
+        memory = torch.empty(moved.last + 1 if layout.count else 0, dtype=dtype, device="cpu")
+        return at(memory, moved)
 
 
 def compute(recipe: Recipe, source: Source) -> torch.Tensor:
     arena = Arena(recipe.steps, [recipe.view])
     if not recipe.is_written and _layouts.is_nested(recipe.view.layout):
         arena.tensor(recipe.view).zero_()
-    with _modes.one_thread():
-        for step in recipe.steps:
-            arena.run(step, source)
+    for step in recipe.steps:
+        arena.run(step, source)
     return arena.tensor(recipe.view)

@@ -8,11 +8,6 @@ from shardinit.torch._tape import _operators, _steps
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Call, Copy, OtherRanks, Step, View
 
-_REDUCTIONS = frozenset({
-    "sum", "mean", "prod", "std", "var", "amax", "amin", "max", "min", "norm", "linalg_vector_norm",
-    "logsumexp",
-})  # fmt: skip
-
 
 def refuse_other_ranks(what: str, recipe: Recipe, indices: Sequence[Layout]) -> None:
     """Raises if the result, at these row-major indices, needs values that only other ranks have."""
@@ -58,7 +53,7 @@ def _inputs(step: Step, written: View, part: Layout) -> Iterator[tuple[View, Lay
     for read in step.reads:
         if is_simple and is_pointwise:
             image, sizes, strides = read.layout.broadcast(frame.shape), [], []
-        elif is_simple and (reduced := _reduced_dimensions(step, read)):
+        elif is_simple and (reduced := _operators.reduced_dimensions(step)):
             shape, pitches, offset = read.layout
             kept = [pitch for dim, pitch in enumerate(pitches) if dim not in reduced]
             keeps_dimensions = len(frame.shape) == len(shape)
@@ -69,15 +64,3 @@ def _inputs(step: Step, written: View, part: Layout) -> Iterator[tuple[View, Lay
             continue
         for (at,) in _layouts.translate((part,), frame, image):
             yield read, Layout((*at.shape, *sizes), (*at.strides, *strides), at.offset)
-
-
-def _reduced_dimensions(step: Step, read: View) -> list[int]:
-    """Empty unless the step is a reduction along some dimensions."""
-    if not isinstance(step, Call) or not read.layout.shape:
-        return []
-    operator, args, kwargs, _ = step.invocation
-    described = _operators.describe(operator)
-    dims = described.arguments(args, kwargs).get("dim")
-    if described.name not in _REDUCTIONS or dims is None:
-        return []
-    return [dim % len(read.layout.shape) for dim in ([dims] if isinstance(dims, int) else dims)]

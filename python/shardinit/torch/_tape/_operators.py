@@ -9,7 +9,7 @@ import torch
 
 from shardinit.torch._compat import _aten
 from shardinit.torch._compat._aten import aten
-from shardinit.torch._tape._steps import Call, Invocation, View
+from shardinit.torch._tape._steps import Call, Invocation, Step, View
 
 # Each result is correctly rounded, so vector and scalar code agree on it. `sqrt` is absent
 # because PyTorch takes it from MKL, which does not promise that.
@@ -26,6 +26,13 @@ _RANDOM_FILLS = frozenset({
     "log_normal_",
 })  # fmt: skip
 
+_REDUCTIONS = frozenset({
+    "sum", "mean", "prod", "std", "var", "amax", "amin", "max", "min", "norm", "linalg_vector_norm",
+    "logsumexp", "aminmax", "argmax", "argmin", "std_mean", "var_mean", "any", "all",
+})  # fmt: skip
+
+# These work along `dim`, and keep it.
+_ALONG_A_DIMENSION = frozenset({"cumsum", "cumprod", "logcumsumexp", "sort", *_aten.SOFTMAXES})
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 
@@ -126,6 +133,32 @@ def operands_of(step: Call) -> tuple[str, dict[str, Any]]:
     return described.name.rstrip("_"), {
         name: given[name] for name in names if given[name] is not None
     }
+
+
+def reduced_dimensions(step: Step) -> list[int]:
+    """Empty unless the step is a reduction along some dimensions."""
+    return _dimensions_of(step, _REDUCTIONS)
+
+
+def row_dimensions(step: Call) -> list[int]:
+    """The only dimensions along which its elements affect one another, if we know them."""
+    operator, args, kwargs, _ = step.invocation
+    if operator is _aten.WEIGHT_NORM and describe(operator).arguments(args, kwargs)["dim"] == 0:
+        return list(range(1, len(step.reads[0].layout.shape)))
+    return _dimensions_of(step, _REDUCTIONS | _ALONG_A_DIMENSION)
+
+
+def _dimensions_of(step: Step, names: frozenset[str]) -> list[int]:
+    if not isinstance(step, Call):
+        return []
+    operator, args, kwargs, _ = step.invocation
+    described = describe(operator)
+    if operator.namespace != "aten" or described.name not in names:
+        return []
+    dims = described.arguments(args, kwargs).get("dim")
+    if dims is None or not (rank := len(step.reads[0].layout.shape)):
+        return []
+    return [dim % rank for dim in ([dims] if isinstance(dims, int) else dims)]
 
 
 _default_generator = threading.Lock()

@@ -18,9 +18,10 @@ from shardinit.torch._fill import _pieces
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, TooManyPartsError, Walk, row_major
 from shardinit.torch._sharding._shards import at, layout_of
-from shardinit.torch._tape import _accelerators, _arithmetic, _steps, _whole
+from shardinit.torch._tape import _accelerators, _arena, _arithmetic, _steps, _whole
 from shardinit.torch._tape._accelerators import CPU
 from shardinit.torch._tape._arithmetic import Tail, Unary
+from shardinit.torch._tape._block_results import BlockResults, KeptBlocks
 from shardinit.torch._tape._steps import Call, Copy, Draw, Fill, Moment, Step, Values, View, Write
 from shardinit.torch._tape._whole import Schedule
 
@@ -41,11 +42,15 @@ _ELEMENTS_A_PART = 2**18
 _MOST_COVERS = 2
 _MOST_HELD_BYTES = 2**30
 
+# An operand that is broadcast costs as much to follow for a few rows as for many. So each time that
+# more of it is needed, this many times as much is computed, up to a limit in elements.
+_READ_AHEAD, _MOST_AHEAD = 4, 2**17
+
 # A step that waits for an operand holds at most this many buffers of a piece's size.
 _BUFFERS_A_STEP = 5
 
 
-class Draws(Protocol):
+class Draws(_arena.Source, Protocol):
     def fold(self, step: Draw, tail: Tail) -> tuple[Finish | None, Tail]: ...
     def draw(
         self, step: Draw, walk: Walk, out: torch.Tensor, finish: Finish | None, most: float
@@ -55,11 +60,15 @@ class Draws(Protocol):
 class Parts:
     """It reads `results`, which the caller fills in the order of the schedule's whole steps."""
 
-    def __init__(self, schedule: Schedule, draws: Draws, results: Results) -> None:
+    def __init__(
+        self, schedule: Schedule, draws: Draws, results: Results, kept: KeptBlocks
+    ) -> None:
         self._schedule, self._draws, self._results = schedule, draws, results
         self._unary: dict[Step, Unary | None] = {}
         self._covered: Counter[Moment] = Counter()
         self._held: dict[Moment, torch.Tensor] = {}
+        self._ahead: dict[Moment, tuple[Layout, torch.Tensor]] = {}
+        self._blocks = BlockResults(schedule, draws, kept)
         self.has_overflowed = False
         """Whether it has written NaN or infinity in float8."""
 
@@ -75,6 +84,10 @@ class Parts:
             self._follow(moment, walk, out, tail, most)
         except TooManyPartsError:
             self._cover(moment, walk, out, tail)
+
+    def _fill_operand(self, moment: Moment, positions: Layout, out: torch.Tensor) -> None:
+        """Into a tensor of their shape, which repeats its elements where they do."""
+        self.evaluate(moment, (positions.without_repeats(), layout_of(out).without_repeats()), out)
 
     def _follow(
         self, moment: Moment, walk: Walk, out: torch.Tensor, tail: Tail, most: float
@@ -117,7 +130,10 @@ class Parts:
             return self.take(self._results[step][write.view], frame, walk, out, tail, most)
         if step not in self._schedule.live:
             return self._fill(0, dtype, at(out, walk[1]), tail)
-        if isinstance(step, Draw):
+        if step in self._schedule.in_blocks:
+            for values, block in self._blocks.touching(write, walk[0], self._fill_operand, most):
+                self.take(values.to(dtype) if tail else values, block, walk, out, tail, most)
+        elif isinstance(step, Draw):
             finish, rest = self._draws.fold(step, tail)
             produce = functools.partial(self._draws.draw, step, finish=finish, most=most)
             drawn = dtype if finish is None else getattr(torch, finish.dtype)
@@ -271,10 +287,27 @@ class Parts:
 
     def _operand(self, moment: Moment, positions: Layout, device: torch.device) -> torch.Tensor:
         distinct = positions.without_repeats()
+        is_broadcast = 1 < distinct.count < positions.count
+        if is_broadcast and (values := self._read_ahead(moment, distinct)) is not None:
+            return values.expand(positions.shape)
         scratch = torch.empty(distinct.shape, dtype=moment.view.dtype, device=device)
         if distinct.count:
             self.evaluate(moment, (distinct, row_major(distinct.shape)), scratch)
         return scratch.expand(positions.shape)
+
+    def _read_ahead(self, moment: Moment, positions: Layout) -> torch.Tensor | None:
+        """For a recipe with summaries, which runs on the CPU. None if it does not apply."""
+        everything, first = moment.view.layout.without_repeats(), positions.offset
+        count = positions.last - first + 1
+        if not self._schedule.summaries or count > _MOST_AHEAD or not _layouts.is_dense(everything):
+            return None
+        stretch, values = self._ahead.get(moment, (Layout((0,), (1,)), None))
+        if values is None or first < stretch.offset or positions.last > stretch.last:
+            ahead = min(_READ_AHEAD * stretch.count, _MOST_AHEAD, everything.last + 1 - first)
+            stretch = Layout((max(count, ahead),), (1,), first)
+            values = self._stretch(moment, stretch, moment.view.dtype, CPU, ())
+            self._ahead[moment] = stretch, values
+        return at(values, positions._replace(offset=first - stretch.offset))
 
     def _as_update(self, step: Step) -> Call | None:
         return step if isinstance(step, Call) and self._schedule.updates(step) else None

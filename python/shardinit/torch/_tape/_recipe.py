@@ -11,6 +11,8 @@ from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._steps import (
     Chain,
     Copy,
+    Draw,
+    Fill,
     Memory,
     Moment,
     Random,
@@ -24,7 +26,7 @@ from shardinit.torch._tape._steps import (
 class Recipe:
     """What decides a view's values at a time."""
 
-    __slots__ = ("blanks", "is_written", "origin", "steps", "time", "view")
+    __slots__ = ("blanks", "is_one_fill", "is_written", "origin", "random", "steps", "time", "view")
 
     def __init__(self, view: View, time: int, skip: Callable[[Step], bool] | None = None) -> None:
         """What the steps chosen by `skip` read is left out."""
@@ -34,17 +36,21 @@ class Recipe:
         """The steps, without the copies and casts of the whole tensor that they end in."""
         self.blanks: tuple[Memory, ...] = ()  # read where nothing has written
         self.is_written = True  # in every element
+        self.is_one_fill = False  # A draw or a constant gives it all its values, as for most.
 
         last = view.memory.writes[-1] if view.memory.writes else None
         if last is not None and last.view == view and 0 not in view.layout.shape:
             step = last.step
             if step.time < time and not step.reads and not step.updates:
                 self.steps.append(step)
+                self.is_one_fill = isinstance(step, (Draw, Fill))
+                self.random: list[Random] = [step] if isinstance(step, Random) else []
                 return
         if skip is None and (copy := _last_copy(Moment(view, time))) is not None:
             self._follow_copies(copy)
         else:
             self._trace(skip)
+        self.random = [step for step in self.origin if isinstance(step, Random)]
 
     def _follow_copies(self, last: Copy) -> None:
         original = Recipe(*_chain_of(last).start)
@@ -73,10 +79,6 @@ class Recipe:
                     blanks[read.memory] = None
         self.steps = self.origin = sorted(found, key=lambda step: step.time)
         self.blanks = tuple(blanks)
-
-    @property
-    def random(self) -> list[Random]:
-        return [step for step in self.origin if isinstance(step, Random)]
 
     @property
     def fault(self) -> Fault | None:

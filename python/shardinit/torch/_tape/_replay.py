@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 import torch
 
-from shardinit import Algorithm, Key
+from shardinit import Algorithm, Bits, Key
 from shardinit._finish import Finish
-from shardinit.torch._compat import _modes
-from shardinit.torch._fill import _devices, _kernels, _pieces
+from shardinit.torch._fill import _kernels
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk, row_major
 from shardinit.torch._sharding._shards import Shard, at, layout_of
-from shardinit.torch._tape import _accelerators, _arena, _folding, _recipe, _whole
+from shardinit.torch._tape import _accelerators, _folding, _recipe
 from shardinit.torch._tape._accelerators import CPU
 from shardinit.torch._tape._arithmetic import Tail
-from shardinit.torch._tape._parts import Parts, Results
+from shardinit.torch._tape._computation import Shared as Shared
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import (
     Copy,
@@ -28,13 +27,9 @@ from shardinit.torch._tape._steps import (
     Random,
     Step,
     Values,
-    View,
-    Write,
 )
-from shardinit.torch._tape._whole import Schedule
 
-# PyTorch aligns memory so, and a library may choose its code by an operand's place within that.
-_ALIGNMENT = 64
+_BITS = Bits()
 
 
 class Keys(NamedTuple):
@@ -65,17 +60,6 @@ OWN_KEYS = Keys(_no_label, "philox")
 """For steps that each have a key of their own."""
 
 
-class Shared:
-    """For recipes that have the same keys and are written one after another. Each leaves to the
-    next the results of whole steps that both need."""
-
-    def __init__(self, recipes: Iterable[Recipe]) -> None:
-        self.live: set[Step] = set()
-        for recipe in recipes:
-            self.live.update(recipe.steps)
-        self.results: Results = {}
-
-
 def write(
     recipe: Recipe,
     pieces: Sequence[tuple[torch.Tensor, Layout]],
@@ -86,46 +70,9 @@ def write(
     """Fills each tensor with the recipe's values at its row-major indices. Returns whether any has
     become NaN or infinite in float8."""
     replay = Replay(keys)
-    if not pieces or _write_directly(recipe, pieces, replay):
+    if not pieces or write_directly(recipe, pieces, replay):
         return False
-
-    shared = shared or Shared([recipe])
-    results = shared.results
-    schedule = Schedule(recipe, shared.live, set(results))
-    kept: set[Step] = set()
-    if following is not None and (schedule.whole or results):
-        kept = Schedule(following, shared.live, {*results, *schedule.whole}).reused
-    for step in results.keys() - schedule.reused - kept:
-        del results[step]
-
-    parts = Parts(schedule, replay, results)
-    for step, freed in schedule.whole.items():
-        spent = {old for old in freed if old not in kept}
-        results[step] = _compute_whole(step, schedule, parts, replay, results, spent)
-        for old in spent:
-            del results[old]
-
-    view = schedule.result.view
-    whole = None
-    if schedule.as_written is not None:
-        whole = _arena.compute(schedule.as_written, replay).resolve_conj().resolve_neg()
-
-    def compute(out: torch.Tensor, index: Layout) -> None:
-        tail: Tail = () if out.dtype == view.dtype else (out.dtype,)
-        walk, order = (index, layout_of(out)), row_major(view.layout.shape)
-        if whole is not None:
-            return parts.take(whole, order, walk, out, tail)
-        for part in _layouts.translate(walk, order, view.layout):
-            parts.evaluate(schedule.result, part, out, tail)
-
-    for out, index in pieces:
-        if out.is_cpu or _devices.is_nvidia(out.device):
-            compute(out, index)
-        else:  # We do not know how any other device rounds, or that its tensors have strides.
-            _pieces.fill(out, index, compute)
-    for step in results.keys() - kept:
-        del results[step]
-    return parts.has_overflowed
+    return (shared or Shared([recipe])).write(recipe, pieces, replay, following)
 
 
 def values(recipe: Recipe, keys: Keys) -> torch.Tensor:
@@ -135,7 +82,7 @@ def values(recipe: Recipe, keys: Keys) -> torch.Tensor:
     return out
 
 
-def _write_directly(
+def write_directly(
     recipe: Recipe, pieces: Sequence[tuple[torch.Tensor, Layout]], replay: "Replay"
 ) -> bool:
     """The short way, for a tensor that is one draw or one constant, perhaps cast, as most are."""
@@ -152,54 +99,11 @@ def _write_directly(
     )
 
 
-def _compute_whole(
-    step: Step,
-    schedule: Schedule,
-    parts: Parts,
-    replay: "Replay",
-    results: Results,
-    spent: Container[Step],
-) -> dict[View, torch.Tensor]:
-    """Computes all of one step. It may reuse the memory of the `spent` steps' results."""
-    if schedule.is_divisible[step]:
-        (view,) = step.writes
-        tensor = _laid_out_as(view)
-        parts.apply(Write(step, view), (view.layout, layout_of(tensor)), tensor)
-        return {view: tensor}
-
-    tensors: dict[View, torch.Tensor] = {}
-    for view in _whole.operands_of(step):
-        source = schedule.sole_source(step, view)
-        if _whole.is_opaque(view):
-            tensors[view] = _arena.compute(Recipe(view, step.time), replay)
-        elif source is not None and (source in spent or view not in step.writes):
-            tensors[view] = results[source][view]
-        else:
-            tensor = tensors[view] = _laid_out_as(view)
-            walk = view.layout.without_repeats(), layout_of(tensor).without_repeats()
-            if view.layout.count:
-                parts.evaluate(Moment(view, step.time), walk, tensor)
-    tensors |= {view: _laid_out_as(view) for view in step.writes if view not in tensors}
-    with _modes.one_thread():
-        _arena.run(step, tensors.__getitem__, replay)
-    return {view: tensors[view] for view in step.writes}
-
-
-def _laid_out_as(view: View) -> torch.Tensor:
-    """Memory for the view alone. Its strides and alignment may decide the bits of a whole step."""
-    layout = view.layout
-    moved = layout._replace(offset=layout.offset % (_ALIGNMENT // view.dtype.itemsize))
-    with torch.inference_mode(False):  # The next recipe may be written outside that mode.
-        return at(
-            torch.empty(moved.last + 1 if layout.count else 0, dtype=view.dtype, device=CPU), moved
-        )
-
-
 class Replay:
-    """Gives random steps their numbers."""
+    """Gives random steps their numbers. `write_directly` leaves its draws to the batch, if any."""
 
-    def __init__(self, keys: Keys) -> None:
-        self._keys = keys
+    def __init__(self, keys: Keys, batch: _kernels.Batch | None = None) -> None:
+        self._keys, self._batch = keys, batch
 
     def write_directly(
         self, step: Step, casts: tuple[torch.dtype, ...], out: torch.Tensor, index: Layout
@@ -218,10 +122,10 @@ class Replay:
         shape = view.layout.shape
         if step.numbering != (view.layout, row_major(shape), shape):
             return False
-        finish, rest = self.fold(step, casts)
+        finish, rest = self.fold(step, casts) if casts else (None, ())
         if not rest:
-            algorithm = step.algorithm or self._keys.algorithm
-            _kernels.fill(out, index, shape, self._keys.of(step), step.dist, algorithm, finish)
+            key, algorithm = self._keys.of(step), step.algorithm or self._keys.algorithm
+            _kernels.fill(out, index, shape, key, step.dist, algorithm, finish, self._batch)
         return not rest
 
     def apply(self, step: Step, walk: Walk, out: torch.Tensor) -> None:
@@ -234,11 +138,28 @@ class Replay:
             at(out, positions).copy_(at(step.values, held))
 
     def seed(self, step: Random) -> int:
-        key = self._keys.of(step)
-        shard = self._keys.shard_for(step)
+        high, low = self._key_apart(step).words
+        return high << 32 | low
+
+    def _key_apart(self, step: Random) -> Key:
+        """For a step without global indices, which must not give all shards the same values."""
+        key, shard = self._keys.of(step), self._keys.shard_for(step)
         if shard is not None and step.writes[0].layout.shape != shard.global_shape:
-            key = key.fold_in(str([part.index for part in shard.parts]))
-        return key.words[0] << 32 | key.words[1]
+            return key.fold_in(str([part.index for part in shard.parts]))
+        return key
+
+    def words(self, step: Random, indices: Layout) -> torch.Tensor:
+        """For a sampler, at these row-major indices of the view that it writes."""
+        out = torch.empty(indices.shape, dtype=torch.uint32, device=CPU)
+        key, shape = self._keys.of(step), step.writes[0].layout.shape
+        walks: list[Walk] = [(indices, layout_of(out))]
+        if (shard := self._keys.shard_for(step)) is not None and shape == shard.local_shape:
+            shape, walks = shard.global_shape, _in_the_whole(walks, shard)
+        else:
+            key = self._key_apart(step)
+        for part, positions in walks:
+            _kernels.fill(at(out, positions), part, shape, key, _BITS, "philox")
+        return out
 
     def fold(self, step: Draw, tail: Tail) -> tuple[Finish | None, Tail]:
         """As much of the tail as the draw's kernel can do, and the rest."""
@@ -259,12 +180,7 @@ class Replay:
         walks = _layouts.translate(walk, frame, index, most)
         shape, shard = self._shape_of(step), self._keys.shard
         if shard is not None and shape != recorded_shape:
-            walks = [
-                moved
-                for one in walks
-                for part in shard.parts
-                for moved in _layouts.translate(one, part.local, part.index)
-            ]
+            walks = _in_the_whole(walks, shard)
         key, algorithm = self._keys.of(step), step.algorithm or self._keys.algorithm
         for indices, positions in walks:
             _kernels.fill(at(out, positions), indices, shape, key, step.dist, algorithm, finish)
@@ -273,3 +189,13 @@ class Replay:
         assert step.numbering is not None
         shard = self._keys.shard_for(step)
         return step.numbering.shape if shard is None else shard.global_shape
+
+
+def _in_the_whole(walks: Iterable[Walk], shard: Shard) -> list[Walk]:
+    """From row-major indices in the shard to those in the global tensor."""
+    return [
+        moved
+        for walk in walks
+        for part in shard.parts
+        for moved in _layouts.translate(walk, part.local, part.index)
+    ]

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk, row_major
 from shardinit.torch._sharding._shards import Shard
-from shardinit.torch._tape import _operators, _steps
+from shardinit.torch._tape import _operators, _samplers, _steps
 from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import (
@@ -306,9 +306,10 @@ class _Unsharded:
         # A session has numbered its draw for the shard's shape. Plain code's can be renumbered.
         if isinstance(step, Random) and (step.key or (step.label and not step.edit)):
             return None
+        is_numbered = (isinstance(step, Draw) and step.label) or _samplers.sampler_of(step)
+        if is_numbered and not _is_in_global_order(step.writes[0].layout, inside):
+            return Unknown(self.whole, Fault.SHARD_EDITED)
         if isinstance(step, Draw):
-            if step.label is not None and not _is_in_global_order(step.writes[0].layout, inside):
-                return Unknown(self.whole, Fault.SHARD_EDITED)
             lifted = copy.copy(step)
             lifted.writes = (self.whole,)
             if lifted.label is not None:

@@ -1,6 +1,6 @@
 """Decides which steps of a recipe are computed whole, on the CPU, and what memory that takes.
 
-A step is, if its bits depend on more than one element, or if following each part of it back to the
+A step is, if it is not exact and has no fixed blocks, or if following each part of it back to the
 draws would cost far more. The steps before and after it are still computed only where needed.
 """
 
@@ -9,8 +9,9 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from shardinit.torch._sharding import _layouts
-from shardinit.torch._tape import _operators, _recipe, _steps
+from shardinit.torch._tape import _blocks, _operators, _recipe, _steps
 from shardinit.torch._tape._arena import Arena
+from shardinit.torch._tape._blocks import Block
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import (
     Call,
@@ -76,6 +77,10 @@ class Schedule:
         """Whether a part of each step can be computed alone."""
         self.whole: dict[Step, list[Step]] = {}
         """In order, the steps computed whole, each with those whose results it uses last."""
+        self.in_blocks: dict[Step, Block] = {}
+        """The steps of which a rank computes the blocks that it needs, each with all its rows."""
+        self.summaries: set[Step] = set()
+        """Those of them with many other elements behind each of theirs, such as a row's scale."""
         self.reused: set[Step] = set()
         """The known steps that it needs."""
         self.as_written: Recipe | None = None
@@ -95,7 +100,7 @@ class Schedule:
             is_quicker = is_costly and peak_bytes <= _SMALL_BYTES
             if not is_separable or is_quicker or self.peak_bytes > _MOST_EXTRA_MEMORY * peak_bytes:
                 self.as_written, self.peak_bytes = original, peak_bytes
-                self.whole, self.reused = {}, set()
+                self.whole, self.in_blocks, self.reused = {}, {}, set()
 
     def updates(self, step: Step) -> bool:
         """Whether a part of it is computed where the earlier values lie."""
@@ -120,7 +125,8 @@ class Schedule:
         steps = self._trace()
         whole = self._choose(steps)
         # Among exact steps alone, one that overlaps itself reads the values from before it.
-        if (whole or self.reused) and any(map(_overlaps_itself, steps)):
+        is_inexact = whole or self.in_blocks or self.reused
+        if is_inexact and any(step.overlaps_itself for step in steps):
             raise _InseparableError
         if whole:
             self._free_after_last_use(steps, whole)
@@ -176,10 +182,26 @@ class Schedule:
             if is_costly and self.updates(step):
                 raise _InseparableError
             self.depth = max(self.depth, cost.depth)
-            if step not in self.reused and (is_costly or not self.is_divisible[step]):
+            if step not in self.reused and (is_costly or not self._divide(step, cost)):
                 whole.add(step)
             costs[step] = _Cost(elements=count) if step in whole else cost
         return whole
+
+    def _divide(self, step: Step, cost: _Cost) -> bool:
+        """Whether the step is computed in parts: any, if it is exact, or else fixed blocks, which
+        this notes. A small step with little behind it is quicker whole."""
+        if self.is_divisible[step]:
+            return True
+        count = sum(view.layout.count for view in step.writes)
+        is_summary = cost.elements > max(_blocks.BLOCK, _MOST_REPEATS * count)
+        if not (is_summary or _size_in_elements(step) > _blocks.BLOCK):
+            return False
+        if (rows := _compact_rows(step)) is None:
+            return False
+        self.in_blocks[step] = rows
+        if is_summary:
+            self.summaries.add(step)
+        return True
 
     def _cost(self, step: Step, count: int, costs: dict[Step, _Cost]) -> _Cost:
         depth, pieces, elements = 0, 1.0, float(count)
@@ -244,15 +266,13 @@ def _is_divisible(step: Step) -> bool:
     return not isinstance(step, Call) or step.is_exact
 
 
-def _overlaps_itself(step: Step) -> bool:
-    """Whether it reads what it writes, so that PyTorch's order of elements matters."""
-    return any(
-        read.memory is written.memory
-        and read != written
-        and _layouts.overlap(read.layout.without_repeats(), written.layout)
-        for written in step.writes
-        for read in step.reads
-    )
+def _compact_rows(step: Step) -> Block | None:
+    rows = None if any(map(is_opaque, step.reads)) else _blocks.all_rows(step)
+    return rows if rows is not None and rows.is_compact else None
+
+
+def _size_in_elements(step: Step) -> int:
+    return max(view.layout.count for view in (*step.reads, *step.writes))
 
 
 def _bytes_of(views: Iterable[View]) -> int:
@@ -272,7 +292,7 @@ def _name_of(step: Step) -> str:
 
 
 def largest_whole_step(recipe: Recipe) -> Step | None:
-    """The largest step of which no part can be computed alone, if there is one."""
+    """The largest step that is not exact, and so may be computed whole, if there is one."""
     calls = [step for step in recipe.origin if isinstance(step, (Call, Foreign, Seeded))]
     return max((step for step in calls if not _is_divisible(step)), key=_size_of, default=None)
 
@@ -299,4 +319,5 @@ def may_exceed(recipe: Recipe, nbytes: int) -> bool:
 
 def forcing_operator(recipe: Recipe) -> str:
     """For a recipe that is computed whole: the name of the likeliest cause, such as "tanh"."""
-    return _name_of(largest_whole_step(recipe) or max(recipe.origin, key=_size_of))
+    uncut = [step for step in recipe.origin if not (_is_divisible(step) or _compact_rows(step))]
+    return _name_of(max(uncut or recipe.origin, key=_size_of))

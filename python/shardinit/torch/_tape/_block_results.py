@@ -1,0 +1,102 @@
+"""Computes the fixed blocks that a part of a step touches, and keeps the latest for a while."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+
+import torch
+
+from shardinit.torch._sharding import _layouts
+from shardinit.torch._sharding._layouts import Layout
+from shardinit.torch._tape import _arena, _whole
+from shardinit.torch._tape._blocks import Block
+from shardinit.torch._tape._steps import Moment, Step, View, Write
+from shardinit.torch._tape._whole import Schedule
+
+FillOperand = Callable[[Moment, Layout, torch.Tensor], None]
+_Written = dict[View, torch.Tensor]
+KeptBlocks = dict[tuple[Step, int], _Written]
+"""By their step and the number of their first row."""
+
+# Enough for the blocks that the next piece of a result begins in.
+_RECENT_BYTES = 2**22
+
+# Code that reads across the blocks, as through a transpose, needs each for every piece. So once a
+# step has been computed this many times over for small parts of its blocks, they are all kept.
+_MOST_WASTE = 4
+
+# No vector has more elements, so elements that are further apart never share one.
+_VECTOR = 128
+
+
+class BlockResults:
+    """For one thread. Those of a computation share the blocks that are `kept` to its end."""
+
+    def __init__(self, schedule: Schedule, source: _arena.Source, kept: KeptBlocks) -> None:
+        self._schedule, self._source = schedule, source
+        self._recent: OrderedDict[tuple[Step, int], _Written] = OrderedDict()
+        self._recent_bytes = 0
+        self._kept = kept
+        self._wasted_rows: Counter[Step] = Counter()
+
+    def touching(
+        self, write: Write, positions: Layout, fill_operand: FillOperand, most: float
+    ) -> Iterator[tuple[torch.Tensor, Layout]]:
+        """The values of each block that has any of these positions, and where in the written view
+        they lie. They may have another dtype. `most` is as for `divide`."""
+        step, view = write
+        rows = self._schedule.in_blocks[step]
+        wanted = rows.rows_of(view, positions, most)
+        is_flat = len(rows.layouts[view].shape) == 1 and rows.count == rows.numbers.count
+        for block in rows.cut(wanted):
+            frame, name = block.layouts[view], (step, block.numbers.offset)
+            inside, _ = _layouts.divide((positions,), frame, most=most)
+            if not inside:
+                continue
+            written = self._kept.get(name) or self._recent.get(name)
+            if written is None and is_flat and step in self._schedule.summaries:
+                written = self._compute(step, block, fill_operand, wanted)
+            elif written is None:
+                written = self._compute(step, block, fill_operand)
+                if 2 * sum(part.count for (part,) in inside) < frame.count:
+                    self._wasted_rows[step] += block.numbers.count
+                if self._wasted_rows[step] > _MOST_WASTE * rows.numbers.count:
+                    self._kept[name] = written
+                else:
+                    self._remember(name, written)
+            yield written[view], frame
+
+    def _compute(
+        self, step: Step, block: Block, fill_operand: FillOperand, wanted: range | None = None
+    ) -> _Written:
+        """With `wanted`, only those rows are right. Their operands are computed, in whole vectors,
+        and ones stand in for the rest, which no operator refuses."""
+        needed = block
+        if wanted is not None:
+            start, stop = wanted.start - block.numbers.offset, wanted.stop - block.numbers.offset
+            start, stop = start - start % _VECTOR, stop + -stop % _VECTOR
+            needed = block.narrow(0, max(start, 0), min(stop, block.count))
+        layouts = block.layouts
+        tensors: dict[View, torch.Tensor] = {}
+
+        def tensor_of(view: View) -> torch.Tensor:
+            if view not in tensors:
+                tensors[view] = _arena.laid_out_as(view.dtype, layouts.get(view, view.layout))
+            return tensors[view]
+
+        for view in _whole.operands_of(step):
+            tensor, positions = tensor_of(view), needed.layouts.get(view, view.layout)
+            if needed.count < block.count and view in layouts and layouts[view].strides != (0,):
+                skipped = needed.numbers.offset - block.numbers.offset
+                tensor = tensor.fill_(1).narrow(0, skipped, needed.count)
+            fill_operand(Moment(view, step.time), positions, tensor)
+        return _arena.run_block(step, block, tensor_of, self._source)
+
+    def _remember(self, name: tuple[Step, int], written: _Written) -> None:
+        self._recent[name] = written
+        self._recent_bytes += _bytes_of(written)
+        while self._recent_bytes > _RECENT_BYTES and len(self._recent) > 1:
+            self._recent_bytes -= _bytes_of(self._recent.popitem(last=False)[1])
+
+
+def _bytes_of(written: _Written) -> int:
+    return sum(tensor.untyped_storage().nbytes() for tensor in written.values())

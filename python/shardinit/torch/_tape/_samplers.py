@@ -1,0 +1,93 @@
+"""Random operators that make each element from one of our words, as docs/values.md defines.
+
+A request that is not taken here, such as an invalid one, goes to PyTorch with a seeded generator.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardinit.torch._tape import _operators
+from shardinit.torch._tape._steps import Foreign, Step, View
+
+Sampler = Callable[[torch.Tensor, Callable[[View], torch.Tensor]], torch.Tensor]
+"""From uint32 words, and a way to get the operands, to values that have still to be cast."""
+
+# Beyond this, one word would favour some integers more than PyTorch does, which then takes two.
+_MOST_INTEGERS = 2**28
+
+
+def sampler_of(step: Step) -> Sampler | None:
+    if not isinstance(step, Foreign) or len(step.writes) != 1:
+        return None
+    operator, args, kwargs, _ = step.invocation
+    described, dtype = _operators.describe(operator), step.writes[0].dtype
+    if operator.namespace != "aten" or dtype.is_complex:
+        return None
+    given, name = described.arguments(args, kwargs), described.name.rstrip("_")
+    if name == "bernoulli":
+        return _bernoulli(given.get("p", given["self"]))
+    if name in ("randint", "randint_like"):
+        return _integers(given.get("low", 0), given["high"], dtype)
+    if name == "random":
+        return _integers(given.get("from", 0), given.get("to"), dtype)
+    quantile = _quantile(name, given) if dtype.is_floating_point else None
+    return None if quantile is None else lambda words, _: quantile(_unit(words))
+
+
+def _unit(words: torch.Tensor) -> torch.Tensor:
+    """The middles of 2^32 equal parts of [0, 1], which float64 holds exactly."""
+    return words.to(torch.float64).add_(0.5).mul_(2**-32)
+
+
+def _bernoulli(p: float | View) -> Sampler | None:
+    if isinstance(p, View):
+        return lambda words, tensor_of: _unit(words) < _probabilities(tensor_of(p))
+    if not 0 <= p <= 1:
+        return None
+    # The same comparison, on the words themselves. NumPy's is several times as fast as PyTorch's.
+    count = math.ceil(p * 2**32 - 0.5)
+    return lambda words, _: torch.from_numpy(words.numpy() < count).view(torch.uint8)
+
+
+def _probabilities(p: torch.Tensor) -> torch.Tensor:
+    if not p.is_floating_point() or not ((p >= 0) & (p <= 1)).all():
+        raise RuntimeError("bernoulli needs floating-point probabilities from 0 to 1")
+    return p.double()
+
+
+def _integers(low: int, high: Any, dtype: torch.dtype) -> Sampler | None:
+    if not isinstance(high, int) or not 0 < high - low <= _MOST_INTEGERS:
+        return None
+    if dtype.is_floating_point:
+        greatest = round(2 / torch.finfo(dtype).eps)  # up to which it holds every integer
+        least = -greatest
+    elif dtype == torch.bool:
+        least, greatest = 0, 1
+    else:
+        least, greatest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    if low < least or high - 1 > greatest:
+        return None
+
+    def sample(words: torch.Tensor, _: object) -> torch.Tensor:
+        products = np.multiply(words.numpy(), high - low, dtype=np.uint64)
+        above_low = torch.from_numpy(products).view(torch.int32)[..., 1::2]  # their upper halves
+        return above_low.long().add_(low) if low else above_low
+
+    return sample
+
+
+def _quantile(name: str, given: dict[str, Any]) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    if name == "exponential" and given["lambd"] > 0:
+        return lambda u: u.neg_().log1p_().div_(-given["lambd"])
+    if name == "geometric" and 0 < given["p"] < 1:
+        return lambda u: u.neg_().log1p_().div_(math.log1p(-given["p"])).ceil_()
+    if name == "cauchy" and given["sigma"] > 0:
+        return lambda u: u.sub_(0.5).mul_(math.pi).tan_().mul_(given["sigma"]).add_(given["median"])
+    if name == "log_normal" and given["std"] > 0:
+        scale = given["std"] * math.sqrt(2)
+        return lambda u: u.mul_(2).sub_(1).erfinv_().mul_(scale).add_(given["mean"]).exp_()
+    return None
