@@ -1,4 +1,4 @@
-"""What one tensor costs in PyTorch, beside the stock way: cases for `interfaces.py`.
+"""What one tensor costs in PyTorch and NumPy, beside the stock way: cases for `interfaces.py`.
 
 Each case sets up and returns our call and the stock call. A call that returns a float has timed
 itself, because it needs a new model or a new process each time.
@@ -9,9 +9,11 @@ import sys
 import time
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import nn
 
+import shardinit as si
 import shardinit.torch as st
 
 Call = Callable[[], object]
@@ -108,6 +110,34 @@ def _small_fill() -> tuple[Call, Call]:
     return ours, stock
 
 
+def _channels_last() -> tuple[Call, Call]:
+    contiguous = torch.zeros(512, 512, 3, 3)
+    permuted = contiguous.to(memory_format=torch.channels_last)
+    return lambda: st.normal_(permuted, key=0), lambda: st.normal_(contiguous, key=0)
+
+
+def _large_fill() -> tuple[Call, Call]:
+    weight = torch.zeros(4096, 4096, dtype=torch.bfloat16)
+    return lambda: st.kaiming_uniform_(weight, key=0), lambda: nn.init.kaiming_uniform_(weight)
+
+
+def _small_scaled_fill() -> tuple[Call, Call]:
+    weights = [nn.Parameter(torch.empty(8, 8))] * 1000
+    return (
+        lambda: [st.kaiming_uniform_(weight, key=0) for weight in weights],
+        lambda: [nn.init.kaiming_uniform_(weight) for weight in weights],
+    )
+
+
+def _numpy_fill(side: int, calls: int) -> tuple[Call, Call]:
+    arrays = [np.ones((side, side), "float32")] * calls
+    key, dist, generator = si.key(0), si.Normal(), np.random.default_rng(0)
+    return (
+        lambda: [si.fill(array, key, dist) for array in arrays],
+        lambda: [generator.standard_normal(dtype="float32", out=array) for array in arrays],
+    )
+
+
 CASES: dict[str, Callable[[], tuple[Call, Call]]] = {
     "nn.init.sparse_, 2 x 1024 x 1024 / eager": _sparse,
     "deferred, 1,400 small tensors / a meta build": _deferred,
@@ -115,4 +145,9 @@ CASES: dict[str, Callable[[], tuple[Call, Call]]] = {
     "materialize, a layer of 60,000 tensors / of 200": _layer_by_layer,
     "import and first use / importing PyTorch": _first_use,
     "st.normal_, 8 x 8 / nn.init.normal_": _small_fill,
+    "st.kaiming_uniform_, 8 x 8 / nn.init's": _small_scaled_fill,
+    "st.kaiming_uniform_, 4096 x 4096 bfloat16 / nn.init's": _large_fill,
+    "st.normal_, a channels-last 512 x 512 x 3 x 3 / a contiguous one": _channels_last,
+    "si.fill, 8 x 8 / NumPy's standard_normal": lambda: _numpy_fill(8, 1000),
+    "si.fill, 4096 x 4096 / NumPy's standard_normal": lambda: _numpy_fill(4096, 1),
 }

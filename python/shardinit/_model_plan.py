@@ -26,8 +26,8 @@ class TensorPlan:
             the model's own code computes the values. It is a description, and may not give the
             tensor again: rows such as an embedding's padding may have been overwritten, and a
             copy has its original's key. `shardinit.torch.initial_weights` gives the very values.
-        peak_bytes: 0 if the shard is computed alone. Otherwise each rank computes some steps whole
-            on the CPU, and needs about that much memory while it does.
+        peak_bytes: 0 if the shard is computed alone, or from fixed blocks. Otherwise each rank
+            computes some steps whole on the CPU, and needs about that much memory while it does.
         device: Where a PyTorch tensor is, or would be allocated. None for JAX's arrays. Plans
             that differ in this alone are equal, as their values are.
     """

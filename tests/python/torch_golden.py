@@ -68,6 +68,15 @@ def temporaries():
     return model
 
 
+def sampled(*samplers):
+    """Each writes a weight. The last weight has several blocks."""
+    shapes = [(4, 6)] * (len(samplers) - 1) + [(1100, 500)]
+    pairs = zip(samplers, shapes, strict=True)
+    return lambda: nn.ParameterList(
+        nn.Parameter(sample(torch.empty(shape)), requires_grad=False) for sample, shape in pairs
+    ), {}
+
+
 CASES = {
     "layers": (layers, {}),
     "layers/threefry": (layers, {"algorithm": "threefry"}),
@@ -96,6 +105,23 @@ CASES = {
     "recorded/gpt": (GPT, {}),
     "recorded/temporaries": (temporaries, {}),
     "recorded/redrawn": (temporaries, {"init_fn": lambda m: m.fused.add_(torch.randn(12, 8))}),
+    "recorded/bernoulli": sampled(
+        lambda w: w.uniform_().bernoulli(),
+        lambda w: (w[1:].bernoulli_(), w[0].normal_(), w)[2],
+        lambda w: w.bernoulli_(0.3),
+    ),
+    "recorded/integers": sampled(
+        lambda w: w.random_(-3, 4),
+        lambda w: torch.randint_like(w.T, 2**28, dtype=torch.int32).contiguous(),
+        lambda w: torch.randint(5, 1000, w.shape),
+    ),
+    # In 16 bits, because the last bit in float64 depends on PyTorch's build.
+    "recorded/quantiles": sampled(
+        lambda w: w.bfloat16().cauchy_(1, 2),
+        lambda w: w.bfloat16().log_normal_(0, 0.5),
+        lambda w: w.bfloat16().geometric_(0.1),
+        lambda w: w.bfloat16().exponential_(3),
+    ),
 }
 
 

@@ -9,6 +9,7 @@ from torchao.quantization import qat
 
 import shardinit.torch as st
 from bitwise import assert_same_bits
+from block_steps import memory_of_a_rank_of_64
 from fake_ranks import fake_mesh
 from shardinit.torch._sharding._wrappers import leaves
 
@@ -77,6 +78,18 @@ def test_a_shard_of_a_converted_model_is_its_slice(name, route):
         model = st.materialize(fully_shard(ROUTES[route](TRAINED[name]), mesh=mesh), 0)
         for ours, whole in zip(tensors_of(model), expected, strict=True):
             assert_same_bits(ours, whole.chunk(2)[1])
+
+
+@pytest.mark.parametrize("name", [name for name in CONVERSIONS if name not in TRAINED])
+def test_a_rank_of_64_quantizes_only_its_rows(name):
+    """A quantized weight cannot be sharded by FSDP, so its inner tensors are."""
+
+    def build(shape):
+        layer = CONVERSIONS[name](nn.Linear(*shape[::-1], bias=False))
+        return nn.ParameterList(nn.Parameter(leaf, False) for leaf in tensors_of(layer))
+
+    peak, shards = memory_of_a_rank_of_64(build)
+    assert peak <= 2 * shards + 2**26
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])

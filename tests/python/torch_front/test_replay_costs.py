@@ -12,7 +12,7 @@ from bitwise import assert_same_bits
 from replay_steps import by_pytorch, recorded
 from shardinit.torch._fill import _kernels
 from shardinit.torch._record._published import recorded_view
-from shardinit.torch._tape import _arena, _steps
+from shardinit.torch._tape import _arena, _block_cache, _blocks, _steps
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Values
 
@@ -58,12 +58,12 @@ def test_a_step_that_is_computed_whole_shows_in_the_plan_and_gives_a_shard_its_s
 
 
 def test_computing_more_than_a_gibibyte_whole_warns_first_and_names_the_step():
-    model = st.deferred(lambda: nn.ParameterDict({"big": torch.randn(2**15, 2**14).tanh_()}))
-    with pytest.raises(si.WholeTensorWarning, match=r"'tanh_?'.*'big'.* 2\.0 GiB"):
+    model = st.deferred(lambda: nn.ParameterDict({"big": torch.randn(2**15, 2**14).cumsum_(0)}))
+    with pytest.raises(si.WholeTensorWarning, match=r"'cumsum_?'.*'big'.* 2\.0 GiB"):
         st.materialize(model, 0)
     assert model["big"].is_meta
     st.plan(model, {"big": si.Normal()})
-    st.plan(st.deferred(lambda: nn.ParameterList([torch.randn(2**14, 2**14).tanh_()])))
+    st.plan(st.deferred(lambda: nn.ParameterList([torch.randn(2**14, 2**14).cumsum_(0)])))
 
 
 @pytest.fixture
@@ -83,6 +83,7 @@ def work(monkeypatch):
     count(_steps, "history")
     count(_kernels, "fill")
     count(_arena, "run")
+    count(_arena, "run_block")
 
     def measure(build, size):
         model = st.deferred(build, size)
@@ -126,6 +127,16 @@ def test_twice_the_size_is_about_twice_the_work_at_most(build, size, work):
 
 def test_slices_of_one_whole_tensor_share_its_computation(work):
     assert work(slices_of_a_whole, 20).count("run") == 1
+
+
+@pytest.mark.parametrize(("dim", "most_passes"), [(0, 1), (1, 6)])
+def test_slices_of_one_tensor_share_its_blocks(dim, most_passes, work, monkeypatch):
+    def slices(side):
+        return nn.ParameterList(part.clone() for part in torch.randn(side, side).tanh().unbind(dim))
+
+    monkeypatch.setattr(_blocks, "BLOCK", 32 * 8)
+    monkeypatch.setattr(_block_cache, "_RECENT_BYTES", 0)
+    assert 4 <= work(slices, 32).count("run_block") <= 4 * most_passes
 
 
 def test_reading_a_real_tensor_again_keeps_no_further_copy():

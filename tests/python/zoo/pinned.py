@@ -13,6 +13,7 @@ import torch
 import shardinit.torch as st
 from processes import ROOT
 from shardinit.torch._model import _checks
+from shardinit.torch._tape import _blocks
 from torch_oracle import tensors
 from zoo.seeding import seeded
 
@@ -140,7 +141,9 @@ def survey(make, options):
     def materialized(key, seed):
         with seeded(seed):
             model = make()
-            whole = {each.name for each in st.plan(model, **options) if each.peak_bytes}
+            # Steps on fixed blocks have PyTorch's bits too. Without blocks, the plan shows them.
+            with mock.patch.object(_blocks, "all_rows", lambda step: None):
+                whole = {each.name for each in st.plan(model, **options) if each.peak_bytes}
             return st.materialize(model, key, **options), whole
 
     model, whole = materialized(KEY, seed=0)

@@ -1,6 +1,5 @@
-"""Computes the fixed blocks that a part of a step touches, and keeps the latest for a while."""
+"""Computes the fixed blocks that a part of a step touches."""
 
-from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 
 import torch
@@ -8,35 +7,20 @@ import torch
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._tape import _arena, _whole
+from shardinit.torch._tape._block_cache import BlockCache, Written
 from shardinit.torch._tape._blocks import Block
 from shardinit.torch._tape._steps import Moment, Step, View, Write
 from shardinit.torch._tape._whole import Schedule
 
 FillOperand = Callable[[Moment, Layout, torch.Tensor], None]
-_Written = dict[View, torch.Tensor]
-KeptBlocks = dict[tuple[Step, int], _Written]
-"""By their step and the number of their first row."""
-
-# Enough for the blocks that the next piece of a result begins in.
-_RECENT_BYTES = 2**22
-
-# Code that reads across the blocks, as through a transpose, needs each for every piece. So once a
-# step has been computed this many times over for small parts of its blocks, they are all kept.
-_MOST_WASTE = 4
 
 # No vector has more elements, so elements that are further apart never share one.
 _VECTOR = 128
 
 
 class BlockResults:
-    """For one thread. Those of a computation share the blocks that are `kept` to its end."""
-
-    def __init__(self, schedule: Schedule, source: _arena.Source, kept: KeptBlocks) -> None:
-        self._schedule, self._source = schedule, source
-        self._recent: OrderedDict[tuple[Step, int], _Written] = OrderedDict()
-        self._recent_bytes = 0
-        self._kept = kept
-        self._wasted_rows: Counter[Step] = Counter()
+    def __init__(self, schedule: Schedule, source: _arena.Source, cache: BlockCache) -> None:
+        self._schedule, self._source, self._cache = schedule, source, cache
 
     def touching(
         self, write: Write, positions: Layout, fill_operand: FillOperand, most: float
@@ -48,26 +32,23 @@ class BlockResults:
         wanted = rows.rows_of(view, positions, most)
         is_flat = len(rows.layouts[view].shape) == 1 and rows.count == rows.numbers.count
         for block in rows.cut(wanted):
-            frame, name = block.layouts[view], (step, block.numbers.offset)
+            frame = block.layouts[view]
             inside, _ = _layouts.divide((positions,), frame, most=most)
             if not inside:
                 continue
-            written = self._kept.get(name) or self._recent.get(name)
+            written = self._cache.get(step, block)
             if written is None and is_flat and step in self._schedule.summaries:
                 written = self._compute(step, block, fill_operand, wanted)
             elif written is None:
                 written = self._compute(step, block, fill_operand)
-                if 2 * sum(part.count for (part,) in inside) < frame.count:
-                    self._wasted_rows[step] += block.numbers.count
-                if self._wasted_rows[step] > _MOST_WASTE * rows.numbers.count:
-                    self._kept[name] = written
-                else:
-                    self._remember(name, written)
+                is_wasted = 2 * sum(part.count for (part,) in inside) < frame.count
+                waste = block.numbers.count / rows.numbers.count if is_wasted else 0
+                self._cache.add(step, block, written, waste)
             yield written[view], frame
 
     def _compute(
         self, step: Step, block: Block, fill_operand: FillOperand, wanted: range | None = None
-    ) -> _Written:
+    ) -> Written:
         """With `wanted`, only those rows are right. Their operands are computed, in whole vectors,
         and ones stand in for the rest, which no operator refuses."""
         needed = block
@@ -90,13 +71,3 @@ class BlockResults:
                 tensor = tensor.fill_(1).narrow(0, skipped, needed.count)
             fill_operand(Moment(view, step.time), positions, tensor)
         return _arena.run_block(step, block, tensor_of, self._source)
-
-    def _remember(self, name: tuple[Step, int], written: _Written) -> None:
-        self._recent[name] = written
-        self._recent_bytes += _bytes_of(written)
-        while self._recent_bytes > _RECENT_BYTES and len(self._recent) > 1:
-            self._recent_bytes -= _bytes_of(self._recent.popitem(last=False)[1])
-
-
-def _bytes_of(written: _Written) -> int:
-    return sum(tensor.untyped_storage().nbytes() for tensor in written.values())

@@ -11,9 +11,9 @@ from shardinit.torch._fill import _devices, _pieces
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk, row_major
 from shardinit.torch._sharding._shards import layout_of
-from shardinit.torch._tape import _arena, _blocks, _team, _whole
+from shardinit.torch._tape import _arena, _team, _whole
 from shardinit.torch._tape._arithmetic import Tail
-from shardinit.torch._tape._block_results import KeptBlocks
+from shardinit.torch._tape._block_cache import BlockCache
 from shardinit.torch._tape._parts import Draws, Parts, Results
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Moment, Step, View, Write
@@ -48,6 +48,7 @@ class Computation:
         draws: Draws,
         live: Container[Step],
         results: Results,
+        blocks: BlockCache,
     ) -> None:
         self.recipe, self.results, self.draws = recipe, results, draws
         schedule = self.schedule = Schedule(recipe, live, set(results))
@@ -56,8 +57,8 @@ class Computation:
             self._kept = Schedule(following, live, {*results, *schedule.whole}).reused
         for step in results.keys() - schedule.reused - self._kept:
             del results[step]
-        self._kept_blocks: KeptBlocks = {}
-        self._parts = Parts(schedule, draws, results, self._kept_blocks)
+        self._blocks = blocks
+        self._parts = Parts(schedule, draws, results, blocks)
         self._as_written: torch.Tensor | None = None
 
     @property
@@ -99,21 +100,24 @@ class Computation:
         if self._as_written is not None:
             return self._parts.take(self._as_written, order, walk, out, tail)
         for part in _layouts.translate(walk, order, view.layout):
-            self._evaluate(self.schedule.result, part, out, tail)
+            self._evaluate(None, self.schedule.result, part, out, tail)
 
-    def _evaluate(self, moment: Moment, walk: Walk, out: torch.Tensor, tail: Tail = ()) -> None:
+    def _evaluate(
+        self, user: Step | None, moment: Moment, walk: Walk, out: torch.Tensor, tail: Tail = ()
+    ) -> None:
         """Exact steps use PyTorch's threads. A block has one, so with any blocks each thread
-        computes its own share of the walk."""
+        computes its own share of the walk. The moment is an operand of `user`, or the result."""
         count = walk[0].count
-        largest = max((rows.count for rows in self.schedule.in_blocks.values()), default=0)
-        blocks = largest * count // (moment.view.layout.count * _blocks.BLOCK)
+        blocks = int(self.schedule.blocks_behind(user) * count / moment.view.layout.count)
         room = (_SCRATCH_BYTES + count * out.itemsize) // _SCRATCH_BYTES_A_THREAD
         threads = min(torch.get_num_threads(), blocks // _BLOCKS_A_THREAD, room)
         if threads <= 1:
             return self._parts.evaluate(moment, walk, out, tail)
 
         def evaluate_share(share: Walk) -> None:
-            parts = Parts(self.schedule, self.draws, self.results, self._kept_blocks)
+            parts = Parts(
+                self.schedule, self.draws, self.results, self._blocks.for_another_thread()
+            )
             parts.evaluate(moment, share, out, tail)
             if parts.has_overflowed:
                 self._parts.has_overflowed = True
@@ -140,7 +144,7 @@ class Computation:
                 tensor = tensors[view] = _arena.laid_out_as(view.dtype, view.layout)
                 walk = view.layout.without_repeats(), layout_of(tensor).without_repeats()
                 if view.layout.count:
-                    self._evaluate(Moment(view, step.time), walk, tensor)
+                    self._evaluate(step, Moment(view, step.time), walk, tensor)
         for view in set(step.writes) - tensors.keys():
             tensors[view] = _arena.laid_out_as(view.dtype, view.layout)
         _arena.run(step, tensors.__getitem__, self.draws)
@@ -158,14 +162,15 @@ def _ask_for_huge_pages(out: torch.Tensor) -> None:
 class Shared:
     """For recipes that have the same keys and are written one after another, mostly in this order.
 
-    Each leaves to the next the results of whole steps that both need. A whole step has one thread,
-    so while one is computed, the other threads compute those of the recipes to come.
+    Each leaves to the next the results of whole steps and of blocks that both need. A whole step
+    has one thread, so while one is computed, the others compute those of the recipes to come.
     """
 
     def __init__(self, recipes: Iterable[Recipe]) -> None:
         self._recipes = list(dict.fromkeys(recipes))
         self._live = {step for recipe in self._recipes for step in recipe.steps}
         self._results: Results = {}
+        self._blocks = BlockCache()
         self._ready: dict[Recipe, Computation] = {}
         self._claimed: set[Step] = set()  # whole steps that some computation has begun
         self._unseen = 0  # the first recipe that has not been considered for another thread
@@ -186,15 +191,23 @@ class Shared:
             self._results = dict(computation.results)
         else:
             self._results = computation.results_for_following()
+            if following is None or computation.schedule.in_blocks.keys().isdisjoint(
+                following.steps
+            ):
+                self._blocks = BlockCache()
         return has_overflowed
 
     def _begin(self, recipe: Recipe, following: Recipe | None, draws: Draws) -> Computation:
         """The recipe's computation, with its whole steps done."""
+        place = self._places[recipe]
+        for passed in [other for other in self._ready if self._places[other] < place]:
+            del self._ready[passed]  # A checkpoint's writer skips the files of the others.
         if self._repeated is not None and self._repeated is not recipe:
             self._ready.pop(self._repeated, None)
         if (ready := self._ready.pop(recipe, None)) is not None:
             return ready
-        own = Computation(recipe, following, draws, self._live, self._results)
+        own = Computation(recipe, following, draws, self._live, self._results, self._blocks)
+        self._blocks.keep_only(own.schedule.in_blocks)
 
         def compute_ahead(later: Computation) -> None:
             # An error comes again at that recipe's turn, when it can name the right tensor.
@@ -216,11 +229,13 @@ class Shared:
         room = _SIDE_BY_SIDE_BYTES - held
         wanted = _TASKS_A_THREAD * torch.get_num_threads() - 1
         self._claimed |= own.whole_steps
-        self._unseen = max(self._unseen, self._places.get(own.recipe, len(self._recipes)) + 1)
+        self._unseen = max(self._unseen, self._places[own.recipe] + 1)
         while wanted and self._unseen < len(self._recipes):
             recipe, *rest = self._recipes[self._unseen : self._unseen + 2]
-            if _whole.largest_whole_step(recipe) is not None:
-                later = Computation(recipe, rest[0] if rest else None, own.draws, self._live, {})
+            step = _whole.largest_whole_step(recipe)
+            if step is not None and step not in self._claimed:
+                following = rest[0] if rest else None
+                later = Computation(recipe, following, own.draws, self._live, {}, BlockCache())
                 size = later.schedule.peak_bytes
                 if size >= _WORTH_A_THREAD_BYTES and self._claimed.isdisjoint(later.whole_steps):
                     if size > room:

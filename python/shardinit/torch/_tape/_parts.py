@@ -21,7 +21,8 @@ from shardinit.torch._sharding._shards import at, layout_of
 from shardinit.torch._tape import _accelerators, _arena, _arithmetic, _steps, _whole
 from shardinit.torch._tape._accelerators import CPU
 from shardinit.torch._tape._arithmetic import Tail, Unary
-from shardinit.torch._tape._block_results import BlockResults, KeptBlocks
+from shardinit.torch._tape._block_cache import BlockCache
+from shardinit.torch._tape._block_results import BlockResults
 from shardinit.torch._tape._steps import Call, Copy, Draw, Fill, Moment, Step, Values, View, Write
 from shardinit.torch._tape._whole import Schedule
 
@@ -61,14 +62,14 @@ class Parts:
     """It reads `results`, which the caller fills in the order of the schedule's whole steps."""
 
     def __init__(
-        self, schedule: Schedule, draws: Draws, results: Results, kept: KeptBlocks
+        self, schedule: Schedule, draws: Draws, results: Results, blocks: BlockCache
     ) -> None:
         self._schedule, self._draws, self._results = schedule, draws, results
         self._unary: dict[Step, Unary | None] = {}
         self._covered: Counter[Moment] = Counter()
         self._held: dict[Moment, torch.Tensor] = {}
         self._ahead: dict[Moment, tuple[Layout, torch.Tensor]] = {}
-        self._blocks = BlockResults(schedule, draws, kept)
+        self._blocks = BlockResults(schedule, draws, blocks)
         self.has_overflowed = False
         """Whether it has written NaN or infinity in float8."""
 

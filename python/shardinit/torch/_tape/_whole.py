@@ -87,6 +87,7 @@ class Schedule:
         """Set if, instead, all of this recipe runs whole."""
         self.depth = 1
         self.peak_bytes = 0
+        self._costs: dict[Step, _Cost] = {}
         self._sources: dict[Step | None, dict[Moment, list[_Source]]] = {}
         try:
             self._plan()
@@ -118,6 +119,13 @@ class Schedule:
         source = sources[0].write.step
         is_whole = source in self.whole or source in self.reused
         return source if is_whole and sources[0].count == view.layout.count else None
+
+    def blocks_behind(self, user: Step | None) -> float:
+        """About how many blocks of one step lie behind a whole step, or with None, the result."""
+        if not self.in_blocks:
+            return 0
+        largest = max(rows.count for rows in self.in_blocks.values())
+        return min(largest, self._cost(user, 0).elements) / _blocks.BLOCK
 
     def _plan(self) -> None:
         if is_opaque(self.result.view):
@@ -167,12 +175,11 @@ class Schedule:
 
     def _choose(self, steps: list[Step]) -> set[Step]:
         whole: set[Step] = set()
-        costs: dict[Step, _Cost] = {}
         elements_so_far = 0
         for number, step in enumerate(steps):
             count = sum(view.layout.count for view in step.writes)
             elements_so_far += count
-            cost = self._cost(step, count, costs)
+            cost = self._cost(step, count)
             most_pieces = _FEW_PIECES + _MOST_PIECES_A_STEP * number + count / _ELEMENTS_A_PIECE
             is_costly = (
                 cost.depth >= _MOST_DEPTH
@@ -184,7 +191,7 @@ class Schedule:
             self.depth = max(self.depth, cost.depth)
             if step not in self.reused and (is_costly or not self._divide(step, cost)):
                 whole.add(step)
-            costs[step] = _Cost(elements=count) if step in whole else cost
+            self._costs[step] = _Cost(elements=count) if step in whole else cost
         return whole
 
     def _divide(self, step: Step, cost: _Cost) -> bool:
@@ -203,11 +210,11 @@ class Schedule:
             self.summaries.add(step)
         return True
 
-    def _cost(self, step: Step, count: int, costs: dict[Step, _Cost]) -> _Cost:
+    def _cost(self, step: Step | None, count: int) -> _Cost:
         depth, pieces, elements = 0, 1.0, float(count)
         for sources in self._sources[step].values():
             for write, taken in sources:
-                cost, share = costs[write.step], taken / write.view.layout.count
+                cost, share = self._costs[write.step], taken / write.view.layout.count
                 depth = max(depth, cost.depth)
                 pieces += max(1, cost.pieces * share)
                 elements += cost.elements * share

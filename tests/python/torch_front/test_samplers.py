@@ -1,0 +1,113 @@
+"""`bernoulli_`, `randint` and their like, against their definitions in docs/values.md."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import shardinit as si
+import shardinit.torch as st
+from bitwise import assert_same_bits
+from replay_steps import recorded
+from torch_models import drawn, refused
+
+SHAPE = (30, 40)
+
+
+def words(*repeats):
+    return drawn("w", si.Bits(), SHAPE, *repeats).numpy().astype(np.int64)
+
+
+def units(*repeats):
+    return (words(*repeats) + 0.5) / 2**32
+
+
+def values_of(compute, **options):
+    return st.materialize(recorded(compute), 0, **options).w
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("p", [0, 0.3, 1])
+def test_bernoulli_is_one_where_the_unit_is_below_p(p, dtype):
+    expected = torch.from_numpy(units() < p).to(dtype)
+    assert_same_bits(values_of(lambda: torch.empty(SHAPE, dtype=dtype).bernoulli_(p)), expected)
+
+
+@pytest.mark.parametrize(
+    "sample", [lambda p: torch.empty(SHAPE).bernoulli_(p), lambda p: p.expand(SHAPE).bernoulli()]
+)
+def test_bernoulli_takes_a_tensor_of_probabilities(sample):
+    expected = torch.from_numpy(units() < np.arange(40) / 64).float()
+    assert_same_bits(values_of(lambda: sample(torch.arange(40) / 64)), expected)
+
+
+@pytest.mark.parametrize(
+    ("sample", "low", "high"),
+    [
+        (lambda: torch.randint(10, SHAPE), 0, 10),
+        (lambda: torch.randint(2**28, SHAPE), 0, 2**28),
+        (lambda: torch.randint(-(2**40), 7 - 2**40, SHAPE), -(2**40), 7 - 2**40),
+        (lambda: torch.randint(-128, 128, SHAPE, dtype=torch.int8), -128, 128),
+        (lambda: torch.randint_like(torch.empty(SHAPE[::-1]).T, 3, 9), 3, 9),
+        (lambda: torch.empty(SHAPE, dtype=torch.bool).random_(2), 0, 2),
+        (lambda: torch.empty(SHAPE, dtype=torch.bfloat16).random_(-256, 257), -256, 257),
+    ],
+)
+def test_an_integer_is_the_upper_half_of_a_product(sample, low, high):
+    expected = torch.from_numpy(low + (words() * (high - low) >> 32)).to(sample().dtype)
+    assert_same_bits(values_of(sample).contiguous(), expected)
+
+
+@pytest.mark.parametrize(
+    ("sample", "reference"),
+    [
+        (lambda x: x.exponential_(4), stats.expon(scale=0.25)),
+        (lambda x: x.geometric_(0.2), stats.geom(0.2)),
+        (lambda x: x.cauchy_(1, 3), stats.cauchy(1, 3)),
+        (lambda x: x.log_normal_(1, 0.5), stats.lognorm(0.5, scale=np.e)),
+    ],
+)
+def test_the_others_are_quantiles(sample, reference):
+    values = values_of(lambda: sample(torch.empty(SHAPE, dtype=torch.float64)))
+    np.testing.assert_allclose(values, reference.ppf(units()), rtol=1e-10)
+
+
+def test_the_algorithm_does_not_decide_the_words():
+    def sample():
+        return torch.randint(1000, SHAPE)
+
+    assert_same_bits(values_of(sample, algorithm="threefry"), values_of(sample))
+
+
+def test_a_mask_has_other_words_than_the_draw_that_it_thins():
+    values = values_of(lambda: torch.randn(SHAPE) * torch.empty(SHAPE).bernoulli_(0.5))
+    assert_same_bits(values, drawn("w", si.Normal(), SHAPE) * torch.from_numpy(units(1) < 0.5))
+
+
+def test_a_shard_of_a_billion_rows_is_sampled_alone():
+    model = recorded(lambda: torch.randint(1000, (10**9, 40)), (slice(1, 5), slice(None)))
+    assert_same_bits(st.materialize(model, 0).w, torch.from_numpy(words() * 1000 >> 32)[1:5])
+
+
+def test_a_range_that_is_too_wide_for_one_word_is_pytorchs_with_a_seed_from_the_key():
+    high, low = si.key(0).fold_in("w").words
+    expected = torch.randint(
+        2**40, SHAPE, generator=torch.Generator().manual_seed(high << 32 | low)
+    )
+    assert_same_bits(values_of(lambda: torch.randint(2**40, SHAPE)), expected)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda x: x.bernoulli_(1.5),
+        lambda x: x.add(2).bernoulli(),
+        lambda x: x.to(torch.int8).random_(0, 300),
+        lambda x: x.random_(5, 5),
+        lambda x: x.exponential_(-1),
+    ],
+)
+def test_what_pytorch_refuses_is_an_error(sample):
+    model = recorded(lambda: sample(torch.zeros(SHAPE)))
+    with refused(model, "while computing 'w'", RuntimeError):
+        st.materialize(model, 0)
