@@ -71,7 +71,7 @@ def temporaries():
 def sampled(*samplers):
     """Each writes a weight. The last weight has several blocks."""
     shapes = [(4, 6)] * (len(samplers) - 1) + [(1100, 500)]
-    pairs = zip(samplers, shapes, strict=True)
+    pairs = list(zip(samplers, shapes, strict=True))
     return lambda: nn.ParameterList(
         nn.Parameter(sample(torch.empty(shape)), requires_grad=False) for sample, shape in pairs
     ), {}
