@@ -192,6 +192,8 @@ class VarianceScaling(Distribution):
 
     def _axes(self, name: str) -> Axes:
         axes: Axes = getattr(self, name)
+        if type(axes) is int:
+            return axes
         if isinstance(axes, Sequence):
             axes = tuple(map(operator.index, axes))
         elif isinstance(axes, numbers.Integral) and not isinstance(axes, DefaultAxis):

@@ -3,7 +3,9 @@
 Each returns its tensor. `fill_` describes the tensors, keys, algorithms and errors that they share.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -25,6 +27,19 @@ from shardinit.torch._sharding import _lost_splits, _shards
 
 Tensor = TypeVar("Tensor", bound=torch.Tensor)
 FanMode = Literal["fan_in", "fan_out"]
+
+
+def _distribution(family: Callable[..., Distribution], first: float, second: float) -> Distribution:
+    """A model has few, and making one takes a fifth of a small fill's time."""
+    if type(first) is not float or type(second) is not float or torch.compiler.is_compiling():
+        return family(first, second)
+    return _remembered(family, first, second, math.copysign(1, first), math.copysign(1, second))
+
+
+@functools.lru_cache(maxsize=256)
+def _remembered(family: Any, first: float, second: float, *signs: float) -> Any:
+    """The signs tell -0.0 from 0.0."""
+    return family(first, second)
 
 
 def checked_shard(
@@ -106,7 +121,7 @@ def uniform_(
     Raises:
         ValueError: The bounds are reversed or not finite.
     """
-    return fill_(tensor, key, Uniform(a, b), algorithm=algorithm)
+    return fill_(tensor, key, _distribution(Uniform, a, b), algorithm=algorithm)
 
 
 def normal_(
@@ -122,7 +137,7 @@ def normal_(
     Raises:
         ValueError: `mean` or `std` is not finite, or `std` is negative.
     """
-    return fill_(tensor, key, Normal(mean, std), algorithm=algorithm)
+    return fill_(tensor, key, _distribution(Normal, mean, std), algorithm=algorithm)
 
 
 def truncated_at(mean: float, std: float, a: float, b: float) -> Distribution:

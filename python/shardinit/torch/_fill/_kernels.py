@@ -51,6 +51,8 @@ def check_fans(dist: Distribution, shape: tuple[int, ...]) -> None:
         return
     ours: dict[str, Any] = {"in_axis": 1, "out_axis": 0}
     left_out = {name: at for name, at in ours.items() if type(getattr(dist, name)) is DefaultAxis}
+    if not left_out:
+        return
     choices = (dist, dataclasses.replace(dist, **left_out))
     first, second = (_resolve(fields_of(one), shape, torch.float32, "philox") for one in choices)
     if first != second:

@@ -10,11 +10,14 @@ from shardinit.torch._model import _megatron
 
 _LAYER_FLAGS = ("primary_weights_in_fp8", "_with_quantized_weight")
 _MEGATRON_OPTIONS = ("fp8_param", "fp4_param")
+_SIGNS = (*_LAYER_FLAGS, "config")
 
 
 def refuse_quantized(module: Module) -> None:
     """Megatron's config stops every rank, and so a stage whose own layers stay in bfloat16 too."""
     attributes = vars(module)
+    if attributes.keys().isdisjoint(_SIGNS):
+        return
     causes = [flag for flag in _LAYER_FLAGS if attributes.get(flag) is True]
     if "config" in attributes and _megatron.is_megatrons(module):
         causes += [name for name in _MEGATRON_OPTIONS if getattr(attributes["config"], name, False)]

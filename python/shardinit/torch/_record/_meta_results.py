@@ -32,7 +32,8 @@ _QUICKER: dict[Any, Any] = {
 }
 
 _MOST_SEEN = 4096
-_seen: dict[tuple[Any, str, torch.dtype], tuple[Sequence[int], Sequence[int], torch.dtype]] = {}
+_Geometry = tuple[Sequence[int], Sequence[int], torch.dtype]
+_seen: dict[tuple[Any, str, torch.dtype], list[_Geometry]] = {}
 
 
 def placed(described: Operator, kwargs: dict[str, Any], device: torch.device) -> dict[str, Any]:
@@ -69,24 +70,38 @@ def _remembering(
     arguments = repr(_operators.replace((args, kwargs), torch.Tensor, spelt))
     call = func, arguments, torch.get_default_dtype()
     if (known := _seen.get(call)) is not None:
-        return args[0] if described.signature.written else _new(*known)
+        if described.signature.written:
+            return args[0]
+        return _new(*known[0]) if len(known) == 1 else tuple([_new(*result) for result in known])
 
-    result = _elementwise(func, described, args, kwargs)
-    result = func(*args, **kwargs) if result is None else result
-    if not isinstance(result, torch.Tensor) or result.layout != torch.strided:
-        return result
+    returned = _elementwise(func, described, args, kwargs)
+    returned = func(*args, **kwargs) if returned is None else returned
+    results = returned if type(returned) is tuple and len(returned) > 1 else (returned,)
     operands = _operators.tensors_in([*args, *kwargs.values()])
     if described.signature.written:
-        is_plain = result is args[0]
+        is_plain = isinstance(returned, torch.Tensor) and returned is args[0]
     else:
-        is_plain = all(result.untyped_storage() is not old.untyped_storage() for old in operands)
-        is_plain &= result.is_meta and result.untyped_storage().nbytes() == result.nbytes
-        is_plain &= not (result.is_conj() or result.is_neg() or result.is_quantized)
+        is_plain = _are_new(results, operands)
     if is_plain:
         if len(_seen) >= _MOST_SEEN:
             _seen.clear()
-        _seen[call] = result.shape, result.stride(), result.dtype
-    return result
+        _seen[call] = [(result.shape, result.stride(), result.dtype) for result in results]
+    return returned
+
+
+def _are_new(results: Sequence[Any], operands: Sequence[torch.Tensor]) -> bool:
+    """Whether each is a plain meta tensor that has all of a new storage."""
+    taken = {operand.untyped_storage() for operand in operands}
+    for result in results:
+        if not isinstance(result, torch.Tensor) or result.layout != torch.strided:
+            return False
+        storage = result.untyped_storage()
+        if storage in taken or not result.is_meta or storage.nbytes() != result.nbytes:
+            return False
+        if result.is_conj() or result.is_neg() or result.is_quantized:
+            return False
+        taken.add(storage)
+    return True
 
 
 def _new(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -25,7 +25,12 @@ class Layout(NamedTuple):
     @property
     def last(self) -> int:
         """The greatest position, if there is any."""
-        return self.offset + sum(map(operator.mul, self.shape, self.strides), -sum(self.strides))
+        shape, strides, offset = self
+        if len(shape) == 1:  # These two are nearly all, and this is asked very often.
+            return offset + (shape[0] - 1) * strides[0]
+        if len(shape) == 2:
+            return offset + (shape[0] - 1) * strides[0] + (shape[1] - 1) * strides[1]
+        return offset + sum(map(operator.mul, shape, strides)) - sum(strides)
 
     def narrow(self, dim: int, start: int, stop: int) -> "Layout":
         shape = (*self.shape[:dim], stop - start, *self.shape[dim + 1 :])

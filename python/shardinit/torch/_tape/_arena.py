@@ -1,7 +1,7 @@
 """Runs steps as the recorded code would have: on real memory, on the CPU, one after another."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -44,16 +44,13 @@ class Arena:
     """Real memory for some steps, each storage kept only until its last use."""
 
     def __init__(self, steps: Sequence[Step], results: Sequence[View]) -> None:
-        self._sizes: dict[Memory, int] = {}
         self._storages: dict[Memory, torch.UntypedStorage] = {}
-        last_users: dict[Memory, Step | None] = {}
         uses: list[tuple[Step | None, View]] = [
             (step, view) for step in steps for view in (*step.reads, *step.writes)
         ]
-        for user, view in [*uses, *[(None, view) for view in results]]:
-            end = (view.layout.last + 1) * view.dtype.itemsize if view.layout.count else 0
-            self._sizes[view.memory] = max(self._sizes.get(view.memory, 0), end)
-            last_users[view.memory] = user
+        uses += [(None, view) for view in results]
+        self._sizes = sizes_of(view for _, view in uses)
+        last_users = {view.memory: user for user, view in uses}
         self._freed_by: dict[Step | None, list[Memory]] = {}
         for memory, user in last_users.items():
             self._freed_by.setdefault(user, []).append(memory)
@@ -86,6 +83,15 @@ class Arena:
     def run(self, step: Step, source: Source) -> None:
         run(step, self.tensor, source)
         self.release(step)
+
+
+def sizes_of(views: Iterable[View]) -> dict[Memory, int]:
+    """The bytes that each memory needs for them."""
+    sizes: dict[Memory, int] = {}
+    for memory, dtype, layout, *_ in set(views):
+        end = (layout.last + 1) * dtype.itemsize if layout.count else 0
+        sizes[memory] = max(sizes.get(memory, 0), end)
+    return sizes
 
 
 def invoke(

@@ -10,7 +10,7 @@ import shardinit
 from shardinit.torch._fill import _devices, _pieces
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk, row_major
-from shardinit.torch._sharding._shards import layout_of
+from shardinit.torch._sharding._shards import at, layout_of
 from shardinit.torch._tape import _arena, _team, _whole
 from shardinit.torch._tape._arithmetic import Tail
 from shardinit.torch._tape._block_cache import BlockCache
@@ -80,8 +80,6 @@ class Computation:
         """After the whole steps. Returns whether a value has become NaN or infinite in float8."""
         self._parts.has_overflowed = False
         for out, index in pieces:
-            if self.schedule.in_blocks:
-                _ask_for_huge_pages(out)
             # Blocks need the CPU. We do not know how any other device than NVIDIA's rounds, or that
             # its tensors have strides.
             if out.is_cpu or (_devices.is_nvidia(out.device) and not self.schedule.in_blocks):
@@ -111,17 +109,20 @@ class Computation:
         blocks = int(self.schedule.blocks_behind(user) * count / moment.view.layout.count)
         room = (_SCRATCH_BYTES + count * out.itemsize) // _SCRATCH_BYTES_A_THREAD
         threads = min(torch.get_num_threads(), blocks // _BLOCKS_A_THREAD, room)
-        if threads <= 1:
-            return self._parts.evaluate(moment, walk, out, tail)
 
         def evaluate_share(share: Walk) -> None:
-            parts = Parts(
-                self.schedule, self.draws, self.results, self._blocks.for_another_thread()
-            )
+            parts = self._parts
+            if threads > 1:
+                blocks = self._blocks.for_another_thread()
+                parts = Parts(self.schedule, self.draws, self.results, blocks)
+            if self.schedule.in_blocks:
+                _ask_for_huge_pages(at(out, share[1]))
             parts.evaluate(moment, share, out, tail)
             if parts.has_overflowed:
                 self._parts.has_overflowed = True
 
+        if threads <= 1:
+            return evaluate_share(walk)
         shares = _layouts.chunks(_layouts.merged(walk), -(-count // threads))
         _team.run(functools.partial(evaluate_share, share) for share in shares)
 
@@ -154,7 +155,11 @@ class Computation:
 def _ask_for_huge_pages(out: torch.Tensor) -> None:
     """Our kernels ask for them, and PyTorch's copies do not. Zeroing new memory with a kernel is
     quicker than the page faults that it saves."""
-    if out.is_cpu and out.is_contiguous() and out.nbytes >= _HUGE_PAGES_BYTES:
+    if (
+        out.nbytes >= _HUGE_PAGES_BYTES
+        and out.is_contiguous()
+        and not (out.is_conj() or out.is_neg())
+    ):
         memory = out.view(-1).view(torch.uint8).view(torch.float8_e5m2)
         shardinit.fill(memory, 0, shardinit.Constant(0))
 

@@ -102,7 +102,7 @@ def replace(value: Any, kind: type, by: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return by(value)
     if type(value) is list or type(value) is tuple:
-        return type(value)([replace(item, kind, by) for item in value])
+        return type(value)([x if type(x) in _NUMBERS else replace(x, kind, by) for x in value])
     if type(value) is dict:
         return {name: replace(item, kind, by) for name, item in value.items()}
     return value

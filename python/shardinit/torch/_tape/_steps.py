@@ -75,14 +75,13 @@ class Memory:
             yield from reversed(writes[:end])
             return
         # Code mostly reads what it has just written, and then the index is not asked.
-        yield from reversed(writes[end - _FEW_WRITES : end])
+        yield (latest := writes[end - 1])
         if self._index is None:
             index: Spans[Write] = Spans()  # Another thread must not find it half made.
             for write in writes:
                 index.add(write.view.layout, write)
             self._index = index
-        seen = {id(write) for write in writes[end - _FEW_WRITES : end]}
-        earlier = [w for w in self._index.near(near) if w.step.time < time and id(w) not in seen]
+        earlier = [w for w in self._index.near(near) if w.step.time < time and w is not latest]
         yield from sorted(earlier, key=_time_of, reverse=True)
 
 

@@ -9,8 +9,7 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from shardinit.torch._sharding import _layouts
-from shardinit.torch._tape import _blocks, _operators, _recipe, _steps
-from shardinit.torch._tape._arena import Arena
+from shardinit.torch._tape import _arena, _arithmetic, _blocks, _operators, _recipe, _steps
 from shardinit.torch._tape._blocks import Block
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import (
@@ -52,6 +51,7 @@ class _Cost(NamedTuple):
     depth: int = 0
     pieces: float = 1
     elements: float = 0
+    waiting: int = 0
 
 
 class _InseparableError(Exception):
@@ -85,12 +85,13 @@ class Schedule:
         """The known steps that it needs."""
         self.as_written: Recipe | None = None
         """Set if, instead, all of this recipe runs whole."""
-        self.depth = 1
+        self.most_waiting = 1
+        """The most steps that hold buffers at one time, while they wait for an operand."""
         self.peak_bytes = 0
         self._costs: dict[Step, _Cost] = {}
         self._sources: dict[Step | None, dict[Moment, list[_Source]]] = {}
         try:
-            self._plan()
+            self._plan(recipe)
             is_separable = True
         except _InseparableError:
             is_separable = False
@@ -127,9 +128,12 @@ class Schedule:
         largest = max(rows.count for rows in self.in_blocks.values())
         return min(largest, self._cost(user, 0).elements) / _blocks.BLOCK
 
-    def _plan(self) -> None:
+    def _plan(self, recipe: Recipe) -> None:
         if is_opaque(self.result.view):
             raise _InseparableError
+        inexact = [step for step in recipe.origin if not _is_divisible(step)]
+        if len(inexact) > _MOST_DEPTH and _bytes_as_written(recipe) <= _SMALL_BYTES:
+            raise _InseparableError  # It runs in less time than its planning would take.
         steps = self._trace()
         whole = self._choose(steps)
         # Among exact steps alone, one that overlaps itself reads the values from before it.
@@ -188,7 +192,7 @@ class Schedule:
             )
             if is_costly and self.updates(step):
                 raise _InseparableError
-            self.depth = max(self.depth, cost.depth)
+            self.most_waiting = max(self.most_waiting, cost.waiting)
             if step not in self.reused and (is_costly or not self._divide(step, cost)):
                 whole.add(step)
             self._costs[step] = _Cost(elements=count) if step in whole else cost
@@ -211,14 +215,16 @@ class Schedule:
         return True
 
     def _cost(self, step: Step | None, count: int) -> _Cost:
-        depth, pieces, elements = 0, 1.0, float(count)
+        depth, pieces, elements, waiting = 0, 1.0, float(count), 0
         for sources in self._sources[step].values():
             for write, taken in sources:
                 cost, share = self._costs[write.step], taken / write.view.layout.count
-                depth = max(depth, cost.depth)
+                depth, waiting = max(depth, cost.depth), max(waiting, cost.waiting)
                 pieces += max(1, cost.pieces * share)
                 elements += cost.elements * share
-        return _Cost(depth + 1, pieces, elements)
+        # An exact step with constants is handed down to its operand, and does not wait.
+        is_unary = isinstance(step, Call) and step.is_exact and _arithmetic.varying_operand(step)
+        return _Cost(depth + 1, pieces, elements, waiting if is_unary else waiting + 1)
 
     def _free_after_last_use(self, steps: list[Step], whole: set[Step]) -> None:
         last_uses: dict[Step, float] = {}
@@ -289,7 +295,7 @@ def _bytes_of(views: Iterable[View]) -> int:
 
 
 def _bytes_as_written(recipe: Recipe) -> int:
-    return Arena(recipe.steps, [recipe.view]).peak_bytes(recipe.steps)
+    return _arena.Arena(recipe.steps, [recipe.view]).peak_bytes(recipe.steps)
 
 
 def _name_of(step: Step) -> str:
@@ -315,13 +321,12 @@ def peak_bytes(recipe: Recipe) -> int:
 
 
 def may_exceed(recipe: Recipe, nbytes: int) -> bool:
-    """Quick, and false only if `peak_bytes` is at most that. A whole step holds no more than the
-    memory that it writes and a copy of what it reads."""
+    """Quick, and false only if `peak_bytes` is at most that. Whole steps never hold much more than
+    all of the memory that the code used."""
     views = [view for step in recipe.origin for view in (*step.reads, *step.writes)]
     if len(recipe.origin) == 1 and isinstance(recipe.origin[0], (Draw, Fill)):
         return is_opaque(recipe.view) or any(map(is_opaque, views))
-    ends = ((view.layout.last + 1) * view.dtype.itemsize for view in (recipe.view, *views))
-    return 2 * sum(ends) > nbytes
+    return 2 * sum(_arena.sizes_of([recipe.view, *views]).values()) > nbytes
 
 
 def forcing_operator(recipe: Recipe) -> str:
