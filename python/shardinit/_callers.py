@@ -19,9 +19,9 @@ def package_of(frame: FrameType) -> str:
 
 
 def is_inside(package: str, function_name: str, within: int | None = None) -> bool:
-    """Whether that package's function is among the `within` innermost, from the one that asks."""
+    """Whether that package's function runs, at most `within` calls above the one that asks."""
     frame: FrameType | None = sys._getframe(1)
-    for _ in itertools.count() if within is None else range(within):
+    for _ in itertools.count() if within is None else range(within + 1):
         if frame is None:
             break
         if frame.f_code.co_name == function_name and package_of(frame) == package:

@@ -36,6 +36,7 @@ STEPS = {
     "rows of norm 1": lambda x: nn.functional.normalize(x, dim=1),
     "standardized rows": lambda x: (x - x.mean(1, keepdim=True)) / x.std(1, keepdim=True),
     "softmax": lambda x: x.softmax(1),
+    "running sums in place": lambda x: x.cumsum_(1),
     "weight_norm": weight_norm,
     "int4 in groups": int4_in_groups,
 }

@@ -182,7 +182,7 @@ def as_written():
     """Every recipe runs whole on one thread, an operator at a time, with no short way."""
     with (
         mock.patch.object(_whole, "is_opaque", lambda view: True),
-        mock.patch("shardinit.torch._tape._replay.write_directly", lambda *_: False),
+        mock.patch("shardinit.torch._tape._replay._write_directly", lambda *_: False),
     ):
         yield
 

@@ -15,7 +15,7 @@ from block_steps import SAMPLERS, STEPS
 from processes import run_python
 from replay_steps import recorded
 from shardinit.torch._compat._modes import one_thread
-from shardinit.torch._tape import _arena, _blocks, _computation
+from shardinit.torch._tape import _arena, _blocks, _shared, _team
 from torch_models import assert_same_model, drawn, made, refused
 
 pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
@@ -76,15 +76,19 @@ def orthogonal(count):
 @pytest.fixture
 def decompositions(monkeypatch):
     """The thread of each QR decomposition so far. Small ones too may run side by side."""
-    threads, run = [], _arena.run
+    threads, run, has_company = [], _arena.run, threading.Event()
 
     def noting(step, *rest):
         if "qr" in str(getattr(step, "invocation", [""])[0]):
             threads.append(threading.current_thread())
+            if len(set(threads)) > 1:
+                has_company.set()
+            elif any("assist" in thread.name for thread in threading.enumerate()):
+                has_company.wait(10)  # Or else one thread might do them all.
         run(step, *rest)
 
     monkeypatch.setattr(_arena, "run", noting)
-    monkeypatch.setattr(_computation, "_WORTH_A_THREAD_BYTES", 1)
+    monkeypatch.setattr(_shared, "_WORTH_A_THREAD_BYTES", 1)
     return threads
 
 
@@ -95,12 +99,12 @@ def test_whole_steps_side_by_side_run_once_and_have_the_bits_of_one_thread(
     expected = made(lambda: orthogonal(20))
     set_threads(3)
     assert_same_model(made(lambda: orthogonal(20)), expected)
-    assert len(decompositions) == 40
+    assert len(decompositions) == 40 and len(set(decompositions)) > 1
 
 
 @pytest.mark.parametrize("at_once", [1, 3])
 def test_whole_steps_side_by_side_stay_within_their_memory(at_once, set_threads, monkeypatch):
-    model, teams, run = st.deferred(orthogonal, 6), [1], _computation._team.run
+    model, teams, run = st.deferred(orthogonal, 6), [1], _team.run
 
     def noting(tasks):
         tasks = list(tasks)
@@ -108,15 +112,15 @@ def test_whole_steps_side_by_side_stay_within_their_memory(at_once, set_threads,
         run(tasks)
 
     each = st.plan(model)[0].peak_bytes
-    monkeypatch.setattr(_computation, "_WORTH_A_THREAD_BYTES", 1)
-    monkeypatch.setattr(_computation, "_SIDE_BY_SIDE_BYTES", (at_once + 0.5) * each)
-    monkeypatch.setattr(_computation._team, "run", noting)
+    monkeypatch.setattr(_shared, "_WORTH_A_THREAD_BYTES", 1)
+    monkeypatch.setattr(_shared, "_SIDE_BY_SIDE_BYTES", (at_once + 0.5) * each)
+    monkeypatch.setattr(_team, "run", noting)
     set_threads(4)
     st.materialize(model, 0)
     assert max(teams) == at_once
 
 
-def test_an_error_on_another_thread_names_its_own_tensor(set_threads, decompositions):
+def test_an_error_among_steps_side_by_side_names_its_own_tensor(set_threads, decompositions):
     def build():
         return orthogonal(2).append(torch.linalg.cholesky(torch.randn(8, 8) - 9 * torch.eye(8)))
 
@@ -124,7 +128,7 @@ def test_an_error_on_another_thread_names_its_own_tensor(set_threads, decomposit
     model, threads = st.deferred(build), threading.active_count()
     with refused(model, "while computing '2'", torch.linalg.LinAlgError):
         st.materialize(model, 0)
-    assert threading.active_count() == threads
+    assert len(set(decompositions)) > 1 and threading.active_count() == threads
 
 
 def test_slices_of_an_orthogonal_weight_decompose_it_once(decompositions):

@@ -129,14 +129,22 @@ def test_slices_of_one_whole_tensor_share_its_computation(work):
     assert work(slices_of_a_whole, 20).count("run") == 1
 
 
-@pytest.mark.parametrize(("dim", "most_passes"), [(0, 1), (1, 6)])
-def test_slices_of_one_tensor_share_its_blocks(dim, most_passes, work, monkeypatch):
+@pytest.mark.parametrize("dim", [0, 1])
+def test_slices_of_one_tensor_share_its_blocks(dim, work, monkeypatch):
     def slices(side):
         return nn.ParameterList(part.clone() for part in torch.randn(side, side).tanh().unbind(dim))
 
     monkeypatch.setattr(_blocks, "BLOCK", 32 * 8)
-    monkeypatch.setattr(_block_cache, "_RECENT_BYTES", 0)
-    assert 4 <= work(slices, 32).count("run_block") <= 4 * most_passes
+    monkeypatch.setattr(_block_cache, "MOST_BYTES", 0)
+    assert work(slices, 32).count("run_block") == 4
+
+
+@pytest.mark.parametrize(
+    "read", [lambda x: x + x.T, lambda x: (x * 2).T.softmax(1), lambda x: x.T.contiguous()]
+)
+def test_a_step_that_is_read_across_its_blocks_is_whole_and_the_plan_says_so(read):
+    (weight,) = st.plan(recorded(lambda: read(torch.randn(4096, 4096).tanh())))
+    assert weight.peak_bytes >= 4096 * 4096 * 4
 
 
 def test_reading_a_real_tensor_again_keeps_no_further_copy():

@@ -9,7 +9,7 @@ import torch
 import shardinit as si
 import shardinit.torch as st
 from replay_steps import assert_same_numbers, by_pytorch, overflows, recorded, some_chain
-from shardinit.torch._tape import _accelerators, _blocks, _parts
+from shardinit.torch._tape import _accelerators, _block_cache, _blocks, _parts
 from torch_models import drawn, refused
 
 SEEDS = range(int(os.getenv("SHARDINIT_PROGRAMS", "600")))
@@ -21,6 +21,7 @@ def test_a_shard_of_a_random_chain_is_its_slice_of_pytorchs_whole(seed, monkeypa
     compute, index = some_chain(seed)
     if seed % 5 < 2:
         monkeypatch.setattr(_blocks, "BLOCK", (45, 150)[seed % 5])
+        monkeypatch.setattr(_block_cache, "MOST_BYTES", (0, 2**22)[seed % 4 // 2])
     is_threefry = seed % 7 == 0
     options = {"algorithm": "threefry" if is_threefry else "philox"}
     uncast = functools.partial(compute, casts=False)

@@ -9,7 +9,7 @@ import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
 from replay_steps import recorded
-from torch_models import drawn, refused
+from torch_models import Holder, drawn, refused
 
 SHAPE = (30, 40)
 
@@ -49,6 +49,7 @@ def test_bernoulli_takes_a_tensor_of_probabilities(sample):
         (lambda: torch.randint(-(2**40), 7 - 2**40, SHAPE), -(2**40), 7 - 2**40),
         (lambda: torch.randint(-128, 128, SHAPE, dtype=torch.int8), -128, 128),
         (lambda: torch.randint_like(torch.empty(SHAPE[::-1]).T, 3, 9), 3, 9),
+        (lambda: torch.empty(SHAPE).T.random_(3, 9).T, 3, 9),
         (lambda: torch.empty(SHAPE, dtype=torch.bool).random_(2), 0, 2),
         (lambda: torch.empty(SHAPE, dtype=torch.bfloat16).random_(-256, 257), -256, 257),
     ],
@@ -89,6 +90,29 @@ def test_a_shard_of_a_billion_rows_is_sampled_alone():
     assert_same_bits(st.materialize(model, 0).w, torch.from_numpy(words() * 1000 >> 32)[1:5])
 
 
+def lower_half(sample):
+    """Recorded on the shard alone."""
+    index = slice(15, 30), slice(None)
+    return st.deferred(lambda: Holder(w=st.mark_shard(torch.nn.Buffer(sample()), SHAPE, index)))
+
+
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: w.T, lambda w: w.view(-1)])
+def test_a_marked_shard_gets_its_slice_through_any_view(view):
+    def sample():
+        shard = torch.empty(15, 40, dtype=torch.int64)
+        view(shard).random_(0, 100)
+        return shard
+
+    expected = torch.from_numpy(words() * 100 >> 32)[15:]
+    assert_same_bits(st.materialize(lower_half(sample), 0).w, expected)
+
+
+def test_a_sample_that_is_neither_the_whole_nor_the_shard_is_an_error():
+    model = lower_half(lambda: torch.randint(100, (40,)).repeat(15, 1))
+    with refused(model, r"'w' is a shard of \(30, 40\), and its draw of shape \(40,\)"):
+        st.materialize(model, 0)
+
+
 def test_a_range_that_is_too_wide_for_one_word_is_pytorchs_with_a_seed_from_the_key():
     high, low = si.key(0).fold_in("w").words
     expected = torch.randint(
@@ -101,6 +125,8 @@ def test_a_range_that_is_too_wide_for_one_word_is_pytorchs_with_a_seed_from_the_
     "sample",
     [
         lambda x: x.bernoulli_(1.5),
+        lambda x: x.bernoulli_(torch.rand(30, 41)),
+        lambda x: x[0].bernoulli_(torch.rand(1, 40)),
         lambda x: x.add(2).bernoulli(),
         lambda x: x.to(torch.int8).random_(0, 300),
         lambda x: x.random_(5, 5),

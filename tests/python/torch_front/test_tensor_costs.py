@@ -84,6 +84,29 @@ def test_recorded_results_have_the_eager_geometry_each_time(name):
     assert pairs and found == geometries(pairs)
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x, y: 2**x,
+        lambda x, y: nn.functional.logsigmoid(x),
+        lambda x, y: x.div(y, rounding_mode="floor"),
+        torch.xlogy,
+        torch.copysign,
+        torch.floor_divide,
+        torch.add,
+    ],
+)
+def test_a_step_on_a_permuted_tensor_has_the_eager_strides(step):
+    def strides():
+        y = torch.ones(3, 4, 5)
+        permuted = [torch.ones(5, 4, 3).permute(2, 1, 0), torch.ones(3, 5, 8).mT[:, ::2]]
+        return [step(*pair).stride() for x in permuted for pair in ((x, y), (y, x), (x, y[0, 0]))]
+
+    found = []
+    st.deferred(lambda: (found.extend(strides()), nn.Identity())[1])
+    assert found == strides()
+
+
 def test_a_remembered_result_follows_the_default_dtype():
     def build():
         return nn.ParameterList([torch.arange(4) / 3])

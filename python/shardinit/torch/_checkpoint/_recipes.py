@@ -17,7 +17,8 @@ from shardinit.torch._sharding._layouts import Layout, row_major
 from shardinit.torch._sharding._shards import layout_of
 from shardinit.torch._tape import _detach, _steps, _whole
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._replay import OWN_KEYS, Shared
+from shardinit.torch._tape._replay import OWN_KEYS
+from shardinit.torch._tape._shared import Shared
 from shardinit.torch._tape._steps import Copy, OtherRanks, Values
 
 Result = TypeVar("Result")

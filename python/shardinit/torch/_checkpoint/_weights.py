@@ -32,7 +32,10 @@ class _Readers:
         return _Readers, ()  # A lock cannot be copied.
 
     def read(self, name: str, recipe: Recipe, index: Layout) -> torch.Tensor:
-        if index.count == recipe.view.layout.count or _whole.largest_whole_step(recipe) is None:
+        is_last = (last := self._last) is not None and last[0] is recipe
+        if not is_last and (
+            index.count == recipe.view.layout.count or not _whole.peak_bytes(recipe)
+        ):
             return Reader([recipe]).read(name, recipe, index)
         with self._lock:
             last, self._last = self._last, None  # After an error, it begins anew.

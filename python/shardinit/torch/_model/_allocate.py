@@ -8,14 +8,18 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+import shardinit
 from shardinit.torch._compat import _modules, _tensors
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._record import _subclass
 from shardinit.torch._record._published import published
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._sharding._shards import at, layout_of
+from shardinit.torch._tape import _whole
+from shardinit.torch._tape._recipe import Recipe
 
 _ALIGNMENT = 16  # of the widest element
+_HUGE_PAGES_BYTES = 2**22  # the least for which a kernel asks
 
 
 class Allocator:
@@ -33,6 +37,8 @@ class Allocator:
 
     def allocate(self, entry: TensorEntry) -> torch.Tensor:
         tensor = self._allocate(entry)
+        if tensor.nbytes >= _HUGE_PAGES_BYTES and entry not in self.overlapping:
+            _ask_for_huge_pages(tensor, entry.recipe)
         if entry.shard and sum(part.local.count for part in entry.shard.parts) < tensor.numel():
             tensor.zero_()  # for its padding
         return tensor.share_memory_() if entry.place.is_shared and tensor.is_cpu else tensor
@@ -63,6 +69,14 @@ class Allocator:
             view = view.conj() if entry.local.is_conj() else view
             view = _tensors.negated_view(view) if entry.local.is_neg() else view
             self.overlapping[entry] = view.data  # not a view for autograd
+
+
+def _ask_for_huge_pages(fresh: torch.Tensor, recipe: Recipe | None) -> None:
+    """Our kernels ask for them, and PyTorch's copies do not. So where PyTorch is to write new
+    memory, zeroing it with a kernel first is quicker than the page faults that it saves."""
+    if fresh.is_cpu and fresh.is_contiguous() and recipe and _whole.largest_inexact_step(recipe):
+        memory = fresh.view(-1).view(torch.uint8).view(torch.float8_e5m2)
+        shardinit.fill(memory, 0, shardinit.Constant(0))
 
 
 def _options(entry: TensorEntry) -> dict[str, Any]:

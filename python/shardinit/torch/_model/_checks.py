@@ -16,7 +16,7 @@ from shardinit.torch._model._slots import Kind, Wrapping
 from shardinit.torch._record._published import recorded_view
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._sharding._shards import Shard
-from shardinit.torch._tape import _needs, _unshard, _whole
+from shardinit.torch._tape import _needs, _samplers, _unshard, _whole
 from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Draw
@@ -112,13 +112,12 @@ def _check_recipe(entry: TensorEntry, recipe: Recipe, algorithm: Algorithm) -> N
         parts = (whole if is_shard_alone else entry.shard or whole).parts
         _needs.refuse_other_ranks(repr(entry.name), recipe, [part.index for part in parts])
     global_draws = _unshard.global_draws(recipe, entry.shape) if is_shard_alone else ()
-    for draw in recipe.origin:
-        if not isinstance(draw, Draw):
-            continue
+    for draw in filter(_samplers.uses_our_words, recipe.random):
         assert draw.numbering is not None
         shape = draw.numbering.shape
         try:
-            _kernels.check(draw.dist, shape, draw.writes[0].dtype, draw.algorithm or algorithm)
+            if isinstance(draw, Draw):
+                _kernels.check(draw.dist, shape, draw.writes[0].dtype, draw.algorithm or algorithm)
         except (TypeError, ValueError):
             with _rules.naming(entry.name):
                 raise

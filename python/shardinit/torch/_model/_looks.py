@@ -28,8 +28,9 @@ class Looks:
             raise NotMaterializedError(recipe)
         for step in unkeyed:
             step.key, step.is_settled = _FIXED_KEY.fold_in(self._count), True
+            step.numbering = _labels.own_numbering(step)
             if isinstance(step, Draw):
-                step.numbering, step.algorithm = _labels.own_numbering(step), "philox"
+                step.algorithm = "philox"
             self._count += 1
             self._outside_numbers.doubt = _looked_at()
             step.doubt = step.doubt or self._outside_numbers.doubt

@@ -12,7 +12,8 @@ from shardinit.torch._sharding import _shards
 from shardinit.torch._sharding._layouts import Layout, row_major
 from shardinit.torch._tape import _replay, _unshard, _whole
 from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._replay import Keys, Replay, Shared
+from shardinit.torch._tape._replay import Keys
+from shardinit.torch._tape._shared import Shared
 from shardinit.torch._tape._steps import Call
 
 
@@ -25,11 +26,10 @@ class Writer:
         groups: dict[object, list[TensorEntry]] = {}
         for entry in entries:
             recipe = entry.recipe
-            step = None if not recipe or recipe.is_one_fill else _whole.largest_whole_step(recipe)
+            step = None if not recipe or recipe.is_one_fill else _whole.largest_inexact_step(recipe)
             groups.setdefault(step or entry, []).append(entry)
         self.entries = [entry for group in groups.values() for entry in group]
         self._keys, self._batch = keys, _kernels.Batch()
-        self._batching = Replay(keys, self._batch)
         # A tensor that was recorded as a shard numbers its draws otherwise, so it shares nothing.
         self._recipes = {
             entry: entry.recipe
@@ -60,7 +60,7 @@ class Writer:
         request = entry.name, recipe, local.dtype, pieces, keys, shared, self._following.get(entry)
         if fresh is not None:
             can_wait = is_alone and shared is not None and fresh.is_cpu
-            return replay(*request, self._batching if can_wait else None)
+            return replay(*request, self._batch if can_wait else None)
         with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
             replay(*request)
         torch.autograd.graph.increment_version(entry.tensor)
@@ -77,13 +77,11 @@ def replay(
     keys: Keys,
     shared: Shared | None,
     following: Recipe | None,
-    batching: Replay | None = None,
+    batch: _kernels.Batch | None = None,
 ) -> None:
     """Computes pieces of a tensor of this dtype, and names it in any error or overflow."""
     try:
-        if batching is not None and _replay.write_directly(recipe, pieces, batching):
-            return
-        has_overflowed = _replay.write(recipe, pieces, keys, shared, following)
+        has_overflowed = _replay.write(recipe, pieces, keys, shared, following, batch)
     except Exception as error:
         runs_models_code = any(isinstance(step, Call) for step in recipe.steps)
         cure = " by the model's own code, which a rule would replace" if runs_models_code else ""

@@ -45,8 +45,7 @@ def note_draw(step: Random, identity: Identity) -> None:
     step.label = Label(identity.recording, identity.name, 0, edit=1)
     is_in_place = isinstance(step, Draw) and Provenance.of(memory).backs_named_tensor
     step.edit = Edit(identity, layout.count if is_in_place else None)
-    if isinstance(step, Draw):
-        step.numbering = Numbering.of(layout)
+    step.numbering = Numbering.of(layout)
     for view in step.writes:
         note_sources(view.memory, [Source(memory, identity, step.time, is_draw=True)])
 

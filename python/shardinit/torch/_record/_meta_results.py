@@ -14,6 +14,7 @@ from shardinit.torch._compat._aten import aten
 from shardinit.torch._record._places import CPU, META
 from shardinit.torch._record._storages import on_meta
 from shardinit.torch._sharding._layouts import row_major
+from shardinit.torch._sharding._shards import layout_of
 from shardinit.torch._tape import _operators
 from shardinit.torch._tape._operators import Operator
 
@@ -30,6 +31,8 @@ _QUICKER: dict[Any, Any] = {
     aten.full.default: _aten.in_cpp(aten.full.default),
     aten.scalar_tensor.default: _aten.in_cpp(aten.scalar_tensor.default),
 }
+
+_UNTAGGED_ELEMENTWISE = ("floor_divide", "log_sigmoid_forward")
 
 _MOST_SEEN = 4096
 _Geometry = tuple[Sequence[int], Sequence[int], torch.dtype]
@@ -75,7 +78,11 @@ def _remembering(
         return _new(*known[0]) if len(known) == 1 else tuple([_new(*result) for result in known])
 
     returned = _elementwise(func, described, args, kwargs)
-    returned = func(*args, **kwargs) if returned is None else returned
+    if returned is None:
+        returned = func(*args, **kwargs)
+        is_elementwise = described.is_pointwise or described.name in _UNTAGGED_ELEMENTWISE
+        if is_elementwise and not (described.is_random or described.signature.written):
+            returned = _in_the_cpus_order(func, args, kwargs, returned)
     results = returned if type(returned) is tuple and len(returned) > 1 else (returned,)
     operands = _operators.tensors_in([*args, *kwargs.values()])
     if described.signature.written:
@@ -87,6 +94,35 @@ def _remembering(
             _seen.clear()
         _seen[call] = [(result.shape, result.stride(), result.dtype) for result in results]
     return returned
+
+
+def _in_the_cpus_order(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any
+) -> Any:
+    """For permuted operands, some meta kernels lay their result out otherwise than the CPU's, and
+    then a later `reshape` is a copy in place of a view. So the CPU's runs on small operands."""
+
+    def order_of(tensor: torch.Tensor) -> list[int]:
+        return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+
+    def sample_of(tensor: torch.Tensor) -> torch.Tensor:
+        shape = [min(size, 2) for size in tensor.shape]
+        distinct = [min(size, 2) for size in layout_of(tensor).without_repeats().shape]
+        sample = torch.empty_permuted(distinct, order_of(tensor), dtype=tensor.dtype, device=CPU)
+        return sample.fill_(1).expand(shape)
+
+    first, *rest = returned if type(returned) is tuple else (returned,)
+    if not isinstance(first, torch.Tensor) or "device" in kwargs or not first.numel():
+        return returned
+    try:
+        sample_args, sample_kwargs = _operators.replace((args, kwargs), torch.Tensor, sample_of)
+        order = order_of(_operators.tensors_in(func(*sample_args, **sample_kwargs))[0])
+    except RuntimeError:
+        return returned
+    if len(order) != first.dim() or first.permute(order).is_contiguous():
+        return returned
+    first = torch.empty_permuted(first.shape, order, dtype=first.dtype, device=META)
+    return (first, *rest) if type(returned) is tuple else first
 
 
 def _are_new(results: Sequence[Any], operands: Sequence[torch.Tensor]) -> bool:

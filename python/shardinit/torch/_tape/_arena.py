@@ -37,7 +37,7 @@ class Source(Protocol):
 
     def apply(self, step: Step, walk: Walk, out: torch.Tensor) -> None: ...
     def seed(self, step: Random) -> int: ...
-    def words(self, step: Random, indices: Layout) -> torch.Tensor: ...
+    def words(self, step: Random, positions: Layout) -> torch.Tensor: ...
 
 
 class Arena:
@@ -160,7 +160,8 @@ def run_block(
             return results | {view: tensor_of(view) for view in step.writes if view not in results}
         sampler = _samplers.sampler_of(step)
         assert isinstance(step, Foreign) and sampler is not None
-        return {step.writes[0]: sampler(source.words(step, block.indices), tensor_of)}
+        (view,) = step.writes
+        return {view: sampler(source.words(step, block.layouts[view]), tensor_of)}
 
 
 def laid_out_as(dtype: torch.dtype, layout: Layout) -> torch.Tensor:

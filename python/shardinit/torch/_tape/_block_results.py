@@ -33,17 +33,14 @@ class BlockResults:
         is_flat = len(rows.layouts[view].shape) == 1 and rows.count == rows.numbers.count
         for block in rows.cut(wanted):
             frame = block.layouts[view]
-            inside, _ = _layouts.divide((positions,), frame, most=most)
-            if not inside:
+            if not _layouts.divide((positions,), frame, most=most)[0]:
                 continue
             written = self._cache.get(step, block)
             if written is None and is_flat and step in self._schedule.summaries:
                 written = self._compute(step, block, fill_operand, wanted)
             elif written is None:
                 written = self._compute(step, block, fill_operand)
-                is_wasted = 2 * sum(part.count for (part,) in inside) < frame.count
-                waste = block.numbers.count / rows.numbers.count if is_wasted else 0
-                self._cache.add(step, block, written, waste)
+                self._cache.add(step, block, written)
             yield written[view], frame
 
     def _compute(

@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
     views: tuple[View, ...]  # the step's, without those of no dimensions
     rows: Walk
-    """Where the rows begin in each view; their indices in the result; and their numbers."""
+    """Where the rows begin in each view, and then their numbers."""
     row_layouts: tuple[Layout, ...]  # of one row, in each view
 
     @property
@@ -36,10 +36,6 @@ class Block(NamedTuple):
             view: Layout(starts.shape + row.shape, starts.strides + row.strides, starts.offset)
             for view, starts, row in zip(self.views, self.rows, self.row_layouts, strict=False)
         }
-
-    @property
-    def indices(self) -> Layout:
-        return self.rows[-2]
 
     @property
     def numbers(self) -> Layout:
@@ -105,10 +101,17 @@ def all_rows(step: Step) -> Block | None:
     views = tuple(view for view in views if view.layout.shape or view == result)
     shape = result.layout.shape
     spread = [view.layout.broadcast(shape) for view in views]
-    # Only a sampler needs the indices, and they would keep a transposed view from merging.
-    indices = row_major(shape) if is_sampled else result.layout
-    *rows, _ = _layouts.merged((*spread, indices, result.layout))
+    *rows, _ = _layouts.merged((*spread, result.layout))
     return Block(views, (*rows, row_major(rows[0].shape)), (Layout((), ()),) * len(views))
+
+
+def is_read_across(read: Layout, order: Layout) -> bool:
+    """Whether a reader that follows the memory of `order` meets many blocks for a few elements of
+    each, as through a transpose. It would then compute every block for each of its pieces."""
+    positions = read.broadcast(order.shape).without_repeats()
+    walk = _layouts.merged((positions, order._replace(shape=positions.shape)))
+    piece = next(_layouts.chunks(walk, BLOCK))[0]
+    return piece.last - piece.offset > max(2 * BLOCK, _MOST_SPREAD * piece.count)
 
 
 def _by_rows(step: Call, views: tuple[View, ...]) -> Block | None:
@@ -119,7 +122,7 @@ def _by_rows(step: Call, views: tuple[View, ...]) -> Block | None:
     layouts = [view.layout for view in views]
     starts = [Layout(shape, layout.strides[:count], layout.offset) for layout in layouts]
     rows = [Layout(layout.shape[count:], layout.strides[count:]) for layout in layouts]
-    return Block(views, (*starts, row_major(shape), row_major(shape)), tuple(rows))
+    return Block(views, (*starts, row_major(shape)), tuple(rows))
 
 
 def _has_plain_elements(view: View) -> bool:

@@ -78,9 +78,9 @@ def digest(recipes: Sequence[Recipe]) -> str:
             if isinstance(step, Fill):
                 add(step.value)
             if isinstance(step, Random):
-                add(step.key)
+                add(step.key, step.numbering)
             if isinstance(step, Draw):
-                add(step.dist, step.algorithm, step.numbering)
+                add(step.dist, step.algorithm)
             if isinstance(step, Call | Foreign | Seeded):
                 operator, args, kwargs, _ = step.invocation
                 add(str(operator), _operators.replace((args, kwargs), torch.Generator, type))

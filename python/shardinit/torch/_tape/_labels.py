@@ -13,9 +13,9 @@ from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Draw, Label, Memory, Numbering, Random, Step, View
 
 
-def own_numbering(draw: Draw) -> Numbering:
+def own_numbering(draw: Random) -> Numbering:
     """For a draw into a temporary: by the tensor that its memory was made for."""
-    (view,) = draw.writes
+    view = draw.writes[0]
     memory = view.memory
     if view.dtype == memory.dtype and _layouts.within(view.layout, memory.layout):
         return Numbering.of(memory.layout)
@@ -117,11 +117,9 @@ class Labeller:
         view = step.writes[0]
         for name, owned in self._owners_near(view):
             if owned.dtype == view.dtype and _layouts.within(view.layout, owned.layout):
-                if isinstance(step, Draw):
-                    step.numbering = Numbering.of(owned.layout)
+                step.numbering = Numbering.of(owned.layout)
                 return name
-        if isinstance(step, Draw):
-            step.numbering = own_numbering(step)
+        step.numbering = own_numbering(step)
         return None
 
     def _owners_near(self, view: View) -> Sequence[tuple[str, View]]:

@@ -153,7 +153,7 @@ def _dimensions_of(step: Step, names: frozenset[str]) -> list[int]:
         return []
     operator, args, kwargs, _ = step.invocation
     described = describe(operator)
-    if operator.namespace != "aten" or described.name not in names:
+    if operator.namespace != "aten" or described.name.rstrip("_") not in names:
         return []
     dims = described.arguments(args, kwargs).get("dim")
     if dims is None or not (rank := len(step.reads[0].layout.shape)):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,8 +16,8 @@ from shardinit.torch._sharding._shards import Shard, at, layout_of
 from shardinit.torch._tape import _accelerators, _folding, _recipe
 from shardinit.torch._tape._accelerators import CPU
 from shardinit.torch._tape._arithmetic import Tail
-from shardinit.torch._tape._computation import Shared as Shared
 from shardinit.torch._tape._recipe import Recipe
+from shardinit.torch._tape._shared import Shared
 from shardinit.torch._tape._steps import (
     Copy,
     Draw,
@@ -66,11 +66,12 @@ def write(
     keys: Keys,
     shared: Shared | None = None,
     following: Recipe | None = None,
+    batch: _kernels.Batch | None = None,
 ) -> bool:
     """Fills each tensor with the recipe's values at its row-major indices. Returns whether any has
-    become NaN or infinite in float8."""
-    replay = Replay(keys)
-    if not pieces or write_directly(recipe, pieces, replay):
+    become NaN or infinite in float8. A plain draw is left to the batch, if there is one."""
+    replay = Replay(keys, batch)
+    if not pieces or _write_directly(recipe, pieces, replay):
         return False
     return (shared or Shared([recipe])).write(recipe, pieces, replay, following)
 
@@ -82,7 +83,7 @@ def values(recipe: Recipe, keys: Keys) -> torch.Tensor:
     return out
 
 
-def write_directly(
+def _write_directly(
     recipe: Recipe, pieces: Sequence[tuple[torch.Tensor, Layout]], replay: "Replay"
 ) -> bool:
     """The short way, for a tensor that is one draw or one constant, perhaps cast, as most are."""
@@ -138,27 +139,18 @@ class Replay:
             at(out, positions).copy_(at(step.values, held))
 
     def seed(self, step: Random) -> int:
-        high, low = self._key_apart(step).words
-        return high << 32 | low
-
-    def _key_apart(self, step: Random) -> Key:
-        """For a step without global indices, which must not give all shards the same values."""
+        """PyTorch's generator knows no global indices, so each shard needs a seed of its own."""
         key, shard = self._keys.of(step), self._keys.shard_for(step)
         if shard is not None and step.writes[0].layout.shape != shard.global_shape:
-            return key.fold_in(str([part.index for part in shard.parts]))
-        return key
+            key = key.fold_in(str([part.index for part in shard.parts]))
+        return key.words[0] << 32 | key.words[1]
 
-    def words(self, step: Random, indices: Layout) -> torch.Tensor:
-        """For a sampler, at these row-major indices of the view that it writes."""
-        out = torch.empty(indices.shape, dtype=torch.uint32, device=CPU)
-        key, shape = self._keys.of(step), step.writes[0].layout.shape
-        walks: list[Walk] = [(indices, layout_of(out))]
-        if (shard := self._keys.shard_for(step)) is not None and shape == shard.local_shape:
-            shape, walks = shard.global_shape, _in_the_whole(walks, shard)
-        else:
-            key = self._key_apart(step)
-        for part, positions in walks:
-            _kernels.fill(at(out, positions), part, shape, key, _BITS, "philox")
+    def words(self, step: Random, positions: Layout) -> torch.Tensor:
+        """For a sampler, at these positions of the view that it writes."""
+        out = torch.empty(positions.shape, dtype=torch.uint32, device=CPU)
+        key, shape = self._keys.of(step), self._shape_of(step)
+        for indices, part in self._indices_of(step, (positions, layout_of(out))):
+            _kernels.fill(at(out, part), indices, shape, key, _BITS, "philox")
         return out
 
     def fold(self, step: Draw, tail: Tail) -> tuple[Finish | None, Tail]:
@@ -175,27 +167,26 @@ class Replay:
         most: float = math.inf,
     ) -> None:
         """`most` is as for `divide`."""
-        assert step.numbering is not None
-        frame, index, recorded_shape = step.numbering
-        walks = _layouts.translate(walk, frame, index, most)
-        shape, shard = self._shape_of(step), self._keys.shard
-        if shard is not None and shape != recorded_shape:
-            walks = _in_the_whole(walks, shard)
         key, algorithm = self._keys.of(step), step.algorithm or self._keys.algorithm
-        for indices, positions in walks:
+        shape = self._shape_of(step)
+        for indices, positions in self._indices_of(step, walk, most):
             _kernels.fill(at(out, positions), indices, shape, key, step.dist, algorithm, finish)
 
-    def _shape_of(self, step: Draw) -> tuple[int, ...]:
+    def _indices_of(self, step: Random, walk: Walk, most: float = math.inf) -> list[Walk]:
+        """The walk, moved from the step's positions to their global row-major indices."""
+        assert step.numbering is not None
+        frame, index, recorded_shape = step.numbering
+        walks, shard = _layouts.translate(walk, frame, index, most), self._keys.shard
+        if shard is None or self._shape_of(step) == recorded_shape:
+            return walks
+        return [
+            moved
+            for local in walks
+            for part in shard.parts
+            for moved in _layouts.translate(local, part.local, part.index)
+        ]
+
+    def _shape_of(self, step: Random) -> tuple[int, ...]:
         assert step.numbering is not None
         shard = self._keys.shard_for(step)
         return step.numbering.shape if shard is None else shard.global_shape
-
-
-def _in_the_whole(walks: Iterable[Walk], shard: Shard) -> list[Walk]:
-    """From row-major indices in the shard to those in the global tensor."""
-    return [
-        moved
-        for walk in walks
-        for part in shard.parts
-        for moved in _layouts.translate(walk, part.local, part.index)
-    ]

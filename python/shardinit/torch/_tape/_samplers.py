@@ -11,13 +11,17 @@ import numpy as np
 import torch
 
 from shardinit.torch._tape import _operators
-from shardinit.torch._tape._steps import Foreign, Step, View
+from shardinit.torch._tape._steps import Draw, Foreign, Step, View
 
 Sampler = Callable[[torch.Tensor, Callable[[View], torch.Tensor]], torch.Tensor]
 """From uint32 words, and a way to get the operands, to values that have still to be cast."""
 
 # Beyond this, one word would favour some integers more than PyTorch does, which then takes two.
 _MOST_INTEGERS = 2**28
+
+
+def uses_our_words(step: Step) -> bool:
+    return isinstance(step, Draw) or sampler_of(step) is not None
 
 
 def sampler_of(step: Step) -> Sampler | None:
@@ -29,7 +33,7 @@ def sampler_of(step: Step) -> Sampler | None:
         return None
     given, name = described.arguments(args, kwargs), described.name.rstrip("_")
     if name == "bernoulli":
-        return _bernoulli(given.get("p", given["self"]))
+        return _bernoulli(given.get("p", given["self"]), step.writes[0].layout.shape)
     if name in ("randint", "randint_like"):
         return _integers(given.get("low", 0), given["high"], dtype)
     if name == "random":
@@ -43,8 +47,11 @@ def _unit(words: torch.Tensor) -> torch.Tensor:
     return words.to(torch.float64).add_(0.5).mul_(2**-32)
 
 
-def _bernoulli(p: float | View) -> Sampler | None:
+def _bernoulli(p: float | View, shape: tuple[int, ...]) -> Sampler | None:
     if isinstance(p, View):
+        sizes = zip(reversed(p.layout.shape), reversed(shape), strict=False)
+        if len(p.layout.shape) > len(shape) or any(size not in (1, full) for size, full in sizes):
+            return None
         return lambda words, tensor_of: _unit(words) < _probabilities(tensor_of(p))
     if not 0 <= p <= 1:
         return None

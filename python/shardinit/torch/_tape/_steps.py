@@ -257,12 +257,13 @@ class Edit(NamedTuple):
 class Random(Step):
     """A step that needs a key. It has its own `key`, or gets a label when the recording ends."""
 
-    __slots__ = ("edit", "is_settled", "is_shared", "key", "label")
+    __slots__ = ("edit", "is_settled", "is_shared", "key", "label", "numbering")
 
     def __init__(self, writes: Sequence[View], reads: Sequence[View] = ()) -> None:
         super().__init__(writes, reads)
         self.key: Key | None = None
         self.label: Label | None = None
+        self.numbering: Numbering | None = None  # It gets one with its key or its label.
         self.edit: Edit | None = None
         self.is_shared = False  # It reaches a tensor other than the one that names it.
         self.is_settled = False  # The code has looked at its values, which can then not move.
@@ -291,12 +292,11 @@ class Fans(NamedTuple):
 class Draw(Random):
     """A fill by our kernels."""
 
-    __slots__ = ("algorithm", "dist", "fans", "numbering")
+    __slots__ = ("algorithm", "dist", "fans")
 
     def __init__(self, view: View, dist: Distribution) -> None:
         super().__init__((view,))
         self.dist = dist
-        self.numbering: Numbering | None = None
         self.algorithm: Algorithm | None = None  # By default, that of the whole replay.
         self.fans: Fans | None = None
 

@@ -306,7 +306,7 @@ class _Unsharded:
         # A session has numbered its draw for the shard's shape. Plain code's can be renumbered.
         if isinstance(step, Random) and (step.key or (step.label and not step.edit)):
             return None
-        is_numbered = (isinstance(step, Draw) and step.label) or _samplers.sampler_of(step)
+        is_numbered = _samplers.uses_our_words(step) and isinstance(step, Random) and step.label
         if is_numbered and not _is_in_global_order(step.writes[0].layout, inside):
             return Unknown(self.whole, Fault.SHARD_EDITED)
         if isinstance(step, Draw):
@@ -332,5 +332,7 @@ class _Unsharded:
         call.invocation = step.invocation._replace(
             args=args, kwargs=kwargs, results=(self.whole,) * len(results)
         )
+        if isinstance(call, Random) and call.label is not None:
+            call.numbering = Numbering.of(self.whole.layout)
         call.writes, call.reads = (self.whole,), [views[read] for read in step.reads]
         return call

@@ -9,7 +9,16 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from shardinit.torch._sharding import _layouts
-from shardinit.torch._tape import _arena, _arithmetic, _blocks, _operators, _recipe, _steps
+from shardinit.torch._sharding._layouts import Layout
+from shardinit.torch._tape import (
+    _arena,
+    _arithmetic,
+    _block_cache,
+    _blocks,
+    _operators,
+    _recipe,
+    _steps,
+)
 from shardinit.torch._tape._blocks import Block
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import (
@@ -179,6 +188,7 @@ class Schedule:
 
     def _choose(self, steps: list[Step]) -> set[Step]:
         whole: set[Step] = set()
+        across = self._read_across(steps)
         elements_so_far = 0
         for number, step in enumerate(steps):
             count = sum(view.layout.count for view in step.writes)
@@ -193,10 +203,30 @@ class Schedule:
             if is_costly and self.updates(step):
                 raise _InseparableError
             self.most_waiting = max(self.most_waiting, cost.waiting)
-            if step not in self.reused and (is_costly or not self._divide(step, cost)):
+            if step not in self.reused and (
+                is_costly or step in across or not self._divide(step, cost)
+            ):
                 whole.add(step)
             self._costs[step] = _Cost(elements=count) if step in whole else cost
         return whole
+
+    def _read_across(self, steps: list[Step]) -> set[Step]:
+        """The large inexact steps that are read across their blocks, directly or through exact
+        steps. They are computed whole."""
+        inexact = (
+            step for step in steps if step not in self.reused and not self.is_divisible[step]
+        )
+        large = {step for step in inexact if _bytes_of(step.writes) > _block_cache.MOST_BYTES}
+        across: set[Step] = set()
+        for user in [None, *reversed(steps)] if large else ():
+            is_exact = user is not None and user not in self.reused and self.is_divisible[user]
+            for (read, _), sources in self._sources[user].items():
+                is_across = (is_exact and user in across) or (
+                    bool(sources)
+                    and any(_blocks.is_read_across(read.layout, o) for o in _orders(user, read))
+                )
+                across.update(write.step for write, _ in sources if is_across)
+        return across & large
 
     def _divide(self, step: Step, cost: _Cost) -> bool:
         """Whether the step is computed in parts: any, if it is exact, or else fixed blocks, which
@@ -279,6 +309,16 @@ def _is_divisible(step: Step) -> bool:
     return not isinstance(step, Call) or step.is_exact
 
 
+def _orders(user: Step | None, read: View) -> list[Layout]:
+    """Layouts whose memory is in the order in which a step, or the result's writer, may read."""
+    by_rows = _layouts.row_major(read.layout.shape)
+    if user is None:
+        return [by_rows, read.layout]
+    if isinstance(user, Call) and _operators.row_dimensions(user):
+        return [by_rows]
+    return [user.writes[0].layout] if _is_divisible(user) or _compact_rows(user) else []
+
+
 def _compact_rows(step: Step) -> Block | None:
     rows = None if any(map(is_opaque, step.reads)) else _blocks.all_rows(step)
     return rows if rows is not None and rows.is_compact else None
@@ -304,7 +344,7 @@ def _name_of(step: Step) -> str:
     return "copy_"
 
 
-def largest_whole_step(recipe: Recipe) -> Step | None:
+def largest_inexact_step(recipe: Recipe) -> Step | None:
     """The largest step that is not exact, and so may be computed whole, if there is one."""
     calls = [step for step in recipe.origin if isinstance(step, (Call, Foreign, Seeded))]
     return max((step for step in calls if not _is_divisible(step)), key=_size_of, default=None)
