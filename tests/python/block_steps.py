@@ -1,5 +1,6 @@
 """Weights whose steps run on fixed blocks. As a program, it prints a rank's memory for each."""
 
+import ctypes
 import json
 import math
 
@@ -55,6 +56,7 @@ def memory_of_a_rank_of_64(build):
     with fake_mesh(5, 64) as mesh:
         st.materialize(fully_shard(st.deferred(build, (64, 64)), mesh=mesh), 0)  # for the imports
         model = fully_shard(st.deferred(build, (2**16, 2**12)), mesh=mesh)
+        ctypes.CDLL(None).malloc_trim(0)  # Or it would reuse what an earlier weight has freed.
         peak = peak_growth(lambda: st.materialize(model, 0))
         return peak, sum(weight.to_local().nbytes for weight in model.parameters())
 

@@ -129,6 +129,11 @@ def test_a_mode_round_deferred_still_decides_how_tensors_are_made():
         assert st.deferred(nn.Linear, 2, 2).weight.dtype == torch.float16
 
 
+def test_a_fill_tells_minus_zero_from_the_zero_of_an_earlier_fill():
+    signs = [st.normal_(torch.empty(1), mean, 0.0, key=0).signbit().item() for mean in (0.0, -0.0)]
+    assert signs == [False, True]
+
+
 def test_plain_draws_go_to_the_kernels_in_batches_of_bounded_size(spy, monkeypatch):
     singles, batches = spy(_core, "fill"), spy(_core, "fill_batch")
     models = [st.deferred(layers, 10, 16).bfloat16() for _ in range(2)]

@@ -37,7 +37,9 @@ def _distribution(family: Callable[..., Distribution], first: float, second: flo
 
 
 @functools.lru_cache(maxsize=256)
-def _remembered(family: Any, first: float, second: float, *signs: float) -> Any:
+def _remembered(
+    family: Callable[..., Distribution], first: float, second: float, *signs: float
+) -> Distribution:
     """The signs tell -0.0 from 0.0."""
     return family(first, second)
 

@@ -103,7 +103,7 @@ def _in_the_cpus_order(
     then a later `reshape` is a copy in place of a view. So the CPU's runs on small operands."""
 
     def order_of(tensor: torch.Tensor) -> list[int]:
-        return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+        return sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
 
     def sample_of(tensor: torch.Tensor) -> torch.Tensor:
         shape = [min(size, 2) for size in tensor.shape]

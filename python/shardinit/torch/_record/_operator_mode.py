@@ -51,7 +51,7 @@ _CONSTANTS: dict[str, Any] = {
 }
 _UNIFORMS = ("uniform_", "rand", "rand_like")
 _NORMALS = ("normal_", "normal", "randn", "randn_like")
-_PLAIN_DRAWS: dict[str, type[Uniform | Normal]] = {"uniform_": Uniform, "normal_": Normal}
+_PLAIN_DRAWS: dict[str, Any] = {"uniform_": Uniform, "normal_": Normal}
 
 # How sharding, by PyTorch or by hand, takes a part of a tensor.
 _CUTS = frozenset(

@@ -347,7 +347,7 @@ class Parts:
         return out.device
 
     def _pieces(self, walk: Walk, device: torch.device) -> Iterable[Walk]:
-        buffers = _BUFFERS_A_STEP * self._schedule.most_waiting
+        buffers = _BUFFERS_A_STEP * self._schedule.depth
         return _layouts.chunks(walk, _accelerators.piece_size(device, buffers * self._itemsize))
 
     @functools.cached_property

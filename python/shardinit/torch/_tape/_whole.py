@@ -60,7 +60,6 @@ class _Cost(NamedTuple):
     depth: int = 0
     pieces: float = 1
     elements: float = 0
-    waiting: int = 0
 
 
 class _InseparableError(Exception):
@@ -94,8 +93,7 @@ class Schedule:
         """The known steps that it needs."""
         self.as_written: Recipe | None = None
         """Set if, instead, all of this recipe runs whole."""
-        self.most_waiting = 1
-        """The most steps that hold buffers at one time, while they wait for an operand."""
+        self.depth = 1
         self.peak_bytes = 0
         self._costs: dict[Step, _Cost] = {}
         self._sources: dict[Step | None, dict[Moment, list[_Source]]] = {}
@@ -202,7 +200,7 @@ class Schedule:
             )
             if is_costly and self.updates(step):
                 raise _InseparableError
-            self.most_waiting = max(self.most_waiting, cost.waiting)
+            self.depth = max(self.depth, cost.depth)
             if step not in self.reused and (
                 is_costly or step in across or not self._divide(step, cost)
             ):
@@ -245,16 +243,14 @@ class Schedule:
         return True
 
     def _cost(self, step: Step | None, count: int) -> _Cost:
-        depth, pieces, elements, waiting = 0, 1.0, float(count), 0
+        depth, pieces, elements = 0, 1.0, float(count)
         for sources in self._sources[step].values():
             for write, taken in sources:
                 cost, share = self._costs[write.step], taken / write.view.layout.count
-                depth, waiting = max(depth, cost.depth), max(waiting, cost.waiting)
+                depth = max(depth, cost.depth)
                 pieces += max(1, cost.pieces * share)
                 elements += cost.elements * share
-        # An exact step with constants is handed down to its operand, and does not wait.
-        is_unary = isinstance(step, Call) and step.is_exact and _arithmetic.varying_operand(step)
-        return _Cost(depth + 1, pieces, elements, waiting if is_unary else waiting + 1)
+        return _Cost(depth + 1, pieces, elements)
 
     def _free_after_last_use(self, steps: list[Step], whole: set[Step]) -> None:
         last_uses: dict[Step, float] = {}
