@@ -4,6 +4,7 @@ Each case sets up and returns our call and the stock call. A call that returns a
 itself, because it needs a new model or a new process each time.
 """
 
+import gc
 import subprocess
 import sys
 import time
@@ -70,6 +71,7 @@ def _layer_by_layer() -> tuple[Call, Call]:
     def in_model_of(count: int) -> Call:
         def hundred_layers() -> float:
             layers = list(st.deferred(_layers, count).children())
+            gc.collect()  # Or Python's one pass over the new model would fall in the first call.
             return _seconds(lambda: [st.materialize(layer, 0) for layer in layers[:100]])
 
         return hundred_layers

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import increment_version
 from torch.utils.dlpack import to_dlpack
 
 from shardinit import Algorithm, Constant, Distribution, Key, VarianceScaling, _arrays, _core
@@ -86,9 +87,10 @@ def fill(
 
 
 def fill_whole(out: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorithm) -> None:
-    """For a tensor on the CPU that is all of its array."""
-    memory, stream = _arrays.export_own_memory(out)
-    _core.fill(memory, key.words, fields_of(dist), None, None, None, algorithm, None, stream, None)
+    """For a plain tensor on the CPU that is all of its array."""
+    _arrays.check_dense(out)
+    _core.fill(to_dlpack(out), key.words, fields_of(dist), None, None, None, algorithm, None, 0)
+    increment_version(out)
 
 
 class KernelCall(NamedTuple):

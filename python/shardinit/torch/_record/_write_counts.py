@@ -23,8 +23,8 @@ class Writes(Attachment):
 
     def expect(self, tensor: torch.Tensor) -> None:
         """Before a recorded write."""
-        if (count := _tensors.version(tensor)) in self.counts or not self.is_checked:
-            self.counts.add(count + 1)
+        if self.explain(tensor):
+            self.counts.add(_tensors.version(tensor) + 1)
 
     def admit(self, tensor: torch.Tensor, old: Memory | None = None) -> None:
         """For a tensor that brings a count of its own, which must not pass for another's. If it

@@ -164,12 +164,17 @@ def run_block(
         return {view: sampler(source.words(step, block.layouts[view]), tensor_of)}
 
 
-def laid_out_as(dtype: torch.dtype, layout: Layout) -> torch.Tensor:
-    """Memory for those positions alone. Their strides and alignment may decide a step's bits."""
+def laid_out_as(
+    dtype: torch.dtype, layout: Layout, spare: torch.UntypedStorage | None = None
+) -> torch.Tensor:
+    """Memory for those positions alone. Their strides and alignment may decide a step's bits. It
+    is that of `spare`, if one is given, which grows as needed."""
     moved = layout._replace(offset=layout.offset % (_ALIGNMENT // dtype.itemsize))
+    count = moved.last + 1 if layout.count else 0
     with torch.inference_mode(False):  # The next recipe may be written outside that mode.
-        memory = torch.empty(moved.last + 1 if layout.count else 0, dtype=dtype, device="cpu")
-        return at(memory, moved)
+        if spare is None:
+            return at(torch.empty(count, dtype=dtype, device="cpu"), moved)
+        return at(torch.empty(0, dtype=dtype, device="cpu").set_(spare, 0, (count,)), moved)
 
 
 def compute(recipe: Recipe, source: Source) -> torch.Tensor:

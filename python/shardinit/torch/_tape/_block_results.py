@@ -21,6 +21,9 @@ _VECTOR = 128
 class BlockResults:
     def __init__(self, schedule: Schedule, source: _arena.Source, cache: BlockCache) -> None:
         self._schedule, self._source, self._cache = schedule, source, cache
+        # Operands' memory is used again. Each small result that stays in the cache would otherwise
+        # keep the C library from reusing the large operand that was freed beside it.
+        self._spare: list[torch.UntypedStorage] = []
 
     def touching(
         self, write: Write, positions: Layout, fill_operand: FillOperand, most: float
@@ -58,7 +61,10 @@ class BlockResults:
 
         def tensor_of(view: View) -> torch.Tensor:
             if view not in tensors:
-                tensors[view] = _arena.laid_out_as(view.dtype, layouts.get(view, view.layout))
+                spare = self._spare.pop() if self._spare and view not in step.writes else None
+                tensors[view] = _arena.laid_out_as(
+                    view.dtype, layouts.get(view, view.layout), spare
+                )
             return tensors[view]
 
         for view in _whole.operands_of(step):
@@ -67,4 +73,7 @@ class BlockResults:
                 skipped = needed.numbers.offset - block.numbers.offset
                 tensor = tensor.fill_(1).narrow(0, skipped, needed.count)
             fill_operand(Moment(view, step.time), positions, tensor)
-        return _arena.run_block(step, block, tensor_of, self._source)
+        written = _arena.run_block(step, block, tensor_of, self._source)
+        in_use = {tensor.untyped_storage() for tensor in written.values()}
+        self._spare += {tensor.untyped_storage() for tensor in tensors.values()} - in_use
+        return written

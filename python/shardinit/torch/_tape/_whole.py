@@ -12,7 +12,6 @@ from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._tape import (
     _arena,
-    _arithmetic,
     _block_cache,
     _blocks,
     _operators,
