@@ -174,7 +174,7 @@ def laid_out_as(
     with torch.inference_mode(False):  # The next recipe may be written outside that mode.
         if spare is None:
             return at(torch.empty(count, dtype=dtype, device="cpu"), moved)
-        return at(torch.empty(0, dtype=dtype, device="cpu").set_(spare, 0, (count,)), moved)
+        return at(torch.empty(0, dtype=dtype, device="cpu").set_(spare, 0, (count,), (1,)), moved)
 
 
 def compute(recipe: Recipe, source: Source) -> torch.Tensor:
