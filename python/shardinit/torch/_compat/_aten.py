@@ -1,5 +1,7 @@
 """PyTorch's operators: their schemas, and those that we know by a private name."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,8 @@ aten = torch.ops.aten
 
 TO_COPY = aten._to_copy
 UNSAFE_VIEW = aten._unsafe_view
+WEIGHT_NORM = aten._weight_norm_interface.default
+SOFTMAXES = ("_softmax", "_log_softmax")
 CHECK_LINALG_STATUS = aten._linalg_check_errors.default
 PARSE_TO = torch._C._nn._parse_to
 """`Module.to` reads its arguments with this."""
@@ -70,6 +74,11 @@ def decompose(operator: Any, args: Any, kwargs: Any) -> Any:
     if operator.name() in CUTTING_OPERATORS:
         return torch._library.custom_ops.OPDEFS[operator.name()]._init_fn(*args, **kwargs)
     return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def in_cpp(operator: Any) -> Callable[..., Any]:
+    """Its kernel for every device, which PyTorch has replaced by one in Python for meta tensors."""
+    return functools.partial(operator._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
 
 
 def wait_for(result: Any) -> None:

@@ -75,6 +75,12 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     """PyTorch's own `__enter__` sets flags that all threads share, which keep the others from
     compiling. Older releases need them, to know that they must not compile under a mode."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """PyTorch's way to keep the compiler out of a mode imports the compiler, which takes
+        seconds. A subclass uses `never_compiled` instead."""
+        return False
+
     if hasattr(_python_dispatch, "any_torch_dispatch_mode_on_stack"):
 
         def __enter__(self) -> Self:
@@ -142,6 +148,16 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def is_only_mode(mode: DispatchMode) -> bool:
+    """Whether a call would reach this mode, and no other of either kind."""
+    return (
+        torch._C._len_torch_dispatch_stack() == 1
+        and torch._C._get_dispatch_stack_at(0) is mode
+        and not torch._C._len_torch_function_stack()
+        and not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+    )
+
+
 def factories() -> frozenset[Any]:
     """The functions that follow the default device."""
     return frozenset(_device._device_constructors())
@@ -153,6 +169,14 @@ def default_device() -> torch.device | None:
         if isinstance(mode, _device.DeviceContext):
             return mode.device
     return None
+
+
+def never_compiled(function: Function) -> Function:
+    """Has the compiler leave a function alone, and all that it calls."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def constant_while_compiling(function: Function) -> Function:

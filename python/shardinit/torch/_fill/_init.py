@@ -3,19 +3,45 @@
 Each returns its tensor. `fill_` describes the tensors, keys, algorithms and errors that they share.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import torch
 
 import shardinit
-from shardinit import Algorithm, Constant, Distribution, Key, Normal, TruncatedNormal, Uniform
+from shardinit import (
+    Algorithm,
+    Constant,
+    Distribution,
+    Key,
+    Normal,
+    TruncatedNormal,
+    Uniform,
+    VarianceScaling,
+)
 from shardinit._key import KeyLike
 from shardinit.torch._fill import _compiled, _kernels
 from shardinit.torch._sharding import _lost_splits, _shards
 
 Tensor = TypeVar("Tensor", bound=torch.Tensor)
 FanMode = Literal["fan_in", "fan_out"]
+
+
+def _distribution(family: Callable[..., Distribution], first: float, second: float) -> Distribution:
+    """A model has few, and making one takes a fifth of a small fill's time."""
+    if type(first) is not float or type(second) is not float or torch.compiler.is_compiling():
+        return family(first, second)
+    return _remembered(family, first, second, math.copysign(1, first), math.copysign(1, second))
+
+
+@functools.lru_cache(maxsize=256)
+def _remembered(
+    family: Callable[..., Distribution], first: float, second: float, *signs: float
+) -> Distribution:
+    """The signs tell -0.0 from 0.0."""
+    return family(first, second)
 
 
 def checked_shard(
@@ -37,6 +63,13 @@ def checked_shard(
 
 def fill_now(tensor: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorithm) -> None:
     """`fill_`, once no mode has taken it over."""
+    if _shards.is_plainly_whole(tensor) and tensor.is_cpu and tensor.dtype in _kernels.DRAWN_DTYPES:
+        # The short way: C++ checks the request before it writes.
+        if type(tensor) is not torch.nn.Parameter:
+            _lost_splits.refuse_if_lost(tensor, dist)
+        elif type(dist) is VarianceScaling:
+            _kernels.check_fans(dist, tuple(tensor.shape))
+        return _kernels.fill_whole(tensor, key, dist, algorithm)
     shard = checked_shard(tensor, dist, algorithm)
     if tensor.layout != torch.strided:
         raise TypeError("the tensor is sparse: fill a plain dense tensor")
@@ -90,7 +123,7 @@ def uniform_(
     Raises:
         ValueError: The bounds are reversed or not finite.
     """
-    return fill_(tensor, key, Uniform(a, b), algorithm=algorithm)
+    return fill_(tensor, key, _distribution(Uniform, a, b), algorithm=algorithm)
 
 
 def normal_(
@@ -106,7 +139,7 @@ def normal_(
     Raises:
         ValueError: `mean` or `std` is not finite, or `std` is negative.
     """
-    return fill_(tensor, key, Normal(mean, std), algorithm=algorithm)
+    return fill_(tensor, key, _distribution(Normal, mean, std), algorithm=algorithm)
 
 
 def truncated_at(mean: float, std: float, a: float, b: float) -> Distribution:
@@ -153,7 +186,7 @@ def _scaled(
         raise ValueError(f"fans need two dimensions or more, but the shape is {shape}")
     if gain < 0 or math.isnan(gain):
         raise ValueError(f"gain must not be negative, but is {gain}")
-    dist = shardinit.VarianceScaling(gain * gain, mode, base, in_axis=1, out_axis=0)
+    dist = VarianceScaling(gain * gain, mode, base, in_axis=1, out_axis=0)
     return fill_(tensor, key, dist, algorithm=algorithm)
 
 

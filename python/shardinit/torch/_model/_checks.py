@@ -16,7 +16,7 @@ from shardinit.torch._model._slots import Kind, Wrapping
 from shardinit.torch._record._published import recorded_view
 from shardinit.torch._sharding import _wrappers
 from shardinit.torch._sharding._shards import Shard
-from shardinit.torch._tape import _needs, _unshard, _whole
+from shardinit.torch._tape import _needs, _samplers, _unshard, _whole
 from shardinit.torch._tape._faults import Fault
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Draw
@@ -67,8 +67,9 @@ def _objection_to(entry: TensorEntry) -> str | None:
         return None
     if (fault := entry.recipe.fault) is not None:
         return fault.value
-    if any(step.key is None and step.label is None for step in entry.recipe.random):
-        return Fault.OTHER_THREAD.value  # It took a draw from a recording that never named it.
+    for draw in entry.recipe.random:
+        if draw.key is None and draw.label is None:
+            return Fault.OTHER_THREAD.value  # It took a draw from a recording that never named it.
     for step in entry.recipe.steps:
         if step.doubt is not None and not step.doubt.is_unkeyed:
             return step.doubt.text
@@ -111,13 +112,12 @@ def _check_recipe(entry: TensorEntry, recipe: Recipe, algorithm: Algorithm) -> N
         parts = (whole if is_shard_alone else entry.shard or whole).parts
         _needs.refuse_other_ranks(repr(entry.name), recipe, [part.index for part in parts])
     global_draws = _unshard.global_draws(recipe, entry.shape) if is_shard_alone else ()
-    for draw in recipe.origin:
-        if not isinstance(draw, Draw):
-            continue
+    for draw in filter(_samplers.uses_our_words, recipe.random):
         assert draw.numbering is not None
         shape = draw.numbering.shape
         try:
-            _kernels.check(draw.dist, shape, draw.writes[0].dtype, draw.algorithm or algorithm)
+            if isinstance(draw, Draw):
+                _kernels.check(draw.dist, shape, draw.writes[0].dtype, draw.algorithm or algorithm)
         except (TypeError, ValueError):
             with _rules.naming(entry.name):
                 raise
@@ -182,7 +182,8 @@ def _check_fans(entries: Sequence[TensorEntry]) -> None:
         memory, used, modes = step.fans
         return any(_fan(used, mode) != _fan(shapes[memory], mode) for mode in modes)
 
-    if names := [e.name for e in entries if e.recipe and any(map(is_off, e.recipe.origin))]:
+    suspects = entries if shapes else ()
+    if names := [e.name for e in suspects if e.recipe and any(map(is_off, e.recipe.origin))]:
         raise ValueError(
             f"the model's code scaled {_rules.listed(names)} by the fans of a shard, which are not "
             "those of the unsplit weight: initialize it in init_fn, which sees the global shape, "

@@ -45,8 +45,7 @@ def note_draw(step: Random, identity: Identity) -> None:
     step.label = Label(identity.recording, identity.name, 0, edit=1)
     is_in_place = isinstance(step, Draw) and Provenance.of(memory).backs_named_tensor
     step.edit = Edit(identity, layout.count if is_in_place else None)
-    if isinstance(step, Draw):
-        step.numbering = Numbering.of(layout)
+    step.numbering = Numbering.of(layout)
     for view in step.writes:
         note_sources(view.memory, [Source(memory, identity, step.time, is_draw=True)])
 
@@ -66,7 +65,7 @@ def note_weights(tensors: Iterable[torch.Tensor]) -> None:
 
 def enter_model(memories: Iterable[Memory]) -> None:
     """Counts the reads and the draws that these memories come from."""
-    reached = list(dict.fromkeys(memories))
+    reached = [memory for memory in dict.fromkeys(memories) if not _has_entered(memory)]
     seen = set(reached)
     for memory in reached:
         for source in Provenance.of(memory).sources:
@@ -77,6 +76,11 @@ def enter_model(memories: Iterable[Memory]) -> None:
                 reached.append(source.memory)
     for provenance in map(Provenance.of, reached):
         provenance.is_in_model, provenance.sources = True, []
+
+
+def _has_entered(memory: Memory) -> bool:
+    provenance = memory.attachments.get(Provenance)
+    return provenance is not None and provenance.is_in_model and not provenance.sources
 
 
 def _count(identity: Identity, time: int, is_draw: bool) -> None:

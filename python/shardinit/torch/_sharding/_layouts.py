@@ -6,6 +6,7 @@ in it? `divide` answers it for any strides, with no array of indices.
 
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,10 +25,12 @@ class Layout(NamedTuple):
     @property
     def last(self) -> int:
         """The greatest position, if there is any."""
-        last = self.offset
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            last += (size - 1) * stride
-        return last
+        shape, strides, offset = self
+        if len(shape) == 1:  # These two are nearly all, and this is asked very often.
+            return offset + (shape[0] - 1) * strides[0]
+        if len(shape) == 2:
+            return offset + (shape[0] - 1) * strides[0] + (shape[1] - 1) * strides[1]
+        return offset + sum(map(operator.mul, shape, strides)) - sum(strides)
 
     def narrow(self, dim: int, start: int, stop: int) -> "Layout":
         shape = (*self.shape[:dim], stop - start, *self.shape[dim + 1 :])
@@ -104,6 +107,11 @@ def is_nested(layout: Layout) -> bool:
 def is_dense(layout: Layout) -> bool:
     """Whether it has each position between its ends, once."""
     return layout.last - layout.offset + 1 == layout.count and is_nested(layout)
+
+
+def holds(frame: Layout, layout: Layout) -> bool:
+    """Quick, and true only if the frame has all of the layout's positions."""
+    return frame.offset <= layout.offset and layout.last <= frame.last and is_dense(frame)
 
 
 def cut(walk: Walk, dim: int, at: int) -> list[Walk]:
@@ -218,6 +226,8 @@ def divide(
         return [(*walk, *images)], []
     if 0 in frame.shape:
         return [], [walk]
+    if not images and holds(frame, positions):
+        return [walk], []
 
     levels, given = _levels(frame, images), len(walk)
     zeros = (0,) * len(positions.shape)

@@ -16,7 +16,7 @@ import torch
 from shardinit import Algorithm, Distribution, Key
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk
-from shardinit.torch._sharding._spans import Spans
+from shardinit.torch._sharding._spans import Spans, are_apart
 from shardinit.torch._tape._faults import Doubt, Fault
 
 now: Callable[[], int] = itertools.count().__next__
@@ -75,13 +75,13 @@ class Memory:
             yield from reversed(writes[:end])
             return
         # Code mostly reads what it has just written, and then the index is not asked.
-        yield from reversed(writes[end - _FEW_WRITES : end])
+        yield (latest := writes[end - 1])
         if self._index is None:
-            self._index = Spans()
+            index: Spans[Write] = Spans()  # Another thread must not find it half made.
             for write in writes:
-                self._index.add(write.view.layout, write)
-        seen = {id(write) for write in writes[end - _FEW_WRITES : end]}
-        earlier = [w for w in self._index.near(near) if w.step.time < time and id(w) not in seen]
+                index.add(write.view.layout, write)
+            self._index = index
+        earlier = [w for w in self._index.near(near) if w.step.time < time and w is not latest]
         yield from sorted(earlier, key=_time_of, reverse=True)
 
 
@@ -129,6 +129,17 @@ class Step:
     def __init__(self, writes: Sequence[View], reads: Sequence[View] = ()) -> None:
         self.time, self.writes, self.reads = now(), writes, reads
         self.doubt: Doubt | None = None
+
+    @property
+    def overlaps_itself(self) -> bool:
+        """Whether it reads what it writes elsewhere, so that the order of elements matters."""
+        return any(
+            read.memory is written.memory
+            and read != written
+            and _layouts.overlap(read.footprint.without_repeats(), written.footprint)
+            for written in self.writes
+            for read in self.reads
+        )
 
 
 class Write(NamedTuple):
@@ -246,12 +257,13 @@ class Edit(NamedTuple):
 class Random(Step):
     """A step that needs a key. It has its own `key`, or gets a label when the recording ends."""
 
-    __slots__ = ("edit", "is_settled", "is_shared", "key", "label")
+    __slots__ = ("edit", "is_settled", "is_shared", "key", "label", "numbering")
 
     def __init__(self, writes: Sequence[View], reads: Sequence[View] = ()) -> None:
         super().__init__(writes, reads)
         self.key: Key | None = None
         self.label: Label | None = None
+        self.numbering: Numbering | None = None  # It gets one with its key or its label.
         self.edit: Edit | None = None
         self.is_shared = False  # It reaches a tensor other than the one that names it.
         self.is_settled = False  # The code has looked at its values, which can then not move.
@@ -280,12 +292,11 @@ class Fans(NamedTuple):
 class Draw(Random):
     """A fill by our kernels."""
 
-    __slots__ = ("algorithm", "dist", "fans", "numbering")
+    __slots__ = ("algorithm", "dist", "fans")
 
     def __init__(self, view: View, dist: Distribution) -> None:
         super().__init__((view,))
         self.dist = dist
-        self.numbering: Numbering | None = None
         self.algorithm: Algorithm | None = None  # By default, that of the whole replay.
         self.fans: Fans | None = None
 
@@ -319,7 +330,7 @@ class Call(Step):
 
 
 class Foreign(Random):
-    """A random operator that we have no kernel for."""
+    """A random operator that we have no kernel for. `_samplers` makes some from our words."""
 
     __slots__ = ("invocation",)
 
@@ -367,7 +378,9 @@ def history(
         if 0 in frame.shape:
             continue
         if undecided is None:
-            if frame == walk[0]:
+            if frame != walk[0] and are_apart(walk[0], frame):
+                continue
+            if frame == walk[0] or _layouts.holds(frame, walk[0]):
                 found.append((write, walk))
                 if updates(write.step):
                     continue

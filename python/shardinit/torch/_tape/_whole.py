@@ -1,6 +1,6 @@
 """Decides which steps of a recipe are computed whole, on the CPU, and what memory that takes.
 
-A step is, if its bits depend on more than one element, or if following each part of it back to the
+A step is, if it is not exact and has no fixed blocks, or if following each part of it back to the
 draws would cost far more. The steps before and after it are still computed only where needed.
 """
 
@@ -9,8 +9,16 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from shardinit.torch._sharding import _layouts
-from shardinit.torch._tape import _operators, _recipe, _steps
-from shardinit.torch._tape._arena import Arena
+from shardinit.torch._sharding._layouts import Layout
+from shardinit.torch._tape import (
+    _arena,
+    _block_cache,
+    _blocks,
+    _operators,
+    _recipe,
+    _steps,
+)
+from shardinit.torch._tape._blocks import Block
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import (
     Call,
@@ -76,15 +84,20 @@ class Schedule:
         """Whether a part of each step can be computed alone."""
         self.whole: dict[Step, list[Step]] = {}
         """In order, the steps computed whole, each with those whose results it uses last."""
+        self.in_blocks: dict[Step, Block] = {}
+        """The steps of which a rank computes the blocks that it needs, each with all its rows."""
+        self.summaries: set[Step] = set()
+        """Those of them with many other elements behind each of theirs, such as a row's scale."""
         self.reused: set[Step] = set()
         """The known steps that it needs."""
         self.as_written: Recipe | None = None
         """Set if, instead, all of this recipe runs whole."""
         self.depth = 1
         self.peak_bytes = 0
+        self._costs: dict[Step, _Cost] = {}
         self._sources: dict[Step | None, dict[Moment, list[_Source]]] = {}
         try:
-            self._plan()
+            self._plan(recipe)
             is_separable = True
         except _InseparableError:
             is_separable = False
@@ -95,7 +108,7 @@ class Schedule:
             is_quicker = is_costly and peak_bytes <= _SMALL_BYTES
             if not is_separable or is_quicker or self.peak_bytes > _MOST_EXTRA_MEMORY * peak_bytes:
                 self.as_written, self.peak_bytes = original, peak_bytes
-                self.whole, self.reused = {}, set()
+                self.whole, self.in_blocks, self.reused = {}, {}, set()
 
     def updates(self, step: Step) -> bool:
         """Whether a part of it is computed where the earlier values lie."""
@@ -114,13 +127,24 @@ class Schedule:
         is_whole = source in self.whole or source in self.reused
         return source if is_whole and sources[0].count == view.layout.count else None
 
-    def _plan(self) -> None:
+    def blocks_behind(self, user: Step | None) -> float:
+        """About how many blocks of one step lie behind a whole step, or with None, the result."""
+        if not self.in_blocks:
+            return 0
+        largest = max(rows.count for rows in self.in_blocks.values())
+        return min(largest, self._cost(user, 0).elements) / _blocks.BLOCK
+
+    def _plan(self, recipe: Recipe) -> None:
         if is_opaque(self.result.view):
             raise _InseparableError
+        inexact = [step for step in recipe.origin if not _is_divisible(step)]
+        if len(inexact) > _MOST_DEPTH and _bytes_as_written(recipe) <= _SMALL_BYTES:
+            raise _InseparableError  # It runs in less time than its planning would take.
         steps = self._trace()
         whole = self._choose(steps)
         # Among exact steps alone, one that overlaps itself reads the values from before it.
-        if (whole or self.reused) and any(map(_overlaps_itself, steps)):
+        is_inexact = whole or self.in_blocks or self.reused
+        if is_inexact and any(step.overlaps_itself for step in steps):
             raise _InseparableError
         if whole:
             self._free_after_last_use(steps, whole)
@@ -161,12 +185,12 @@ class Schedule:
 
     def _choose(self, steps: list[Step]) -> set[Step]:
         whole: set[Step] = set()
-        costs: dict[Step, _Cost] = {}
+        across = self._read_across(steps)
         elements_so_far = 0
         for number, step in enumerate(steps):
             count = sum(view.layout.count for view in step.writes)
             elements_so_far += count
-            cost = self._cost(step, count, costs)
+            cost = self._cost(step, count)
             most_pieces = _FEW_PIECES + _MOST_PIECES_A_STEP * number + count / _ELEMENTS_A_PIECE
             is_costly = (
                 cost.depth >= _MOST_DEPTH
@@ -176,16 +200,52 @@ class Schedule:
             if is_costly and self.updates(step):
                 raise _InseparableError
             self.depth = max(self.depth, cost.depth)
-            if step not in self.reused and (is_costly or not self.is_divisible[step]):
+            if step not in self.reused and (
+                is_costly or step in across or not self._divide(step, cost)
+            ):
                 whole.add(step)
-            costs[step] = _Cost(elements=count) if step in whole else cost
+            self._costs[step] = _Cost(elements=count) if step in whole else cost
         return whole
 
-    def _cost(self, step: Step, count: int, costs: dict[Step, _Cost]) -> _Cost:
+    def _read_across(self, steps: list[Step]) -> set[Step]:
+        """The large inexact steps that are read across their blocks, directly or through exact
+        steps. They are computed whole."""
+        inexact = (
+            step for step in steps if step not in self.reused and not self.is_divisible[step]
+        )
+        large = {step for step in inexact if _bytes_of(step.writes) > _block_cache.MOST_BYTES}
+        across: set[Step] = set()
+        for user in [None, *reversed(steps)] if large else ():
+            is_exact = user is not None and user not in self.reused and self.is_divisible[user]
+            for (read, _), sources in self._sources[user].items():
+                is_across = (is_exact and user in across) or (
+                    bool(sources)
+                    and any(_blocks.is_read_across(read.layout, o) for o in _orders(user, read))
+                )
+                across.update(write.step for write, _ in sources if is_across)
+        return across & large
+
+    def _divide(self, step: Step, cost: _Cost) -> bool:
+        """Whether the step is computed in parts: any, if it is exact, or else fixed blocks, which
+        this notes. A small step with little behind it is quicker whole."""
+        if self.is_divisible[step]:
+            return True
+        count = sum(view.layout.count for view in step.writes)
+        is_summary = cost.elements > max(_blocks.BLOCK, _MOST_REPEATS * count)
+        if not (is_summary or _size_in_elements(step) > _blocks.BLOCK):
+            return False
+        if (rows := _compact_rows(step)) is None:
+            return False
+        self.in_blocks[step] = rows
+        if is_summary:
+            self.summaries.add(step)
+        return True
+
+    def _cost(self, step: Step | None, count: int) -> _Cost:
         depth, pieces, elements = 0, 1.0, float(count)
         for sources in self._sources[step].values():
             for write, taken in sources:
-                cost, share = costs[write.step], taken / write.view.layout.count
+                cost, share = self._costs[write.step], taken / write.view.layout.count
                 depth = max(depth, cost.depth)
                 pieces += max(1, cost.pieces * share)
                 elements += cost.elements * share
@@ -244,15 +304,23 @@ def _is_divisible(step: Step) -> bool:
     return not isinstance(step, Call) or step.is_exact
 
 
-def _overlaps_itself(step: Step) -> bool:
-    """Whether it reads what it writes, so that PyTorch's order of elements matters."""
-    return any(
-        read.memory is written.memory
-        and read != written
-        and _layouts.overlap(read.layout.without_repeats(), written.layout)
-        for written in step.writes
-        for read in step.reads
-    )
+def _orders(user: Step | None, read: View) -> list[Layout]:
+    """Layouts whose memory is in the order in which a step, or the result's writer, may read."""
+    by_rows = _layouts.row_major(read.layout.shape)
+    if user is None:
+        return [by_rows, read.layout]
+    if isinstance(user, Call) and _operators.row_dimensions(user):
+        return [by_rows]
+    return [user.writes[0].layout] if _is_divisible(user) or _compact_rows(user) else []
+
+
+def _compact_rows(step: Step) -> Block | None:
+    rows = None if any(map(is_opaque, step.reads)) else _blocks.all_rows(step)
+    return rows if rows is not None and rows.is_compact else None
+
+
+def _size_in_elements(step: Step) -> int:
+    return max(view.layout.count for view in (*step.reads, *step.writes))
 
 
 def _bytes_of(views: Iterable[View]) -> int:
@@ -262,7 +330,7 @@ def _bytes_of(views: Iterable[View]) -> int:
 
 
 def _bytes_as_written(recipe: Recipe) -> int:
-    return Arena(recipe.steps, [recipe.view]).peak_bytes(recipe.steps)
+    return _arena.Arena(recipe.steps, [recipe.view]).peak_bytes(recipe.steps)
 
 
 def _name_of(step: Step) -> str:
@@ -271,8 +339,8 @@ def _name_of(step: Step) -> str:
     return "copy_"
 
 
-def largest_whole_step(recipe: Recipe) -> Step | None:
-    """The largest step of which no part can be computed alone, if there is one."""
+def largest_inexact_step(recipe: Recipe) -> Step | None:
+    """The largest step that is not exact, and so may be computed whole, if there is one."""
     calls = [step for step in recipe.origin if isinstance(step, (Call, Foreign, Seeded))]
     return max((step for step in calls if not _is_divisible(step)), key=_size_of, default=None)
 
@@ -288,15 +356,15 @@ def peak_bytes(recipe: Recipe) -> int:
 
 
 def may_exceed(recipe: Recipe, nbytes: int) -> bool:
-    """Quick, and false only if `peak_bytes` is at most that. A whole step holds no more than the
-    memory that it writes and a copy of what it reads."""
+    """Quick, and false only if `peak_bytes` is at most that. Whole steps never hold much more than
+    all of the memory that the code used."""
     views = [view for step in recipe.origin for view in (*step.reads, *step.writes)]
     if len(recipe.origin) == 1 and isinstance(recipe.origin[0], (Draw, Fill)):
         return is_opaque(recipe.view) or any(map(is_opaque, views))
-    ends = ((view.layout.last + 1) * view.dtype.itemsize for view in (recipe.view, *views))
-    return 2 * sum(ends) > nbytes
+    return 2 * sum(_arena.sizes_of([recipe.view, *views]).values()) > nbytes
 
 
 def forcing_operator(recipe: Recipe) -> str:
     """For a recipe that is computed whole: the name of the likeliest cause, such as "tanh"."""
-    return _name_of(largest_whole_step(recipe) or max(recipe.origin, key=_size_of))
+    uncut = [step for step in recipe.origin if not (_is_divisible(step) or _compact_rows(step))]
+    return _name_of(max(uncut or recipe.origin, key=_size_of))
