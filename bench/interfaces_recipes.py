@@ -29,20 +29,20 @@ def truncated(shape: Sequence[int]) -> torch.Tensor:
 
 
 RECIPES = {
-    "`nn.Linear`'s default, cast to bfloat16": Recipe(
+    "nn.Linear's default, cast to bfloat16": Recipe(
         lambda shape: linear(shape).bfloat16(), si.Uniform(-STD, STD)
     ),
-    "`nn.Linear`'s default, cast to float8": Recipe(
+    "nn.Linear's default, cast to float8": Recipe(
         lambda shape: linear(shape).to(torch.float8_e4m3fn), si.Uniform(-STD, STD)
     ),
-    "`trunc_normal_`, cast to bfloat16": Recipe(
+    "trunc_normal_, cast to bfloat16": Recipe(
         lambda shape: truncated(shape).bfloat16(), si.TruncatedNormal(std=STD)
     ),
-    "`normal_().mul_(c)` in bfloat16": Recipe(
+    "normal_().mul_(c) in bfloat16": Recipe(
         lambda shape: torch.empty(shape, dtype=torch.bfloat16).normal_().mul_(STD), si.Normal()
     ),
-    "`randn(...) / c`": Recipe(lambda shape: torch.randn(shape) / math.sqrt(shape[1]), si.Normal()),
-    "`randn(...) * c`, cast to bfloat16": Recipe(
+    "randn(...) / c": Recipe(lambda shape: torch.randn(shape) / math.sqrt(shape[1]), si.Normal()),
+    "randn(...) * c, cast to bfloat16": Recipe(
         lambda shape: (torch.randn(shape) * STD).bfloat16(), si.Normal()
     ),
 }
@@ -59,6 +59,6 @@ def contenders(recipe: Recipe) -> tuple[Callable[[], object], Callable[[], objec
 
 
 CASES = {
-    f"`materialize`: {label} / our plain draw": functools.partial(contenders, recipe)
+    f"materialize, {label} / our plain draw": functools.partial(contenders, recipe)
     for label, recipe in RECIPES.items()
 }

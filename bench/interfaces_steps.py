@@ -1,7 +1,6 @@
 """Models whose initialization is more than plain draws, for the suite of interfaces."""
 
 import functools
-import importlib.util
 import math
 from collections.abc import Callable
 
@@ -77,11 +76,13 @@ BUILDS: dict[str, Build] = {
     "rows of norm 1": lambda: buffers(unit_rows),
     "EfficientNet-B0": efficientnet,
     "Encodec": encodec,
+    "torchao int8": int8,
 }
-if importlib.util.find_spec("torchao"):
-    BUILDS["torchao int8"] = int8
 
 CASES: dict[str, Callable[[], tuple[Call, Call]]] = {
-    **{label: functools.partial(against_eager, build) for label, build in BUILDS.items()},
-    "get_slice, 64 slices of an orthogonal weight": slices_against_one_read,
+    **{
+        f"a recorded model: {label} / eager": functools.partial(against_eager, build)
+        for label, build in BUILDS.items()
+    },
+    "get_slice, 64 slices of an orthogonal weight / one read": slices_against_one_read,
 }

@@ -131,17 +131,19 @@ def _small_scaled_fill() -> tuple[Call, Call]:
     )
 
 
-def _numpy_fill(side: int, calls: int) -> tuple[Call, Call]:
+def _numpy_fill(side: int, calls: int, uniform: bool = False) -> tuple[Call, Call]:
     arrays = [np.ones((side, side), "float32")] * calls
-    key, dist, generator = si.key(0), si.Normal(), np.random.default_rng(0)
+    key, generator = si.key(0), np.random.default_rng(0)
+    dist = si.Uniform() if uniform else si.Normal()
+    stock = generator.random if uniform else generator.standard_normal
     return (
         lambda: [si.fill(array, key, dist) for array in arrays],
-        lambda: [generator.standard_normal(dtype="float32", out=array) for array in arrays],
+        lambda: [stock(dtype=np.float32, out=array) for array in arrays],
     )
 
 
 CASES: dict[str, Callable[[], tuple[Call, Call]]] = {
-    "nn.init.sparse_, 2 x 1024 x 1024 / eager": _sparse,
+    "a recorded model: nn.init.sparse_, 2 x 1024 x 1024 / eager": _sparse,
     "deferred, 1,400 small tensors / a meta build": _deferred,
     "materialize, 1,400 small tensors / to_empty and zero_": _materialize,
     "materialize, a layer of 60,000 tensors / of 200": _layer_by_layer,
@@ -151,5 +153,6 @@ CASES: dict[str, Callable[[], tuple[Call, Call]]] = {
     "st.kaiming_uniform_, 4096 x 4096 bfloat16 / nn.init's": _large_fill,
     "st.normal_, a channels-last 512 x 512 x 3 x 3 / a contiguous one": _channels_last,
     "si.fill, 8 x 8 / NumPy's standard_normal": lambda: _numpy_fill(8, 1000),
+    "si.fill, 16 x 16 / NumPy's random": lambda: _numpy_fill(16, 1000, uniform=True),
     "si.fill, 4096 x 4096 / NumPy's standard_normal": lambda: _numpy_fill(4096, 1),
 }

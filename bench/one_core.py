@@ -1,4 +1,4 @@
-"""shardinit, NumPy, randompack, PyTorch and JAX on one core: 2^24 elements, and a 1 KiB call.
+"""shardinit, NumPy, randompack, PyTorch and JAX on one core, at 2^24 elements.
 
 run.py pins this process to that core, so that the frameworks size their thread pools for it.
 """
@@ -70,17 +70,5 @@ def large() -> timing.Samples:
     return timing.rates(cases, COUNT, rounds=3)
 
 
-def small() -> timing.Samples:
-    out, generator, key = np.ones(256, "float32"), np.random.default_rng(0), si.key(0)
-    uniform, normal, _ = DISTRIBUTIONS.values()
-    cases: dict[str, Callable[[], object]] = {
-        "numpy/uniform/1KiB": lambda: generator.random(dtype=np.float32, out=out),
-        "numpy/normal/1KiB": lambda: generator.standard_normal(dtype=np.float32, out=out),
-        "si_philox/uniform/1KiB": lambda: si.fill(out, key, uniform),
-        "si_philox/normal/1KiB": lambda: si.fill(out, key, normal),
-    }
-    return timing.rates(cases, out.size, rounds=15, calls=5000)
-
-
 if __name__ == "__main__":
-    timing.emit(large() | small())
+    timing.emit(large())

@@ -121,8 +121,6 @@ def peer_rows(results: Results) -> Rows:
         best = fastest(peers, "")
         if best:
             add(f"{work}: {LIBRARIES[best]}", peers[best], libraries[f"si_philox/{work}"])
-        small = libraries[f"numpy/{work}/1KiB"], libraries[f"si_philox/{work}/1KiB"]
-        add(f"{work}, 1 KiB from Python: NumPy", *small)
     return rows
 
 
@@ -189,7 +187,7 @@ def fresh_memory_tables(results: Results) -> list[str]:
 
 def interfaces_table(figures: Figures) -> str:
     rows: Rows = {
-        label: [
+        f"`{label}`": [
             *(number(figures[f"{who}/{label}"] * 1000) for who in ("ours", "stock")),
             lead(ratio),
         ]

@@ -26,6 +26,26 @@ class Target(NamedTuple):
 
 INTERFACES = {
     "/ our plain draw": 0.8,
+    "sparse_": 0.05,
+    "orthogonal_": 0.9,
+    "model: bernoulli_": 3,
+    "model: randint": 3,
+    "EfficientNet": 1,
+    "Encodec": 1,
+    "torchao": 1,
+    "/ a meta build": 0.67,
+    "/ to_empty and zero_": 0.8,
+    "/ importing PyTorch": 3,
+    "/ nn.init.normal_": 0.5,
+    "channels-last": 0.6,
+    "get_slice": 0.5,
+    "si.fill, 16 x 16": 0.5,
+    "si.fill, 8 x 8": 0.5,
+    "vmapped keys": 1,
+    "200 eager calls": 0.5,
+    "accelerate, bits": 4,
+    "accelerate, bernoulli": 4,
+    "accelerate, randint": 4,
 }
 """The required ratio of each case whose label has these words."""
 
@@ -46,7 +66,6 @@ def within_one_build(results: Results) -> list[Target]:
     def layer_over(peer: str) -> float:
         return layer[f"{peer}/defaults"] / layer["sj_philox/defaults"]
 
-    small = min(core[f"si_philox/{w}/1KiB"] / core[f"numpy/{w}/1KiB"] for w in WORKS[:2])
     compiled = results["compilation"]
     compiling = compiled["jax_threefry2x32/compile"] / compiled["sj_threefry/compile"]
     ranks = results["ranks"]
@@ -72,7 +91,6 @@ def within_one_build(results: Results) -> list[Target]:
         Target("AVX2, against AVX-512", worst("avx2"), 0.5),
         Target("two threads, against one", worst("two_threads"), 1.85, 2),
         Target("4 GiB, against 256 MiB", k["philox/uniform/4GiB"] / k["philox/uniform"], goal=1),
-        Target("a 1 KiB fill from Python, against NumPy", small, 0.5, 1),
         Target("jitted `lecun_normal`, against `jnp.zeros`", layer_over("jax_zeros"), 1, 2),
         Target("jitted `lecun_normal`, against JAX's", layer_over("jax_threefry2x32"), 10),
         Target("`threefry` uniform, against JAX's", over_jax("uniform"), 15),

@@ -133,8 +133,7 @@ def models() -> timing.Samples:
     model: Any = sharded(st.deferred(llama()))
     _, _, peak = resident.measure(lambda: st.materialize(model, 0))
     samples["recorded/70B/peak"] = [peak / sum(w.to_local().nbytes for w in model.parameters())]
-
-    return samples | take_turns(routes("1000", small_tensors(1_000), lambda model: model), 3)
+    return samples
 
 
 def growth() -> timing.Samples:

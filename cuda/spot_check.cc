@@ -46,7 +46,7 @@ std::vector<Distribution> sample_distributions() {
 /// Adds the kernels that follow this draw with a finish: as many steps as each has room for.
 void add_finishes(const detail::ResolvedDistribution& resolved, DType drawn, Algorithm algorithm,
                   std::vector<KernelSpec>& specs) {
-  using enum FinishStep::Kind;
+  using enum detail::FinishStep::Kind;
   for (const DType stored : detail::kFloatDTypes) {
     detail::FinishSteps finish{drawn, {}};
     if (detail::allows_steps(drawn, stored))
