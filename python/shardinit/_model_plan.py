@@ -1,13 +1,16 @@
 """What initializing a model would write: printable, and made without allocating."""
 
+import functools
 import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from shardinit._distributions import Distribution
+from shardinit._distributions import Constant, Distribution
+from shardinit._spread import Spread, spread_of
 
 _LAYER_NUMBER = re.compile(r"(?<![^._])\d+(?![^.])")  # as in "layers.3.bias" and "Dense_3.bias"
 
@@ -23,13 +26,17 @@ class TensorPlan:
         dtype: NumPy's name for its dtype.
         itemsize: The bytes of one element.
         distribution: That of the draw or the constant that the tensor starts from, or None where
-            the model's own code computes the values. It is a description, and may not give the
-            tensor again: rows such as an embedding's padding may have been overwritten, and a
-            copy has its original's key. `shardinit.torch.initial_weights` gives the very values.
+            an initializer or the model's own code computes the values. It is a description, and
+            may not give the tensor again: rows such as an embedding's padding may have been
+            overwritten, and a copy has its original's key. `shardinit.torch.initial_weights` gives
+            the very values.
         peak_bytes: 0 if the shard is computed alone. Otherwise each rank computes some steps whole
             on the CPU, and needs about that much memory while it does.
         device: Where a PyTorch tensor is, or would be allocated. None for JAX's arrays. Plans
             that differ in this alone are equal, as their values are.
+        drawn_shape: The shape that the fans come from, such as one layer's of a stack. None stands
+            for `global_shape`.
+        initializer: The function that a rule gives a JAX array, if it has one.
     """
 
     name: str
@@ -40,6 +47,27 @@ class TensorPlan:
     distribution: Distribution | None
     peak_bytes: int = 0
     device: str | None = field(default=None, compare=False)
+    drawn_shape: tuple[int, ...] | None = field(default=None, compare=False)
+    initializer: Callable[..., Any] | None = None
+
+    @property
+    def std(self) -> float | None:
+        """The distribution's standard deviation, with its fans and after any truncation.
+
+        None without a distribution, and for `Bits`.
+        """
+        spread = self._spread()
+        return spread and spread.std
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        """The distribution's lower and upper bound, which may be infinite. None where `std` is."""
+        spread = self._spread()
+        return spread and (spread.low, spread.high)
+
+    def _spread(self) -> Spread | None:
+        shape = self.global_shape if self.drawn_shape is None else self.drawn_shape
+        return None if self.distribution is None else spread_of(self.distribution, shape)
 
     @property
     def nbytes(self) -> int:
@@ -50,7 +78,25 @@ class TensorPlan:
 def _describe(tensor: TensorPlan) -> str:
     if tensor.peak_bytes:
         return f"the model's own code, whole on the CPU in {tensor.peak_bytes:,} bytes"
+    if tensor.initializer is not None:
+        return _name_of_function(tensor.initializer)
     return str(tensor.distribution or "the model's own code")
+
+
+def _name_of_function(function: Callable[..., Any]) -> str:
+    """An initializer is mostly a closure named `init`, so this has the names round it too."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    name: str = getattr(function, "__qualname__", type(function).__qualname__)
+    return name.replace(".<locals>", "")
+
+
+def _std_and_bounds(tensor: TensorPlan) -> list[str]:
+    """Two cells of the table. A constant says it all itself."""
+    std, bounds = tensor.std, tensor.bounds
+    if std is None or bounds is None or isinstance(tensor.distribution, Constant):
+        return ["", ""]
+    return [f"{std:.4g}", f"[{bounds[0]:.4g}, {bounds[1]:.4g}]"]
 
 
 def equal_layers(tensors: Iterable[TensorPlan]) -> list[list[TensorPlan]]:
@@ -66,9 +112,22 @@ def name_of_layers(group: list[TensorPlan]) -> str:
     """Such as "layers.[0-3,8].weight x5"."""
     if len(group) == 1:
         return group[0].name
-    columns = zip(*(_LAYER_NUMBER.findall(each.name) for each in group), strict=True)
+    return f"{folded_names(tensor.name for tensor in group)} x{len(group)}"
+
+
+def folded_names(names: Iterable[str]) -> str:
+    """Such as "layers.[0-3].gate, layers.[0-3].up"."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(_LAYER_NUMBER.sub("#", name), []).append(name)
+    return ", ".join(map(_with_ranges, groups.values()))
+
+
+def _with_ranges(names: list[str]) -> str:
+    """One name for several that differ only in the numbers of their layers."""
+    columns = zip(*map(_LAYER_NUMBER.findall, names), strict=True)
     texts = iter([_as_ranges(sorted(set(map(int, numbers)))) for numbers in columns])
-    return f"{_LAYER_NUMBER.sub(lambda _: next(texts), group[0].name)} x{len(group)}"
+    return _LAYER_NUMBER.sub(lambda _: next(texts), names[0])
 
 
 def _as_ranges(numbers: list[int]) -> str:
@@ -101,6 +160,8 @@ class ModelPlan(tuple[TensorPlan, ...]):
                 "dtype",
                 "device",
                 "distribution",
+                "std",
+                "bounds",
                 "local bytes",
             ]
         ]
@@ -114,11 +175,12 @@ class ModelPlan(tuple[TensorPlan, ...]):
                     tensor.dtype,
                     tensor.device or "",
                     _describe(tensor),
+                    *_std_and_bounds(tensor),
                     f"{tensor.nbytes * len(group):,}",
                 ]
             )
         peak = f"at the peak, {self.peak_bytes:,}" if self.peak_bytes > self.nbytes else ""
-        rows.append(["total", "", "", "", "", peak, f"{self.nbytes:,}"])
+        rows.append(["total", "", "", "", "", peak, "", "", f"{self.nbytes:,}"])
         if not any(tensor.device for tensor in self):
             rows = [row[:4] + row[5:] for row in rows]
         return aligned(rows)

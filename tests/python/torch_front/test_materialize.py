@@ -283,6 +283,21 @@ def test_a_plan_shows_the_modules_own_distributions_and_allocates_nothing():
     assert model.weight.is_meta
 
 
+def test_a_plans_standard_deviation_has_the_fans_of_the_draw():
+    scaling = si.VarianceScaling(1, "fan_in", "normal", in_axis=1, out_axis=0)
+
+    def build():
+        drawn = st.fill_(torch.empty(64, 256), si.key(0), scaling)
+        return nn.ParameterDict({"ruled": torch.empty(256, 64), "turned": drawn.T.contiguous()})
+
+    model = st.deferred(build)
+    plan = st.plan(model, {"ruled": scaling})
+    assert [tensor.std for tensor in plan] == [1 / 8, 1 / 16]
+    st.materialize(model, 0, {"ruled": scaling})
+    for tensor in plan:
+        assert model[tensor.name].std().item() == pytest.approx(tensor.std, rel=0.03)
+
+
 def test_a_plan_leaves_a_real_model_as_it_is():
     model = Custom(lambda self: setattr(self.weight, "data", torch.eye(6, 8)))
     nn.init.zeros_(model.weight), nn.init.zeros_(model.other)

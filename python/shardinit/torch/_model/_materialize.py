@@ -40,6 +40,14 @@ def _distribution(recipe: Recipe) -> Distribution | None:
     return step.dist if isinstance(step, Draw) else None
 
 
+def _drawn_shape(entry: TensorEntry) -> tuple[int, ...] | None:
+    """That of a recorded draw, which the model's code may have transposed or reshaped since."""
+    if entry.rule is not None or entry.recipe is None or entry.was_recorded_as_shard:
+        return None
+    first = next(iter(entry.recipe.steps), None)
+    return first.numbering.shape if isinstance(first, Draw) and first.numbering else None
+
+
 def _describe(entry: TensorEntry) -> TensorPlan:
     recipe, local = entry.recipe, entry.local
     return TensorPlan(
@@ -51,6 +59,7 @@ def _describe(entry: TensorEntry) -> TensorPlan:
         entry.rule or (None if recipe is None else _distribution(recipe)),
         0 if recipe is None else _whole.peak_bytes(recipe),
         device=str(entry.device),
+        drawn_shape=_drawn_shape(entry),
     )
 
 
