@@ -4,16 +4,20 @@ import fnmatch
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from shardinit._distributions import Distribution
 
-Rules = Mapping[str, Distribution] | Iterable[tuple[str, Distribution]]
+Value = TypeVar("Value")
+
+RulesOf = Mapping[str, Value] | Iterable[tuple[str, Value]]
+Rules = RulesOf[Distribution]
 
 
-class Rule(NamedTuple):
+class Rule(NamedTuple, Generic[Value]):
     pattern: str
-    dist: Distribution
+    dist: Value
+    """A distribution or, in JAX, an initializer."""
 
     @property
     def is_catch_all(self) -> bool:
@@ -25,19 +29,21 @@ class Rule(NamedTuple):
         return not self.pattern.endswith("*")
 
 
-def ordered_rules(rules: Rules) -> list[Rule]:
+def ordered_rules(rules: RulesOf[Value]) -> list[Rule[Value]]:
     return [Rule(*rule) for rule in (rules.items() if isinstance(rules, Mapping) else rules)]
 
 
 def first_rules(
-    rules: Rules,
+    rules: RulesOf[Value],
     names: Iterable[str],
     required: Collection[str] = (),
     is_for_another_stage: Callable[[str], bool] = lambda pattern: False,
-) -> dict[str, Rule]:
+    kinds: tuple[type, ...] = (Distribution,),
+) -> dict[str, Rule[Value]]:
     """The first matching rule, for each name that has one.
 
     Raises:
+        TypeError: A pattern is no string, or its value is not of one of the `kinds`.
         ValueError: A `required` name has no rule, or a rule decides no name. That is allowed only
             for a catch-all, and for a pattern that `is_for_another_stage` of a pipeline.
     """
@@ -46,7 +52,7 @@ def first_rules(
     exact: dict[str, int] = {}
     globs: list[tuple[int, re.Pattern[str]]] = []
     for position, (pattern, dist) in enumerate(ordered):
-        if not isinstance(pattern, str) or not isinstance(dist, Distribution):
+        if not isinstance(pattern, str) or not isinstance(dist, kinds):
             raise TypeError(
                 f"a rule maps a glob pattern to a distribution, not {pattern!r} to {dist!r}"
             )
@@ -55,7 +61,7 @@ def first_rules(
         else:
             exact.setdefault(pattern, position)
 
-    matched: dict[str, Rule] = {}
+    matched: dict[str, Rule[Value]] = {}
     unused = dict.fromkeys(rule.pattern for rule in ordered if not rule.is_catch_all)
     for name in names:
         limit = exact.get(name, len(ordered))

@@ -1,80 +1,79 @@
-"""The leaves of a tree that `materialize` draws: their names, ties, layers and distributions."""
+"""The leaves of a tree that `materialize` draws: their names, ties, layers and rules."""
 
-import enum
 import itertools
 import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
 from shardinit import Bits, Constant, Distribution, _rules
-from shardinit._rules import Rule
-from shardinit.jax import _trees
+from shardinit.jax import _aliases, _trees
+from shardinit.jax._aliases import Aliases
+from shardinit.jax._initializer_rules import Function, InitializerRule
+from shardinit.jax._leaf import SOURCE_KINDS, Leaf, Role, Rule, Source
 
 Stacked = Mapping[str, int]
-
-
-class Role(enum.Enum):
-    WEIGHT = enum.auto()
-    KEY = enum.auto()  # It is drawn as words, whatever the rules say.
-    KEY_COUNT = enum.auto()  # NNX's, beside each key
-    OPTIMIZER_STATE = enum.auto()
-    STATISTIC = enum.auto()  # A running statistic, such as a batch norm's variance
-
-
-@dataclass(eq=False)
-class Leaf:
-    name: str
-    value: Any
-    role: Role
-    positions: list[int]
-    """Among the tree's leaves. A tie has several."""
-    layer_axes: tuple[int, ...] = ()
-    layer_names: list[str] = field(default_factory=list)
-    """Its name in the unrolled model for each layer, in row-major order."""
-    distributions: list[Distribution] = field(default_factory=list)
-    """Those of its layers."""
-
-    @property
-    def layer_counts(self) -> tuple[int, ...]:
-        return tuple(self.value.shape[axis] for axis in self.layer_axes)
-
-    @property
-    def layer_shape(self) -> tuple[int, ...]:
-        return tuple(n for axis, n in enumerate(self.value.shape) if axis not in self.layer_axes)
+Rules = _rules.RulesOf[Distribution | Function]
 
 
 def to_draw(
-    tree: Any, rules: _rules.Rules, only_missing: bool | None, stacked: Stacked
+    tree: Any,
+    rules: Rules,
+    only_missing: bool | None,
+    stacked: Stacked,
+    aliases: Aliases | None = None,
 ) -> list[Leaf]:
-    """The leaves to write, each with its distributions. Raises if the request is at fault."""
+    """The leaves to write, each with its sources. Raises if the request is at fault."""
     leaves = _leaves_of(tree)
     _check_paths(stacked, leaves)
     drawn = _selected(leaves, only_missing)
-    for leaf in leaves:
-        has_layers = _is_like_an_array(leaf.value) and leaf.role not in (Role.KEY, Role.KEY_COUNT)
-        with _rules.naming(leaf.name):
-            _unroll(leaf, stacked if has_layers else {})
+    _name(leaves, stacked, {} if aliases is None else aliases)
+    _aliases.check_shared_names(leaves, drawn, may_tie=isinstance(aliases, Mapping))
+    ordered = [Rule(pattern, _source(value)) for pattern, value in _rules.ordered_rules(rules)]
     names = [name for leaf in leaves for name in leaf.layer_names]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(
-            f"several leaves are named {_rules.listed(repeated)}, and would be equal: rename one, "
-            "since a leaf's key comes from its dotted path"
-        )
-    needs_rule = [each for each in drawn if each.role not in (Role.KEY, Role.KEY_COUNT)]
-    required = [name for leaf in needs_rule for name in leaf.layer_names]
-    matched = _rules.first_rules(rules, names, required)
+    required = [name for leaf in drawn if not leaf.is_rng_state for name in leaf.layer_names]
+    matched = _rules.first_rules(ordered, names, required, kinds=SOURCE_KINDS)
+    _aliases.check_rules_of_own_names(ordered, matched, drawn)
     if only_missing is None:
         _check_rules_of_kept_leaves(matched, drawn)
     _check_optimizer_state(matched, drawn)
     _check_statistics(matched, drawn)
     for leaf in drawn:
-        leaf.distributions = [_distribution(leaf, matched.get(name)) for name in leaf.layer_names]
+        leaf.sources = [_source_of(leaf, matched.get(name)) for name in leaf.layer_names]
+        with _rules.naming(leaf.name):
+            _aliases.check_fans(leaf)
     return drawn
+
+
+def _source(value: Any) -> Any:
+    """A class, such as `Normal` without its parentheses, is callable but is no initializer."""
+    return InitializerRule(value) if callable(value) and not isinstance(value, type) else value
+
+
+def _name(leaves: Sequence[Leaf], stacked: Stacked, aliases: Aliases) -> None:
+    """Gives each layer of each leaf its own name and its alias."""
+    _aliases.check_type(aliases)
+    may_have_alias: dict[str, None] = {}
+    for leaf in leaves:
+        is_array = _is_like_an_array(leaf.value)
+        if leaf.is_rng_state or not is_array:
+            leaf.own_names = leaf.layer_names = [leaf.name]
+            leaf.alias_axes = tuple(range(len(leaf.value.shape) if is_array else 0))
+            continue
+        with _rules.naming(leaf.name):
+            _unroll(leaf, stacked)
+            _aliases.apply(leaf, aliases)
+        may_have_alias.update(dict.fromkeys(leaf.own_names))
+    _aliases.check_all_used(aliases, may_have_alias)
+    own_names = Counter(name for leaf in leaves for name in leaf.own_names)
+    if repeated := [name for name, count in own_names.items() if count > 1]:
+        raise ValueError(
+            f"several leaves are named {_rules.listed(repeated)}, and would be equal: rename one, "
+            "since a leaf's key comes from its dotted path"
+        )
 
 
 def _selected(leaves: list[Leaf], only_missing: bool | None) -> list[Leaf]:
@@ -99,7 +98,7 @@ def _selected(leaves: list[Leaf], only_missing: bool | None) -> list[Leaf]:
     return leaves
 
 
-def _distribution(leaf: Leaf, rule: Rule | None) -> Distribution:
+def _source_of(leaf: Leaf, rule: Rule | None) -> Source:
     if leaf.role is Role.KEY:
         return Bits()
     if rule is None or (leaf.role is Role.KEY_COUNT and not isinstance(rule.dist, Constant | Bits)):
@@ -169,12 +168,14 @@ def _leaves_of(tree: Any) -> list[Leaf]:
     """An NNX Variable that the tree holds in several places is one leaf, under its first name."""
     leaves: dict[int, Leaf] = {}
     ties: dict[int, Leaf] = {}
+    outside_boxes = _trees.boxes_from_axes_collections(tree)
     for position, (name, node, role) in enumerate(_named_nodes(tree, (), Role.WEIGHT)):
         if id(node) in ties:
             ties[id(node)].positions.append(position)
             continue
         (value,) = jax.tree.leaves(node)
-        leaves[position] = Leaf(name, value, _role(node, value, role), [position])
+        box = outside_boxes.get(name) if node is value else node
+        leaves[position] = Leaf(name, value, box, _role(node, value, role), [position])
         if _trees.is_variable(node):
             ties[id(node)] = leaves[position]
     return list(leaves.values())
@@ -243,7 +244,7 @@ def _unroll(leaf: Leaf, stacked: Stacked) -> None:
         leaf.layer_axes += (axis % len(shape),)
     ends = [0, *map(len, paths), len(leaf.name)]
     first, *parts = (leaf.name[start:stop] for start, stop in itertools.pairwise(ends))
-    leaf.layer_names = [
+    leaf.own_names = [
         first + "".join(f".{number}{part}" for number, part in zip(numbers, parts, strict=True))
         for numbers in np.ndindex(*leaf.layer_counts)
     ]

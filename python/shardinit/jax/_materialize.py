@@ -1,8 +1,6 @@
 """From a tree of shapes and shardings, a key and rules, to the arrays."""
 
-import dataclasses
 import functools
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,13 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Format, Layout
-from jax.sharding import AbstractMesh, NamedSharding
 
-from shardinit import Algorithm, Bits, Constant, Distribution, Key, ModelPlan, TensorPlan, _rules
-from shardinit._distributions import integer_constant
-from shardinit._model_plan import progress_bar
-from shardinit.jax import _keys, _leaves
-from shardinit.jax._leaves import Leaf, Role, Stacked
+from shardinit import Algorithm, Bits, Distribution, Key, ModelPlan, TensorPlan, _rules
+from shardinit._model_plan import folded_names, progress_bar
+from shardinit.jax import _blocks, _keys, _leaves, _shardings
+from shardinit.jax._aliases import Aliases
+from shardinit.jax._blocks import Block
+from shardinit.jax._computation import Computation
+from shardinit.jax._initializer_rules import InitializerRule
+from shardinit.jax._leaf import Leaf, Role
+from shardinit.jax._leaves import Rules, Stacked
 from shardinit.jax._primitive._fill import MOST_IN_GROUP, fill_p
 from shardinit.jax._primitive._fill_spec import FillSpec
 from shardinit.jax._primitive._filling import Filling, concatenated
@@ -30,8 +31,7 @@ _BATCH_BYTES = 256 * 2**20
 class _Recipe(NamedTuple):
     """All that a program must know to make a tensor. Tensors that share it share a program."""
 
-    filling: Filling | None  # None for an integer or Boolean constant
-    constants: tuple[int, ...]  # and then one for each layer
+    values: Filling | Computation | tuple[int, ...]  # or an integer constant for each layer
     layer_shape: tuple[int, ...]  # the tensor's, with 1 along each axis that counts no layers
     shape: tuple[int, ...]
     dtype: Any
@@ -41,15 +41,12 @@ class _Recipe(NamedTuple):
     @property
     def order(self) -> tuple[int, ...]:
         """The axes in memory, outermost first."""
-        assert self.filling is not None
-        return tuple(self.layout.major_to_minor if self.layout else range(len(self.filling.shape)))
+        assert isinstance(self.values, Filling)
+        return tuple(self.layout.major_to_minor if self.layout else range(len(self.values.shape)))
 
-
-def _sharding_of(leaf: Any) -> Any:
-    sharding = getattr(leaf, "sharding", None)
-    if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, AbstractMesh):
-        return sharding
-    return None if sharding.mesh.empty else sharding
+    @property
+    def format(self) -> Any:
+        return self.sharding if self.layout is None else Format(self.layout, self.sharding)
 
 
 def _layout_of(leaf: Any) -> Layout | None:
@@ -62,133 +59,119 @@ def _dtype_of(leaf: Leaf) -> Any:
     return dtype if leaf.role is Role.KEY else np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-class _Block(NamedTuple):
-    """Neighbouring layers of a leaf that have one distribution."""
-
-    layers: tuple[range, ...]  # along each axis that counts them
-    dist: Distribution
-
-
-def _blocks(leaf: Leaf) -> list[_Block]:
-    """Runs along the first axis of layers that are alike, each cut likewise along the next."""
-    table = np.empty(len(leaf.distributions), object)
-    table[:] = leaf.distributions
-
-    def cut(part: Any, outer: tuple[range, ...]) -> Iterator[_Block]:
-        if len(outer) == len(leaf.layer_axes):
-            yield _Block(outer, part)
-            return
-        for _, run in itertools.groupby(
-            range(len(part)), lambda i: repr(np.ravel(part[i]).tolist())
-        ):
-            numbers = list(run)
-            yield from cut(part[numbers[0]], (*outer, range(numbers[0], numbers[-1] + 1)))
-
-    return list(cut(table.reshape(leaf.layer_counts)[()], ()))
-
-
 def _describe(leaf: Leaf) -> Iterator[TensorPlan]:
     with _rules.naming(leaf.name):
-        shape, sharding, dtype = tuple(leaf.value.shape), _sharding_of(leaf.value), _dtype_of(leaf)
+        shape, dtype = tuple(leaf.value.shape), _dtype_of(leaf)
+        sharding = _shardings.sharding_of(leaf.value, leaf.box)
         local = shape if sharding is None else sharding.shard_shape(shape)
-    blocks = _blocks(leaf)
-    for layers, dist in blocks:
+    blocks = _blocks.blocks_of(leaf)
+    for block in blocks:
         own, own_local = list(shape), list(local)
-        for axis, numbers in zip(leaf.layer_axes, layers, strict=True):
+        for axis, numbers in zip(leaf.layer_axes, block.layers, strict=True):
             own[axis] = len(numbers)
             own_local[axis] = math.ceil(len(numbers) * local[axis] / shape[axis])
-        ranges = ", ".join(f"{each.start}:{each.stop}" for each in layers)
-        name = leaf.name if len(blocks) == 1 else f"{leaf.name}[{ranges}]"
-        yield TensorPlan(name, tuple(own), tuple(own_local), dtype.name, dtype.itemsize, dist)
+        source = block.source
+        yield TensorPlan(
+            _name_in_plan(leaf, block, is_whole=len(blocks) == 1),
+            tuple(own),
+            tuple(own_local),
+            dtype.name,
+            dtype.itemsize,
+            source if isinstance(source, Distribution) else None,
+            drawn_shape=leaf.drawn_shape,
+            initializer=source.function if isinstance(source, InitializerRule) else None,
+        )
+
+
+def _name_in_plan(leaf: Leaf, block: Block, is_whole: bool) -> str:
+    if leaf.layer_names != leaf.own_names:
+        names = np.array(leaf.layer_names, object).reshape(leaf.layer_counts)
+        return folded_names(np.ravel(names[block.slices])) if block.layers else leaf.layer_names[0]
+    ranges = ", ".join(f"{numbers.start}:{numbers.stop}" for numbers in block.layers)
+    return leaf.name if is_whole else f"{leaf.name}[{ranges}]"
 
 
 def plan(
     abstract_tree: Any,
-    rules: _rules.Rules,
+    rules: Rules,
     *,
     only_missing: bool | None = None,
     stacked: Stacked | None = None,
+    aliases: Aliases | None = None,
 ) -> ModelPlan:
-    """What `materialize` would write. Nothing is allocated or compiled.
+    """What `materialize` would write, with its errors as for `philox`.
+
+    Nothing is allocated or compiled, and the mesh may be an abstract one.
 
     Args:
         abstract_tree: Any pytree, such as `jax.eval_shape` gives.
-        rules: Glob patterns and their distributions; the first match wins.
+        rules: As for `materialize`. Initializers are traced.
         only_missing: As for `materialize`.
-        stacked: As for `materialize`. A leaf whose layers have several distributions gets an entry
-            for each run of them.
+        stacked: As for `materialize`. A leaf whose layers have several rules gets an entry for each
+            run of them.
+        aliases: As for `materialize`. An entry has the alias's name, and the leaf's own shapes.
 
     Returns:
         The tensors that would be drawn. `print` shows them as a table.
 
     Raises:
-        ValueError: The rules, `only_missing` or `stacked` do not fit the tree, as for
-            `materialize`, or two leaves have one name.
-        TypeError: A leaf to replace has no shape and dtype, or a rule has the wrong type.
+        ValueError: As for `materialize`.
+        TypeError: As for `materialize`.
     """
-    leaves = _leaves.to_draw(abstract_tree, rules, only_missing, stacked or {})
-    return ModelPlan(each for leaf in leaves for each in _describe(leaf))
+    leaves = _leaves.to_draw(abstract_tree, rules, only_missing, stacked or {}, aliases)
+    for leaf in leaves:
+        with _rules.naming(leaf.name):
+            _values(leaf, "philox")
+    return ModelPlan(tensor for leaf in leaves for tensor in _describe(leaf))
 
 
 def _recipe(leaf: Leaf, algorithm: Algorithm) -> _Recipe:
-    shape, dtype, sharding = tuple(leaf.value.shape), _dtype_of(leaf), _sharding_of(leaf.value)
+    shape = tuple(leaf.value.shape)
     layer_shape = tuple(size if axis in leaf.layer_axes else 1 for axis, size in enumerate(shape))
-    filling, constants = None, ()
     with _rules.naming(leaf.name):
-        if isinstance(getattr(sharding, "mesh", None), AbstractMesh):
-            mesh = jax.sharding.get_mesh()
-            if mesh.abstract_mesh != sharding.mesh:
-                raise ValueError("its sharding names no devices: call under jax.set_mesh")
-            sharding = NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
-        if leaf.role is Role.KEY:
-            words = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))
-            filling = Filling.of(FillSpec.of(Bits(), words.shape, words.dtype, algorithm))
-        elif not leaf.distributions or _is_integer_constant(leaf, dtype):
-            values = [integer_constant(each, dtype.name) for each in leaf.distributions]  # type: ignore[arg-type]
-            by_axis = np.array(values, object).reshape(leaf.layer_counts)
-            constants = tuple(by_axis.transpose(np.argsort(leaf.layer_axes)).flat)
-        else:
-            filling = _filling(leaf, dtype, algorithm)
+        sharding = _shardings.with_devices(_shardings.sharding_of(leaf.value, leaf.box))
+        values = _values(leaf, algorithm)
     layout = None if leaf.role is Role.KEY else _layout_of(leaf.value)
-    return _Recipe(filling, constants, layer_shape, shape, dtype, sharding, layout)
+    return _Recipe(values, layer_shape, shape, _dtype_of(leaf), sharding, layout)
 
 
-def _is_integer_constant(leaf: Leaf, dtype: np.dtype[Any]) -> bool:
-    is_integer = jnp.issubdtype(dtype, np.integer) or dtype.kind == "b"
-    return is_integer and all(isinstance(each, Constant) for each in leaf.distributions)
+def _values(leaf: Leaf, algorithm: Algorithm) -> Filling | Computation | tuple[int, ...]:
+    """Raises if the leaf cannot take its sources."""
+    shape, dtype = leaf.drawn_shape, _dtype_of(leaf)
+    if leaf.role is Role.KEY:
+        words = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))
+        return Filling.of(FillSpec.of(Bits(), words.shape, words.dtype, algorithm))
+    constants = [_blocks.integer_value(source, dtype) for source in leaf.sources]
+    if None not in constants:
+        by_axis = np.array(constants, object).reshape(leaf.layer_counts)
+        return tuple(by_axis.transpose(np.argsort(leaf.layer_axes)).flat)
+    blocks = _blocks.blocks_of(leaf)
 
+    def filling_of(block: Block) -> Filling:
+        return _blocks.filling_of(block, shape, dtype, algorithm)
 
-def _filling(leaf: Leaf, dtype: np.dtype[Any], algorithm: Algorithm) -> Filling:
-    """Each layer is a draw of its own, so it has its own fans."""
-
-    def of_block(block: _Block) -> Filling:
-        counts = tuple(map(len, block.layers))
-        spec = FillSpec.of(block.dist, leaf.layer_shape, dtype, algorithm)
-        if spec.is_constant:
-            return Filling.of(dataclasses.replace(spec, shape=(*counts, *spec.shape)))
-        return Filling.of(spec, counts)
-
-    def joined(blocks: list[_Block], axis: int) -> Filling:
-        if len(blocks) == 1:
-            return of_block(blocks[0])
-        runs = itertools.groupby(blocks, lambda block: block.layers[axis])
-        return concatenated([joined(list(run), axis + 1) for _, run in runs], axis)
-
-    others = [axis for axis in range(len(leaf.value.shape)) if axis not in leaf.layer_axes]
-    return joined(_blocks(leaf), 0).transposed(np.argsort([*leaf.layer_axes, *others]).tolist())
+    has_initializer = any(isinstance(block.source, InitializerRule) for block in blocks)
+    if not has_initializer and set(constants) == {None}:
+        return _blocks.joined(blocks, filling_of, concatenated).transposed(leaf.transposition)
+    for block in blocks:
+        if isinstance(block.source, InitializerRule):
+            block.source.check(shape, leaf.alias_axes, dtype)
+        elif _blocks.integer_value(block.source, dtype) is None:
+            filling_of(block)
+    return Computation(tuple(blocks), shape, dtype, tuple(leaf.transposition), algorithm)
 
 
 def _key_words(leaf: Leaf, recipe: _Recipe, root: Key) -> list[Any]:
-    """An array of keys for each piece that takes any."""
-    if recipe.filling is None or not recipe.filling.keyed:
+    """An array of keys for each block that takes any."""
+    if isinstance(recipe.values, Computation):
+        keyed = list(recipe.values.blocks)
+    elif isinstance(recipe.values, Filling):
+        pairs = zip(_blocks.blocks_of(leaf), recipe.values.pieces, strict=True)
+        keyed = [block for block, piece in pairs if not piece.spec.is_constant]
+    else:
         return []
     words = np.array([root.fold_in(name).words for name in leaf.layer_names], np.uint32)
-    words = words.reshape(*leaf.layer_counts, 2)
-    return [
-        words[tuple(slice(each.start, each.stop) for each in block.layers)]
-        for block, piece in zip(_blocks(leaf), recipe.filling.pieces, strict=True)
-        if not piece.spec.is_constant
-    ]
+    return [words.reshape(*leaf.layer_counts, 2)[block.slices] for block in keyed]
 
 
 def _batches(recipes: Sequence[_Recipe], sizes: Sequence[int]) -> Iterator[list[int]]:
@@ -197,6 +180,9 @@ def _batches(recipes: Sequence[_Recipe], sizes: Sequence[int]) -> Iterator[list[
     seen: Counter[_Recipe] = Counter()
     rounds: dict[Any, list[int]] = defaultdict(list)
     for i, recipe in enumerate(recipes):
+        if isinstance(recipe.values, Computation):
+            yield [i]  # Alone, so that other leaves change neither its rounding nor its memory.
+            continue
         # One program runs on one list of devices.
         devices = getattr(recipe.sharding, "mesh", recipe.sharding)
         rounds[seen[recipe], devices].append(i)
@@ -215,15 +201,17 @@ def _batches(recipes: Sequence[_Recipe], sizes: Sequence[int]) -> Iterator[list[
 
 @functools.lru_cache(maxsize=256)
 def _program(recipes: tuple[_Recipe, ...]) -> Any:
-    drawn = [(i, each.filling) for i, each in enumerate(recipes) if each.filling is not None]
+    drawn = [
+        (i, recipe.values) for i, recipe in enumerate(recipes) if isinstance(recipe.values, Filling)
+    ]
 
     def make(*keys: list[Any]) -> list[Any]:
         made = {
             i: jnp.broadcast_to(
-                np.array(each.constants, each.dtype).reshape(each.layer_shape), each.shape
+                np.array(recipe.values, recipe.dtype).reshape(recipe.layer_shape), recipe.shape
             )
-            for i, each in enumerate(recipes)
-            if each.filling is None
+            for i, recipe in enumerate(recipes)
+            if not isinstance(recipe.values, Filling)
         }
         for first in range(0, len(drawn), MOST_IN_GROUP):
             group = drawn[first : first + MOST_IN_GROUP]
@@ -238,35 +226,36 @@ def _program(recipes: tuple[_Recipe, ...]) -> Any:
                     made[i] = jax.random.wrap_key_data(made[i], dtype=recipes[i].dtype)
         return [made[i] for i in range(len(recipes))]
 
-    formats = [
-        each.sharding if each.layout is None else Format(each.layout, each.sharding)
-        for each in recipes
-    ]
-    return jax.jit(make, out_shardings=formats)
+    return jax.jit(make, out_shardings=[recipe.format for recipe in recipes])
 
 
 def materialize(
     abstract_tree: Any,
     key: _keys.KeyLike,
-    rules: _rules.Rules,
+    rules: Rules,
     *,
     algorithm: Algorithm = "philox",
     progress: bool = False,
     only_missing: bool | None = None,
     stacked: Stacked | None = None,
+    aliases: Aliases | None = None,
 ) -> Any:
     """The tree with an array in place of each `jax.ShapeDtypeStruct`, with its sharding and layout.
 
     Each process writes only its own devices' shards, where they lie. Every process must call this.
+    A leaf without a sharding goes where its Flax axis names say, under the active mesh and logical
+    axis rules.
 
     Args:
         abstract_tree: Any pytree, such as `jax.eval_shape` gives. A leaf's name is its path joined
             with dots, and its key is `key.fold_in(name)`.
         key: A shardinit or JAX key, or an integer seed.
-        rules: Glob patterns and their distributions; the first match wins. A leaf that none matches
-            is an error. So is an unused rule other than "*", a random rule on an optimizer's state,
-            and a random rule that ends in "*" on running statistics.
-        algorithm: "philox" or "threefry".
+        rules: Glob patterns, each with a distribution or an initializer `f(key, shape, dtype)`;
+            the first match wins. A leaf that none matches is an error. So is an unused rule other
+            than "*", a rule other than a `Constant` on an optimizer's state, and such a rule that
+            ends in "*" on running statistics.
+        algorithm: "philox" or "threefry". An initializer runs under `accelerate` with it, so
+            "threefry" gives JAX's values.
         progress: Whether to show a progress bar, which needs tqdm.
         only_missing: By default only the abstract leaves are drawn, with the bits of a full draw,
             and the others are returned themselves. A tree without an abstract leaf is then an
@@ -275,16 +264,20 @@ def materialize(
         stacked: For scanned layers: paths, and the axis that counts the layers under each. With
             `{"layers": 0}`, layer `i` of `layers.kernel` has the name, rule, key, shape and fans of
             `layers.i.kernel`.
+        aliases: A mapping or a function from the name of a leaf, or of a stacked layer, to another
+            name, or to a name and axes. The leaf is then `transpose(tensor, axes)` of the tensor
+            with that name, whose rule, key and fans it has.
 
     Returns:
         A tree of the same structure.
 
     Raises:
-        ValueError: The rules, `only_missing` or `stacked` do not fit the tree, two leaves have one
-            name, or a leaf cannot take its distribution or has a sharding without devices. The
-            message names the leaves, and nothing has been allocated.
-        TypeError: A leaf to replace has no shape and dtype, or an unsupported dtype; or the key or
-            a rule has the wrong type.
+        ValueError: The rules, `only_missing`, `stacked` or `aliases` do not fit the tree, two
+            leaves have one name, or a leaf cannot take its rule, has axis names that do not come to
+            a sharding, or has a sharding without devices. The message names the leaves, and
+            nothing has been allocated.
+        TypeError: A leaf to replace has no shape and dtype, or an unsupported dtype; or the key, a
+            rule or an alias has the wrong type.
         ImportError: `progress` is set and tqdm is missing.
 
     Examples:
@@ -294,14 +287,20 @@ def materialize(
         (4, 8)
     """
     root = _keys.as_host_key(key)
-    leaves = _leaves.to_draw(abstract_tree, rules, only_missing, stacked or {})
+    leaves = _leaves.to_draw(abstract_tree, rules, only_missing, stacked or {}, aliases)
     sizes = [ModelPlan(_describe(leaf)).nbytes for leaf in leaves]
     recipes = [_recipe(leaf, algorithm) for leaf in leaves]
     values: dict[Leaf, jax.Array] = {}
-    with progress_bar(sum(sizes), progress) as advance:
+    program_of = functools.cache(Computation.program)  # for this call alone
+    with progress_bar(sum(sizes), progress) as advance, _shardings.placed_by_outputs():
         for batch in _batches(recipes, sizes):
             keys = [_key_words(leaves[i], recipes[i], root) for i in batch]
-            made = _program(tuple(recipes[i] for i in batch))(*keys)
+            first = recipes[batch[0]]
+            if isinstance(first.values, Computation):
+                with _rules.naming(leaves[batch[0]].name):
+                    made = program_of(first.values, first.format)(*keys)
+            else:
+                made = _program(tuple(recipes[i] for i in batch))(*keys)
             values.update(zip((leaves[i] for i in batch), jax.block_until_ready(made), strict=True))
             advance(sum(sizes[i] for i in batch))
     return _leaves.with_values(abstract_tree, values)

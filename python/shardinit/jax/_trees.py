@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -68,6 +68,29 @@ def is_variable(node: Any, kind: str = "Variable") -> bool:
     """Whether this is an NNX Variable, of the class with that name."""
     nnx = _nnx()
     return nnx is not None and isinstance(node, getattr(nnx, kind))
+
+
+def nnx_metadata(box: Any) -> Mapping[str, Any] | None:
+    """That of an NNX Variable, or of the box that stands for one in a linen model."""
+    if is_variable(box):
+        return dict(box.get_metadata())
+    nnx = _nnx()
+    return box.metadata if nnx is not None and isinstance(box, nnx.bridge.NNXMeta) else None
+
+
+def boxes_from_axes_collections(tree: Any) -> dict[str, Any]:
+    """Linen's `param_with_axes` keeps the axis names of `params.w` in `params_axes.w_axes`. This
+    gives a box with those names, under the name of each such leaf."""
+    partitioning = sys.modules.get("flax.linen.partitioning")
+    if partitioning is None:
+        return {}
+    box, kind = sys.modules["flax.linen"].LogicallyPartitioned, partitioning.AxisMetadata
+    boxes = {}
+    for path, node in jax.tree.flatten_with_path(tree, lambda node: isinstance(node, kind))[0]:
+        if isinstance(node, kind):
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            boxes[name.removesuffix("_axes").replace("_axes.", ".", 1)] = box(None, node.names)
+    return boxes
 
 
 def holds_optimizer_state(node: Any) -> bool:

@@ -69,12 +69,13 @@ def test_flax_boxes_are_no_part_of_a_name():
         "params"
     ]
     module = nnx.eval_shape(lambda: nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
-    for tree in (linen, nnx.state(module), module):
-        assert [tensor.name for tensor in sj.plan(tree, NORMAL)] == ["bias", "kernel"]
-    assert_same_bits(
-        sj.materialize(module, 0, NORMAL).kernel[...],
-        sj.materialize(linen, 0, NORMAL)["kernel"].value,
-    )
+    with jax.set_mesh(mesh_of()):
+        for tree in (linen, nnx.state(module), module):
+            assert [tensor.name for tensor in sj.plan(tree, NORMAL)] == ["bias", "kernel"]
+        assert_same_bits(
+            sj.materialize(module, 0, NORMAL).kernel[...],
+            sj.materialize(linen, 0, NORMAL)["kernel"].value,
+        )
 
 
 def test_shardings_from_eval_shape_take_the_current_mesh():
@@ -95,7 +96,8 @@ def test_a_plan_is_printable_and_allocates_nothing():
     plan = sj.plan({"w": leaf((2**20, 2**20), P("x", "y"), "bfloat16")}, NORMAL)
     assert plan.nbytes == 2**38
     assert " ".join(str(plan).splitlines()[1].split()) == (
-        "w (1048576, 1048576) (262144, 524288) bfloat16 Normal(mean=0.0, std=1.0) 274,877,906,944"
+        "w (1048576, 1048576) (262144, 524288) bfloat16 Normal(mean=0.0, std=1.0) "
+        "1 [-inf, inf] 274,877,906,944"
     )
 
 

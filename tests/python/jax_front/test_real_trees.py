@@ -235,6 +235,7 @@ def test_the_plan_shows_each_run_of_layers():
     )
     assert [each.name[13:] for each in plan] == ["[0:1]", "[1:2]", "[2:4]", "[4:8]"]
     assert plan[2].distribution == si.Uniform() and plan.nbytes == 8 * 16 * 24 * 4
+    assert plan[3].std == pytest.approx((2 / 16) ** 0.5)  # from one layer's fans
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardinit import Constant, _rules
+from shardinit import Constant, Distribution, _rules
 from shardinit._rules import Rule
 from shardinit.torch._fill import _kernels
 from shardinit.torch._model._entry import TensorEntry
@@ -42,7 +42,7 @@ def _name_of(entry: TensorEntry) -> str:
     return entry.name if wrapping is None else wrapping.path
 
 
-def _reaches(rule: Rule, entry: TensorEntry) -> bool:
+def _reaches(rule: Rule[Distribution], entry: TensorEntry) -> bool:
     """Noise in a mask or in running statistics spoils a model, so a random rule fills a buffer only
     if it names that, or if the constructor has left it empty."""
     is_left_empty = entry.recorded is not None and not entry.recorded.steps

@@ -1,0 +1,127 @@
+"""Rules that are functions `f(key, shape, dtype)`, and the checks of what they give."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from shardinit.jax import _jaxprs, _keys, _shardings
+from shardinit.jax._jaxprs import Program
+from shardinit.jax._primitive._fill import fill_p
+
+Function = Callable[[jax.Array, tuple[int, ...], Any], Any]
+
+
+@dataclass(eq=False)
+class InitializerRule:
+    """A function, for one call of `materialize`.
+
+    It is equal only to itself. So no program is kept from an earlier call, when the function may
+    have read other values from its surroundings.
+    """
+
+    function: Function
+    _checked: set[Any] = field(default_factory=set, repr=False)
+
+    def check(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        """Raises unless it gives the tensor from the key, for a leaf that has `axes` of it."""
+        if (shape, axes, dtype) in self._checked:
+            return
+        numbers = self._numbers(shape, dtype)
+        if numbers != self._numbers(shape, dtype):
+            raise ValueError(
+                "its initializer gives other values at each call, so they do not follow the key: "
+                "draw from the key that it is given, and not with NumPy's or Python's generator"
+            )
+        leaf_shape = tuple(shape[axis] for axis in axes)
+        if leaf_shape != shape and numbers != self._numbers(leaf_shape, dtype):
+            raise ValueError(
+                "its initializer depends on the order of the axes, and may take the wrong fans of "
+                f"its alias, whose shape is {shape} and not {leaf_shape}: use a distribution, such "
+                f"as VarianceScaling with in_axis={axes[-2]}, out_axis={axes[-1]}; or give an "
+                "alias without axes, and transpose in the initializer"
+            )
+        self._checked.add((shape, axes, dtype))
+
+    def _numbers(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[bytes]:
+        """Traces the function, and gives the constants that it computes with."""
+
+        def array(words: jax.Array) -> Any:
+            try:
+                result = self.function(_keys.wrap(words), shape, dtype)
+            except Exception as error:
+                error.add_note(
+                    f"The rule {self.function!r} was called as f(key, {shape}, {dtype}), under "
+                    "jax.jit and with no mesh set, since the leaf's own sharding places it."
+                )
+                raise
+            _check_result(result, shape, dtype)
+            return result
+
+        with _shardings.placed_by_outputs():
+            program = jax.make_jaxpr(array)(jax.ShapeDtypeStruct((2,), np.uint32))
+        _check_steps(program)
+        return [_as_bytes(constant) for constant in _constants(program)]
+
+
+def _check_result(result: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if callable(result):
+        raise TypeError(
+            "its rule returns a function, and not an array: call it to make the initializer, as "
+            "in lecun_normal()"
+        )
+    if not isinstance(result, jax.Array | np.ndarray | np.generic):
+        raise TypeError(
+            f"its initializer returns a {type(result).__name__}: return a plain array, since the "
+            "leaf already has its box and its sharding"
+        )
+    if (result.shape, jax.dtypes.canonicalize_dtype(result.dtype)) != (shape, dtype):
+        raise ValueError(
+            f"its initializer returns {result.dtype}{list(result.shape)}, when asked for "
+            f"{dtype}{list(shape)}: use the shape and the dtype that it is given"
+        )
+
+
+def _check_steps(program: Program) -> None:
+    body = _jaxprs.body_of(program)
+    equations = _jaxprs.needed(body.eqns, body.outvars)
+    uses_key = body.invars[0] in set(_jaxprs.operands_of(equations))
+    if not uses_key and any(map(_jaxprs.is_random, equations)):
+        raise ValueError(
+            "its initializer draws from another key than the one that it is given, so every leaf "
+            "and every seed would get the same values: draw from its first argument"
+        )
+    # JAX's normals and its variance scaling take these steps in the dtype that they are asked for.
+    for equation in _jaxprs.walk(equations):
+        is_fragile = equation.primitive.name in ("erf_inv", "sqrt")
+        if is_fragile and _jaxprs.aval(equation.outvars[0]).dtype.itemsize == 1:
+            raise ValueError(
+                "its initializer computes in float8, which gives zeros or NaN: use a distribution, "
+                "or shardinit.jax.initializers, or compute in float32 and cast the result"
+            )
+
+
+def _constants(program: Program) -> Iterator[Any]:
+    body = _jaxprs.body_of(program)
+    yield from _jaxprs.constants_of(program).values()
+    operands = [atom for equation in body.eqns for atom in equation.invars]
+    yield from (atom.val for atom in [*operands, *body.outvars] if isinstance(atom, Literal))
+    for equation in body.eqns:
+        if equation.primitive is fill_p:
+            for filling in equation.params["fillings"]:
+                yield from (piece.spec.resolved for piece in filling.pieces)
+        for nested in _jaxprs.programs_in(equation):
+            yield from _constants(nested)
+
+
+def _as_bytes(constant: Any) -> bytes:
+    """An array that is traced, or on other processes' devices, counts by its identity."""
+    if isinstance(constant, jax.Array):
+        if isinstance(constant, jax.core.Tracer) or not constant.is_fully_addressable:
+            return str(id(constant)).encode()
+        if jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key):
+            constant = jax.random.key_data(constant)
+    return np.asarray(constant).tobytes()

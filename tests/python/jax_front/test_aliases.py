@@ -1,0 +1,220 @@
+"""`aliases=`: a leaf with another tensor's name, and another order of axes."""
+
+import re
+import runpy
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+from flax import nnx
+from jax.nn import initializers
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from torch.distributed.fsdp import fully_shard
+
+import shardinit as si
+import shardinit.jax as sj
+import shardinit.torch as st
+from bitwise import assert_same_bits
+from fake_ranks import fake_mesh
+from meshes import assert_in_place, mesh_of
+from processes import ROOT
+from shardinit.jax import _leaves, _materialize
+
+NORMAL = {"*": si.Normal()}
+TRANSPOSED = {"kernel": ("weight", (1, 0))}
+
+
+def leaf(*shape, spec=None):
+    sharding = None if spec is None else NamedSharding(mesh_of(), spec)
+    return jax.ShapeDtypeStruct(shape, "float32", sharding=sharding)
+
+
+def tensor(name, shape, dist=NORMAL["*"]):
+    return si.generate(si.key(0).fold_in(name), dist, shape)
+
+
+def hugging_face_name(name):
+    """For the model of examples/llama_nnx.py."""
+    module, _, kind = name.rpartition(".")
+    for ours, theirs in [
+        (r"^blocks", "model.layers"),
+        (r"^embed", "model.embed_tokens"),
+        (r"^norm", "model.norm"),
+        (r"^head", "lm_head"),
+        (r"\.w([qkvo])$", r".self_attn.\1_proj"),
+        (r"\.(gate|up|down)$", r".mlp.\1_proj"),
+        (r"attention_norm", "input_layernorm"),
+        (r"mlp_norm", "post_attention_layernorm"),
+    ]:
+        module = re.sub(ours, theirs, module)
+    return (f"{module}.weight", (1, 0)) if kind == "kernel" else f"{module}.weight"
+
+
+def test_a_flax_llama_equals_the_hugging_face_one_on_another_mesh():
+    """The PyTorch model has no rules: it is initialized by its own code."""
+    example = runpy.run_path(str(ROOT / "examples/llama_nnx.py"))
+    config, tokens = example["Config"](), np.arange(16).reshape(2, 8)
+    twin_config = transformers.LlamaConfig(
+        vocab_size=config.vocabulary,
+        hidden_size=config.width,
+        intermediate_size=config.hidden,
+        num_hidden_layers=config.layers,
+        num_attention_heads=config.heads,
+        num_key_value_heads=config.kv_heads,
+    )
+    rules = {"*norm.weight": si.Constant(1), "*": si.Normal(std=twin_config.initializer_range)}
+    with jax.set_mesh(example["eight_devices"]()):
+        abstract = nnx.eval_shape(lambda: example["Llama"](config, nnx.Rngs(0)))
+        model = sj.materialize(abstract, 42, rules, aliases=hugging_face_name)
+        logits = nnx.jit(type(model).__call__)(model, tokens)
+    assert model.blocks[0].wq.kernel[...].addressable_shards[0].data.shape == (64, 32)
+
+    shards = []
+    for rank in range(3):
+        with fake_mesh(rank, 3) as mesh:
+            twin = fully_shard(st.deferred(transformers.LlamaForCausalLM, twin_config), mesh=mesh)
+            weights = st.materialize(twin, 42).named_parameters()
+            shards.append({name: weight.to_local() for name, weight in weights})
+    expected = {name: torch.cat([shard[name] for shard in shards]) for name in shards[0]}
+    for path, variable in nnx.to_flat_state(nnx.state(model)):
+        alias = hugging_face_name(".".join(map(str, path)))
+        weight = expected.pop(alias) if isinstance(alias, str) else expected.pop(alias[0]).T
+        assert_same_bits(variable[...], weight)
+    assert not expected
+
+    twin = st.materialize(st.deferred(transformers.LlamaForCausalLM, twin_config), 42)
+    np.testing.assert_allclose(logits, twin(torch.tensor(tokens)).logits.detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", ["philox", "threefry"])
+def test_a_convolution_has_its_twins_rule_fans_and_values(algorithm):
+    rules = {"weight": si.VarianceScaling(2, "fan_out", "normal", in_axis=1, out_axis=0)}
+    twin = st.deferred(torch.nn.Conv2d, 4, 6, (3, 5), bias=False)
+    tree = {"kernel": leaf(3, 5, 4, 6, spec=P(None, None, "x", "y"))}
+    aliases = {"kernel": ["weight", [2, -1, 1, 0]]}  # as it comes from a JSON file
+    assert sj.plan(tree, rules, aliases=aliases)[0].std == pytest.approx((2 / (6 * 15)) ** 0.5)
+    made = sj.materialize(tree, 0, rules, aliases=aliases, algorithm=algorithm)
+    weight = st.materialize(twin, 0, rules, algorithm=algorithm).weight
+    assert_same_bits(made["kernel"], weight.permute(2, 3, 1, 0))
+
+
+def test_heads_may_be_split_and_projections_fused_in_a_scan():
+    tree = {"layers": {"q": leaf(8, 3, 4, 2, spec=P("x")), "both": leaf(8, 3, 2, 6, spec=P("x"))}}
+    aliases = {}
+    for layer in range(3):
+        aliases[f"layers.{layer}.q"] = f"{layer}.q", (2, 0, 1)
+        aliases[f"layers.{layer}.both.0"] = f"{layer}.gate", (1, 0)
+        aliases[f"layers.{layer}.both.1"] = f"{layer}.up", (1, 0)
+    options = {"stacked": {"layers": 1, "layers.both": 2}, "aliases": aliases}
+    rules = {"*.up": si.Uniform(), **NORMAL}
+    made = sj.materialize(tree, 0, rules, **options)["layers"]
+    for layer in range(3):
+        assert_same_bits(made["q"][:, layer].reshape(8, 8), tensor(f"{layer}.q", (8, 8)).T)
+        assert_same_bits(made["both"][:, layer, 0], tensor(f"{layer}.gate", (6, 8)).T)
+        assert_same_bits(made["both"][:, layer, 1], tensor(f"{layer}.up", (6, 8), si.Uniform()).T)
+    names = [entry.name for entry in sj.plan(tree, rules, **options)]
+    assert names == ["[0-2].gate", "[0-2].up", "[0-2].q"]
+
+
+def test_a_scanned_linen_model_equals_the_unrolled_one():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x, _=None):
+            return nn.Dense(8)(x), None
+
+    class Model(nn.Module):
+        is_scanned: bool
+
+        @nn.compact
+        def __call__(self, x):
+            if not self.is_scanned:
+                return Block(name="layers_1")(Block(name="layers_0")(x)[0])[0]
+            scan = nn.scan(
+                Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=2
+            )
+            return scan(name="layers")(x, None)[0]
+
+    def output(model, **options):
+        abstract = jax.eval_shape(model.init, jax.random.key(0), np.ones((1, 8), "f4"))
+        return model.apply(sj.materialize(abstract, 0, NORMAL, **options), np.ones((1, 8), "f4"))
+
+    scanned = output(
+        Model(True),
+        stacked={"params.layers": 0},
+        aliases=lambda name: name.replace("layers.", "layers_"),
+    )
+    np.testing.assert_allclose(scanned, output(Model(False)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("spec", [P("x", "y"), P(None, "x", "y")])
+def test_a_transposed_stack_is_written_in_place(spec):
+    tree = {"layers": leaf(4, 1024, 2048, spec=spec)}
+    (stack,) = _leaves.to_draw(tree, NORMAL, None, {"layers": 0}, lambda name: (name, (1, 0)))
+    recipe = _materialize._recipe(stack, "philox")
+    assert_in_place(
+        _materialize._program((recipe,)), _materialize._key_words(stack, recipe, si.key(0))
+    )
+
+
+def test_a_mapping_ties_a_head_to_an_embedding():
+    tree = {"embedding": leaf(16, 8), "kernel": leaf(8, 16), "other.kernel": leaf(2, 2)}
+    rules = {"*kernel": si.Uniform(), **NORMAL}
+    made = sj.materialize(tree, 0, rules, aliases={"kernel": ("embedding", (1, 0))})
+    assert_same_bits(made["kernel"].T, tensor("embedding", (16, 8)))
+    assert_same_bits(made["embedding"], made["kernel"].T)
+
+
+def test_an_initializer_makes_the_aliased_tensor():
+    rules = {"weight": sj.initializers.normal(0.5)}
+    made = sj.materialize({"kernel": leaf(8, 16)}, 0, rules, aliases=TRANSPOSED)
+    assert_same_bits(made["kernel"], tensor("weight", (16, 8), si.Normal(std=0.5)).T)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        si.VarianceScaling(1, "fan_in", "normal"),
+        initializers.lecun_normal(),
+        sj.initializers.lecun_normal(),
+    ],
+)
+def test_fans_that_the_transpose_would_swap_are_refused(rule):
+    with pytest.raises(ValueError, match=r"wrong fans .* \(16, 8\).* in_axis=1, out_axis=0"):
+        sj.materialize({"kernel": leaf(8, 16)}, 0, {"*": rule}, aliases=TRANSPOSED)
+
+
+def test_a_function_is_asked_only_about_arrays_that_are_no_rng_state():
+    tree = {"kernel": leaf(8, 16), "rng": jax.eval_shape(jax.random.key, 0), "act": jax.nn.relu}
+    made = sj.materialize(tree, 0, NORMAL, aliases=TRANSPOSED.__getitem__)
+    assert_same_bits(made["kernel"], tensor("weight", (16, 8)).T)
+
+
+@pytest.mark.parametrize(
+    ("aliases", "error", "words"),
+    [
+        ({"a.kernal": "w"}, ValueError, r"unused aliases: 'a\.kernal'"),
+        ({"*.kernel": "w"}, ValueError, "unused aliases.*write each name in full"),
+        ({"stack": "w"}, ValueError, "unused aliases.*a stacked layer's with its number"),
+        ([("a.kernel", "w")], TypeError, "a mapping or a function"),
+        ({"a.kernel": (1, 0)}, TypeError, r"'a\.kernel': aliases gives it \(1, 0\)"),
+        ({"a.kernel": ("w", "T")}, TypeError, "a tuple of integers"),
+        ({}.get, TypeError, "aliases gives it None"),
+        ({"a.kernel": ("w", (0, 0))}, ValueError, "list each of them once"),
+        ({"a.kernel": ("w", (2, 1, 0))}, ValueError, "list each of them once"),
+        ({"stack.0": ("w", (1, 0))}, ValueError, "give all the same"),
+        (lambda name: re.sub(r"\d", "", name), ValueError, r"both 'stack\.0' and 'stack\.1'"),
+        ({"a.kernel": "b.kernel"}, ValueError, r"the shapes \(4, 8\) and \(8, 4\)"),
+        ({"a.kernel": "loaded"}, ValueError, "one keeps its values"),
+        ({"a.kernel": "a.weight"}, ValueError, r"'\*\.kernel' matches 'a\.kernel'.*go by aliases"),
+    ],
+)
+def test_aliases_that_do_not_fit_are_refused(aliases, error, words):
+    tree = {"a.kernel": leaf(4, 8), "b.kernel": leaf(8, 4), "stack": leaf(2, 4, 4)}
+    tree["loaded"] = np.ones((4, 8), "f4")
+    rules = {"*.kernel": si.Normal(), "*": si.Constant(0)}
+    with pytest.raises(error, match=words):
+        sj.materialize(tree, 0, rules, stacked={"stack": 0}, aliases=aliases)
