@@ -47,13 +47,14 @@ def test_the_pytorch_tutorial_trains_and_resumes_on_another_number_of_ranks(tmp_
     assert run(1, tmp_path / "one").splitlines()[1:] == first.splitlines()[1:]
 
 
-def test_the_jax_tutorial_prints_what_it_shows_and_has_the_losses_of_plain_jax():
+def test_the_jax_tutorial_resumes_on_another_mesh_and_has_the_losses_of_plain_jax(tmp_path):
     program = ROOT / "examples/flax_train_state.py"
-    output = run_python(program, XLA_FLAGS="")
-    assert [output] == blocks("docs/tutorial-jax.md", "text")
+    first, second = blocks("docs/tutorial-jax.md", "text")
+    assert run_python(program, tmp_path, XLA_FLAGS="") == first
+    assert run_python(program, tmp_path, "--tensor", 4, XLA_FLAGS="") == second
     plain = program.read_text().replace("jax.jit(accelerated,", "jax.jit(create_state,")
     assert plain != program.read_text()
-    assert run_code(plain, XLA_FLAGS="") == output
+    assert run_code(plain.replace("range(2)", "range(4)"), XLA_FLAGS="") == first + second
 
 
 @pytest.mark.parametrize(
