@@ -25,7 +25,8 @@ sharding = NamedSharding(
 key = si.key(9).fold_in("w")
 jitted = jax.jit(lambda: sj.normal(key, (64, 96)), out_shardings=sharding)()
 tree = {"w": jax.ShapeDtypeStruct((64, 96), "float32", sharding=sharding)}
-for array in (jitted, sj.materialize(tree, 9, {"w": si.Normal()})["w"]):
+by_rule = [sj.materialize(tree, 9, {"w": rule})["w"] for rule in (si.Normal(), jax.random.normal)]
+for array in (jitted, *by_rule):
     for shard in array.addressable_shards:
         assert_same_bits(shard.data, si.generate(key, si.Normal(), (64, 96), index=shard.index))
         print("checked")

@@ -16,7 +16,7 @@ def test_two_processes_each_fill_their_own_shards():
     outputs = run_ranks(
         Path(__file__).with_name("distributed_rank.py"), 2, XLA_FLAGS=flags, JAX_PLATFORMS="cpu"
     )
-    assert [output.count("checked") for output in outputs] == [4, 4]
+    assert [output.count("checked") for output in outputs] == [6, 6]
 
 
 def test_a_second_process_finds_the_program_in_the_persistent_cache(tmp_path):
