@@ -119,6 +119,10 @@ struct KernelSpec {
   DType dtype = DType::kUint32;  ///< In memory.
   Coefficients coefficients;
   std::optional<Finish> finish{};
+
+  /// With kThreefryBits, on the CPU alone: each block's first word, in place of the XOR of its two.
+  /// JAX's 64-bit draws need both.
+  bool takes_first_word = false;
 };
 
 /// Every element equal to `value`, rounded to float32 and then to the dtype.

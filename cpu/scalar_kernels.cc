@@ -120,9 +120,43 @@ Kernels kernels_of() {
           list_quads};
 }
 
+/// The kernels for `KernelSpec::takes_first_word`.
+struct FirstWords {
+  using Tag = detail::KernelTag<detail::Formula::kThreefryBits, DType::kUint32>;
+
+  static void of_quads(Key key, const std::uint64_t* quads, std::uint32_t* words,
+                       std::int64_t count) {
+    for (std::int64_t i = 0; i < count; ++i) {
+      const std::uint64_t index = quads[i / kQuad] * kQuad + static_cast<std::uint64_t>(i % kQuad);
+      words[i] = detail::threefry(key, detail::split(index)).words[0];
+    }
+  }
+
+  static void listed(const KernelSpec& spec, Key key, const std::uint64_t* quads, Destination out) {
+    generate<Tag, transform<Tag>>(
+        spec, out, [=](std::uint64_t done, std::uint32_t* words, std::int64_t count) {
+          of_quads(key, quads + done, words, count);
+        });
+  }
+
+  static void consecutive(const KernelSpec& spec, Key key, std::uint64_t quad, Destination out) {
+    generate<Tag, transform<Tag>>(
+        spec, out, [=](std::uint64_t done, std::uint32_t* words, std::int64_t count) {
+          detail::Counter counter = detail::split((quad + done) * kQuad);
+          for (std::int64_t i = 0; i < count; ++i, ++counter.low)
+            words[i] = detail::threefry(key, counter).words[0];
+        });
+  }
+
+  static Kernels kernels() {
+    return {kQuad, kQuad, consecutive, listed, of_quads, transform<Tag>, list_quads};
+  }
+};
+
 }  // namespace
 
 Kernels scalar_kernels(const KernelSpec& spec) {
+  if (spec.takes_first_word) return FirstWords::kernels();
   if (spec.finish) {
     return detail::visit_draw(spec.formula, spec.finish->working, []<class Tag>(Tag) {
       return kernels_of<Tag, transform_and_finish<Tag>>();

@@ -16,6 +16,7 @@ SHARDINIT_PORTABLE WordVector rotate_left(WordVector v) {
   }
 }
 
+template <bool kTakesFirstWord = false>
 class Threefry {
  public:
   SHARDINIT_PORTABLE Threefry(Key key, std::uint64_t first_quad)
@@ -120,7 +121,7 @@ class Threefry {
     rounds<13, 15, 26, 6>(blocks, 5);
     SHARDINIT_UNROLL
     for (const Block& block : blocks) {
-      hn::Store(hn::Xor(block.x0, block.x1), WordTag(), words);
+      hn::Store(kTakesFirstWord ? block.x0 : hn::Xor(block.x0, block.x1), WordTag(), words);
       words += kLanes;
     }
   }

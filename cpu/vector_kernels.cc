@@ -65,10 +65,10 @@ using detail::Masses;
 // clang-format on
 
 template <Algorithm kAlgorithm>
-using Generator = std::conditional_t<kAlgorithm == Algorithm::kPhilox, Philox, Threefry>;
+using GeneratorOf = std::conditional_t<kAlgorithm == Algorithm::kPhilox, Philox, Threefry<>>;
 
 /// The words of the quads from one on.
-template <Algorithm kAlgorithm>
+template <class Generator>
 class Consecutive {
  public:
   SHARDINIT_PORTABLE Consecutive(Key key, std::uint64_t first_quad) : generator_(key, first_quad) {}
@@ -79,11 +79,11 @@ class Consecutive {
   }
 
  private:
-  Generator<kAlgorithm> generator_;
+  Generator generator_;
 };
 
 /// The words of the quads in a list.
-template <Algorithm kAlgorithm>
+template <class Generator>
 class Listed {
  public:
   SHARDINIT_PORTABLE Listed(Key key, const std::uint64_t* quads)
@@ -95,7 +95,7 @@ class Listed {
   }
 
  private:
-  Generator<kAlgorithm> generator_;
+  Generator generator_;
   const std::uint64_t* quads_;
 };
 
@@ -153,9 +153,9 @@ constexpr auto fastest_generate() {
 #endif
 }
 
-template <Algorithm kAlgorithm>
+template <class Generator>
 void listed_words(Key key, const std::uint64_t* quads, std::uint32_t* words, std::int64_t count) {
-  Listed<kAlgorithm> source(key, quads);
+  Listed<Generator> source(key, quads);
   for (std::int64_t done = 0; done < count; done += kStep) call_next(source, words + done);
 }
 
@@ -176,13 +176,13 @@ std::uint64_t* list_quads(const Rows& given, std::uint64_t* list) {
   return list;
 }
 
-template <class Tag, class Output>
+template <class Tag, class Output, class Generator = GeneratorOf<Tag::kAlgorithm>>
 Kernels kernels_of() {
   return {kStep,
           kLanesInPack,
-          fastest_generate<Tag, Output, Consecutive<Tag::kAlgorithm>, std::uint64_t>(),
-          fastest_generate<Tag, Output, Listed<Tag::kAlgorithm>, const std::uint64_t*>(),
-          listed_words<Tag::kAlgorithm>,
+          fastest_generate<Tag, Output, Consecutive<Generator>, std::uint64_t>(),
+          fastest_generate<Tag, Output, Listed<Generator>, const std::uint64_t*>(),
+          listed_words<Generator>,
           transform_words<Tag, Output>,
           list_quads};
 }
@@ -190,6 +190,10 @@ Kernels kernels_of() {
 }  // namespace
 
 Kernels kernels_for(const KernelSpec& spec) {
+  if (spec.takes_first_word) {
+    using Tag = detail::KernelTag<Formula::kThreefryBits, DType::kUint32>;
+    return kernels_of<Tag, PlainOutput<Tag::kDType>, Threefry<true>>();
+  }
   if (spec.finish) {
     return detail::visit_draw(spec.formula, spec.finish->working,
                               []<class Tag>(Tag) { return kernels_of<Tag, FinishingOutput>(); });

@@ -106,6 +106,12 @@ detail::KernelSpec spec_of(DType stored, const ffi::Dictionary& attributes) {
       attribute<double>(attributes, "lower"), attribute<double>(attributes, "upper"),
       attribute<double>(attributes, "scale"), attribute<double>(attributes, "shift")};
   const Algorithm algorithm = algorithm_named(attribute<std::string_view>(attributes, "algorithm"));
+  if (attributes.contains("first_word")) {
+    detail::KernelSpec spec = detail::plan_kernel(resolved, stored, algorithm);
+    if (spec.formula != detail::Formula::kThreefryBits) refuse("first_word needs threefry's bits");
+    spec.takes_first_word = true;
+    return spec;
+  }
   if (!attributes.contains("finish")) return detail::plan_kernel(resolved, stored, algorithm);
   const auto finish = detail::parse_finish(attribute<std::string_view>(attributes, "finish"));
   return detail::plan_kernel(resolved, finish, stored, algorithm);

@@ -22,7 +22,8 @@ using WordBuffer = ffi::Buffer<ffi::U32>;
 /// - `rows`: for each of several results, its one key in a list;
 /// - `order`: the result's axis for each axis of the keys, and then of `shape`;
 /// - `start` and `extent`: the block of the result to write, and so of the keys to read;
-/// - `finish`: the dtype of the draw and the steps after it, as `parse_finish` reads them.
+/// - `finish`: the dtype of the draw and the steps after it, as `parse_finish` reads them;
+/// - `first_word`, for the CPU alone: sets `KernelSpec::takes_first_word`.
 [[nodiscard]] std::vector<detail::BoundPlan> plans_of(const WordBuffer& keys,
                                                       const WordBuffer* origin,
                                                       const ffi::RemainingRets& results,
