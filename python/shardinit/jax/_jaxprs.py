@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import jax
 import numpy as np
 from jax.core import ShapedArray
+from jax.experimental.layout import Layout
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.interpreters import partial_eval
 
@@ -14,11 +15,15 @@ Atom: TypeAlias = Var | Literal
 Equation: TypeAlias = JaxprEqn
 Program: TypeAlias = Jaxpr | ClosedJaxpr
 Params: TypeAlias = Mapping[str, Any]
+Order: TypeAlias = tuple[int, ...]
+"""An array's axes in memory, outermost first."""
 
 # Equations that hand their one operand's values on unchanged.
 TRANSPARENT = frozenset(
     {"reshard", "sharding_constraint", "mesh_cast", "pvary", "copy", "shardinit_done"}
 )
+
+CONSTRAINTS = frozenset({"sharding_constraint", "layout_constraint"})
 
 REMATS = frozenset({"checkpoint", "remat", "remat2"})
 
@@ -170,21 +175,37 @@ def sole_users(body: Jaxpr) -> dict[Var, Equation]:
 class Fate(NamedTuple):
     """What becomes of a variable."""
 
-    transpose: tuple[int, ...] | None = None
-    """The permutation, if its only use is a transpose."""
+    order: Order | None = None
+    """The order in memory that saves a copy, if a transpose or a layout follows."""
     is_returned: bool = False
     """Whether the program returns it, after sharding constraints at most."""
 
 
-def fates(body: Jaxpr) -> dict[Var, Fate]:
+def fates(body: Jaxpr, result_orders: Sequence[Order | None]) -> dict[Var, Fate]:
     """For the variables that have other than the default."""
-    found = dict.fromkeys(variables(body.outvars), Fate(is_returned=True))
+    returned = set(variables(body.outvars))
+    layouts = {
+        atom: order
+        for atom, order in zip(body.outvars, result_orders, strict=False)
+        if isinstance(atom, Var) and order and len(order) == aval(atom).ndim
+    }
+    transposes: dict[Var, Order] = {}
     for atom, user in reversed(sole_users(body).items()):
-        if user.primitive.name == "transpose":
-            found[atom] = Fate(transpose=tuple(user.params["permutation"]))
-        elif user.primitive.name in TRANSPARENT:
-            found[atom] = Fate(is_returned=found.get(user.outvars[0], Fate()).is_returned)
-    return found
+        if len(user.outvars) != 1:
+            continue
+        name, (result,) = user.primitive.name, user.outvars
+        if name in TRANSPARENT and result in returned:
+            returned.add(atom)
+        if name == "transpose":
+            transposes[atom] = tuple(user.params["permutation"])
+            if result in layouts:
+                layouts[atom] = tuple(transposes[atom][axis] for axis in layouts[result])
+        elif name in CONSTRAINTS and isinstance(user.params.get("layout"), Layout):
+            layouts[atom] = tuple(user.params["layout"].major_to_minor)
+        elif (name in TRANSPARENT or name == "device_put") and result in layouts:
+            layouts[atom] = layouts[result]
+    orders = transposes | layouts
+    return {atom: Fate(orders.get(atom), atom in returned) for atom in (*orders, *returned)}
 
 
 def renamed(atoms: Iterable[Atom], names: Mapping[Var, Atom]) -> list[Atom]:

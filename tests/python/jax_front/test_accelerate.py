@@ -186,18 +186,9 @@ def _uniform(key, low, high):
 @pytest.mark.parametrize(
     ("reason", "fn"),
     [
-        ("not a uniform, normal", lambda key: jax.random.exponential(key, (8,))),
-        ("not a uniform, normal", lambda key: jax.random.bernoulli(key, 0.5, (8,))),
-        ("not a uniform, normal", lambda key: jax.random.gamma(key, 2.0, (8,))),
-        ("not a uniform, normal", lambda key: jax.random.bits(key, (8,))),
+        ("makes its own bits", lambda key: jax.random.gamma(key, 2.0, (8,))),
+        ("its key is key<rbg>", lambda key: jax.random.bits(jax.random.key(0, impl="rbg"), (8,))),
         ("its key is key<rbg>", lambda key: jax.random.normal(jax.random.key(0, impl="rbg"), (8,))),
-        ("its dtype is float64", lambda key: jax.random.normal(key, (8,), "float64")),
-        ("its dtype is complex64", lambda key: jax.random.normal(key, (8,), "complex64")),
-        (
-            "traced or array-valued",
-            lambda key: jax.random.uniform(key, (8,), "float32", jnp.arange(8.0), 9),
-        ),
-        ("is above high", lambda key: jax.random.uniform(key, (8,), "float32", 1, 0)),
     ],
 )
 def test_what_the_kernels_cannot_do_stays_with_jax_and_is_listed(reason, fn):

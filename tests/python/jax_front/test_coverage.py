@@ -165,10 +165,9 @@ def test_a_huge_layer_without_partitionable_threefry_warns_or_is_made_in_place()
 @pytest.mark.parametrize(
     ("words", "fn"),
     [
-        ("exponential float32", lambda key: random.exponential(key, (8,))),
+        ("gamma float32", lambda key: random.gamma(key, 2.0, (8,))),
         ("rng_uniform", lambda key: jax.lax.rng_uniform(0.0, 1.0, (8,))),
-        ("Python numbers", lambda key: below(key, jnp.arange(24.0))),
-        ("Python numbers", lambda key: jax.lax.map(lambda x: below(key, x), jnp.arange(2.0))),
+        ("use a threefry2x32 key", lambda key: random.bernoulli(random.key(0, impl="rbg"))),
         ('algorithm="philox"', lambda key: random.normal(random.key(0, impl="rbg"), (8,))),
     ],
 )
@@ -181,7 +180,8 @@ def test_a_draw_that_nothing_uses_is_no_cause_for_a_word():
     class Model(nn.Module):
         @nn.compact
         def __call__(self, x):
-            return nn.Dropout(0.5, deterministic=False)(nn.Dense(4)(x))
+            noise = random.gamma(self.make_rng("params"), 2.0, x.shape)
+            return nn.Dropout(0.5, deterministic=False)(nn.Dense(4)(x + noise))
 
     x = np.ones((2**20, 4), "f4")
     with warnings.catch_warnings(action="error"):
@@ -196,8 +196,9 @@ def test_the_report_and_the_warning_count_every_iteration_of_a_scan():
 
     calls = sj.accelerate(stacks(random.normal)).report(KEY).replaced
     assert sum(each.nbytes for each in calls if each.operation == "normal") == 2 * 128 * 64 * 64 * 4
-    with pytest.warns(UserWarning, match="2 x exponential .*2,097,152 bytes in 128 iterations"):
-        jax.eval_shape(sj.accelerate(stacks(random.exponential)), KEY)
+    gammas = stacks(lambda key, shape: random.gamma(key, 2.0, shape))
+    with pytest.warns(UserWarning, match="2 x gamma .*2,097,152 bytes in 128 iterations"):
+        jax.eval_shape(sj.accelerate(gammas), KEY)
 
 
 def test_a_report_shows_bytes_and_takes_abstract_arguments():

@@ -171,6 +171,13 @@ def test_a_draw_warns_of_what_a_lowering_rule_is_no_longer_told(function, path, 
     assert_draws_warn_of(path.partition(".")[2] or path)
 
 
+def test_bits_stay_with_jax_if_a_lowering_rule_is_not_told_its_platform(monkeypatch):
+    hook = primitive_hooks.is_for_cpu
+    monkeypatch.setattr(primitive_hooks, "is_for_cpu", lambda ctx: hook(Without(ctx, "platforms")))
+    with pytest.warns(si.JaxVersionWarning, match="no usable .*platforms"):
+        assert jax.jit(sj.accelerate(jax.random.bits))(KEY) == jax.random.bits(KEY)
+
+
 @pytest.mark.parametrize("name", ["jaxpr", "eqn"])
 def test_a_draw_warns_of_a_variable_that_jax_has_renamed(name, monkeypatch):
     def locals_of(*arguments, **options):

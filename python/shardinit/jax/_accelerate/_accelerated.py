@@ -11,7 +11,7 @@ import jax
 from shardinit import Algorithm, Normal
 from shardinit._warnings import JaxVersionWarning, NotAcceleratedWarning, warn
 from shardinit.jax._accelerate._options import Options
-from shardinit.jax._accelerate._report import Call, Report, with_cures
+from shardinit.jax._accelerate._report import KEY_OPERATIONS, Call, Report, with_cures
 from shardinit.jax._primitive._fill_spec import FillSpec
 
 Parameters = ParamSpec("Parameters")
@@ -19,9 +19,6 @@ Result = TypeVar("Result")
 
 # A smaller draw costs JAX too little to be worth a warning.
 _LARGE_BYTES = 2**20
-
-# JAX's keys are the kernels' keys, so values are the same whoever does these.
-_KEY_OPERATIONS = frozenset({"fold_in", "split"})
 
 
 def _moved_hook(algorithm: Algorithm) -> str | None:
@@ -32,7 +29,7 @@ def _moved_hook(algorithm: Algorithm) -> str | None:
     fault, unrecognized = _probe_tracing()
     if fault:
         return fault
-    if algorithm == "philox" and (samplers := unrecognized - _KEY_OPERATIONS):
+    if algorithm == "philox" and (samplers := unrecognized - KEY_OPERATIONS):
         return _not_recognized(samplers)
     from shardinit.jax._accelerate import _probe
 
@@ -114,8 +111,8 @@ class Accelerated(Generic[Parameters, Result]):
         if unrecognized := _probe_tracing()[1]:
             warn(
                 JaxVersionWarning,
-                f"{_not_recognized(unrecognized)}, so accelerate leaves that with JAX: the values "
-                "are the same, at JAX's cost",
+                f"{_not_recognized(unrecognized)}, so accelerate replaces at most its random bits: "
+                "the values are the same, at a higher cost",
             )
         result, left = _run.call(self._fn, args, kwargs, self._options)
         # Without jit `threefry` replaces nothing, which is worth a warning at any size.
@@ -191,7 +188,10 @@ def accelerate(
     strict: bool = False,
     any_key: bool = False,
 ) -> Accelerated[Parameters, Result]:
-    """`fn`, with its uniform, normal and truncated-normal draws and its key derivation replaced.
+    """`fn`, with its draws and its key derivation replaced.
+
+    Uniform, normal and truncated-normal draws are replaced whole. Of any other draw the kernels
+    make the random bits, on the CPU, and its values are JAX's under either algorithm.
 
     `fn` is called once, on the arguments themselves, and its JAX operations run together.
 
@@ -201,9 +201,9 @@ def accelerate(
             and raises where a setting or a release of JAX would turn them into JAX's.
         strict: Whether a draw that would stay with JAX is an error; otherwise a large one warns.
             With "philox" it implies `any_key`.
-        any_key: Whether to replace the draws whose JAX values the kernels cannot give, too: those
-            from `rbg` and other keys, from non-partitionable Threefry, and in float64 or float8.
-            It needs "philox".
+        any_key: Whether to replace whole, too, the draws whose JAX values the kernels cannot give:
+            those from `rbg` and other keys, from non-partitionable Threefry, and in float64 or
+            float8. It needs "philox".
 
     Returns:
         A function like `fn`, with a method `report`. With `strict` or "philox" it may raise

@@ -74,7 +74,7 @@ def check_tracing() -> set[str]:
         is_eager()
         report = _run.report(function, (), {}, Options())
     expected = {"fold_in", "split", "uniform", "normal", "truncated_normal"}
-    return expected - {call.operation for call in report.replaced}
+    return expected - {call.operation for call in report.replaced if not call.only_bits}
 
 
 def check_eager_calls() -> None:

@@ -9,6 +9,9 @@ from jax.extend.core import Var
 
 from shardinit.jax import _jaxprs
 
+# They draw nothing. JAX's keys are the kernels' keys, so values are the same whoever does these.
+KEY_OPERATIONS = frozenset({"fold_in", "split"})
+
 
 @dataclass(frozen=True)
 class Call:
@@ -26,6 +29,9 @@ class Call:
         iterations: How often the scans around it run it.
         depends_on_environment: Whether it stays with JAX because of a setting or the release of
             JAX, or its type of key. With "philox" that is an error.
+        only_bits: Whether the kernels make only its random bits, from which JAX computes its own
+            values. They do so on the CPU alone: for a GPU, XLA fuses JAX's bits with the steps
+            after them and needs no buffer, so there the draw stays with JAX.
     """
 
     operation: str
@@ -37,6 +43,7 @@ class Call:
     algorithm: str | None = None
     iterations: int = 1
     depends_on_environment: bool = False
+    only_bits: bool = False
 
     def __str__(self) -> str:
         scanned = "" if self.iterations == 1 else f" in {self.iterations:,} iterations"
@@ -50,7 +57,7 @@ class Report:
     """The random operations of one function. `print` shows them, counted.
 
     Attributes:
-        replaced: Those that the kernels do.
+        replaced: Those that the kernels do, whole or only their bits.
         kept: Those that stay with JAX.
         unfolded: The steps after a replaced draw that its kernel cannot do, and that XLA may not
             do in place. Each has the step's name, with the shape, dtype and bytes of the draw,
@@ -63,7 +70,10 @@ class Report:
 
     def __str__(self) -> str:
         lines = []
-        sections = {"replaced": self.replaced, "left with JAX": self.kept}
+        sections = {"replaced": tuple(call for call in self.replaced if not call.only_bits)}
+        if bits := tuple(call for call in self.replaced if call.only_bits):
+            sections["bits replaced on a CPU; left with JAX on a GPU, which needs no buffer"] = bits
+        sections["left with JAX"] = self.kept
         if self.unfolded:
             sections["steps that need a temporary buffer"] = self.unfolded
         for title, calls in sections.items():
@@ -86,6 +96,7 @@ def call_of(
     reason: str | None = None,
     cure: str | None = None,
     depends_on_environment: bool = False,
+    only_bits: bool = False,
 ) -> Call:
     aval, nbytes = _jaxprs.aval(result), _jaxprs.nbytes(result)
     return Call(
@@ -97,6 +108,7 @@ def call_of(
         cure,
         algorithm,
         depends_on_environment=depends_on_environment,
+        only_bits=only_bits,
     )
 
 

@@ -47,7 +47,7 @@ def register_lowering(
     by_jax = mlir.lower_fun(portable, multiple_results=primitive.multiple_results)
 
     def without_cuda_kernels(ctx: Context, *args: Value, **params: Any) -> Any:
-        fillings = params.get("fillings", ())
+        fillings = [each for each in params.get("fillings", ()) if not each.only_on_cpu]
         algorithms = {piece.spec.algorithm for each in fillings for piece in each.keyed}
         if "philox" in algorithms:  # JAX's operations would not give its bits.
             raise RuntimeError(f"{_core.cuda_build_advice}, or use algorithm 'threefry'")

@@ -80,7 +80,10 @@ def _without_unused(used: Sequence[bool], *others: Any) -> tuple[list[bool], Equ
 
 def _lower(ctx: _hooks.Context, *keys: Value, fillings: tuple[Filling, ...]) -> object:
     """An exported program gets plain fills alone: they run on any mesh, and with later releases."""
-    if not _hooks.is_exporting(ctx) or (len(fillings) == 1 and fillings[0].is_plain):
+    is_exporting = _hooks.is_exporting(ctx)
+    if any(each.only_on_cpu for each in fillings) and (is_exporting or not _hooks.is_for_cpu(ctx)):
+        return mlir.lower_fun(_portable.fill)(ctx, *keys, fillings=fillings)
+    if not is_exporting or (len(fillings) == 1 and fillings[0].is_plain):
         return _lowering.lower(ctx, *keys, fillings=fillings)
 
     def sample(piece: Piece, shape: tuple[int, ...], key: jax.Array) -> jax.Array:

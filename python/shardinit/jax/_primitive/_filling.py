@@ -42,6 +42,11 @@ class Piece(NamedTuple):
     finish: Finish
     child: int | None = None
     """A number to fold into each key first."""
+    only_on_cpu: bool = False
+    """For bits that JAX's operations go on to read. Elsewhere XLA fuses JAX's own bits into those
+    operations, where a fill would cost a buffer."""
+    takes_first_word: bool = False
+    """For such bits: each Threefry block's first word, in place of the XOR of its two."""
 
     @property
     def key_axes(self) -> list[int]:
@@ -77,6 +82,10 @@ class Filling(NamedTuple):
     def keyed(self) -> list[Piece]:
         """The pieces that take keys, in the order of their operands."""
         return [piece for piece in self.pieces if not piece.spec.is_constant]
+
+    @property
+    def only_on_cpu(self) -> bool:
+        return any(piece.only_on_cpu for piece in self.pieces)
 
     @property
     def is_plain(self) -> bool:

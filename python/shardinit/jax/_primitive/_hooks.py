@@ -5,14 +5,14 @@ None of them decides a value. Where one has moved, a warning says what is lost, 
 
 import functools
 import math
-import weakref
+import re
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr, Var
+from jax.extend.core import Jaxpr
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from numpy.typing import NDArray
@@ -102,6 +102,14 @@ def is_exporting(ctx: Context) -> bool:
         return False
 
 
+def is_for_cpu(ctx: Context) -> bool:
+    try:
+        return tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",)
+    except AttributeError:
+        _warn_of_move("ModuleContext.platforms", "accelerate leaves random bits with JAX")
+        return False
+
+
 class Devices(NamedTuple):
     """The devices that a program is lowered for."""
 
@@ -141,7 +149,16 @@ def notes_on_module(ctx: Context) -> dict[Hashable, Any]:
         return {}
 
 
-_fates: weakref.WeakKeyDictionary[Jaxpr, dict[Var, _jaxprs.Fate]] = weakref.WeakKeyDictionary()
+def _orders_of_results(count: int) -> list[_jaxprs.Order | None]:
+    """The layouts that `out_shardings` gives the last results of the function being lowered."""
+    function = ir.InsertionPoint.current.block.owner
+    orders: list[_jaxprs.Order | None] = [None] * count
+    if "res_attrs" not in function.attributes:
+        return orders
+    for attributes in ir.ArrayAttr(function.attributes["res_attrs"]):
+        minor_to_major = re.search(r'mhlo\.layout_mode = "{([\d,]+)', str(attributes))
+        orders.append(minor_to_major and tuple(map(int, minor_to_major[1].split(",")))[::-1])
+    return orders[-count:]
 
 
 def fates_of_results(ctx: Context) -> list[_jaxprs.Fate]:
@@ -164,6 +181,7 @@ def fates_of_results(ctx: Context) -> list[_jaxprs.Fate]:
         return unknown
     if equation.primitive is not ctx.primitive:
         return unknown
-    if body not in _fates:
-        _fates[body] = _jaxprs.fates(body)
-    return [_fates[body].get(result, _jaxprs.Fate()) for result in equation.outvars]
+    notes, place = notes_on_module(ctx), (body, ir.InsertionPoint.current.block)
+    if place not in notes:
+        notes[place] = _jaxprs.fates(body, _orders_of_results(len(body.outvars)))
+    return [notes[place].get(result, _jaxprs.Fate()) for result in equation.outvars]

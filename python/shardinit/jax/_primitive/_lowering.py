@@ -25,9 +25,10 @@ class _Keys(NamedTuple):
 
 
 def lower(ctx: _hooks.Context, *keys: Value, fillings: tuple[Filling, ...]) -> list[Value]:
-    # A transpose that follows costs a copy. Drawn transposed and transposed back, the two cancel.
+    # A transpose or another layout that follows costs a copy. A draw in that order of axes,
+    # transposed back, cancels it.
     fates = _hooks.fates_of_results(ctx)
-    orders = [fate.transpose for fate in fates]
+    orders = [fate.order for fate in fates]
     fillings = tuple(
         filling if order is None else filling.transposed(order)
         for filling, order in zip(fillings, orders, strict=True)
@@ -123,6 +124,8 @@ def _attributes(piece: Piece) -> _ffi.Attributes:
         attributes["order"] = np.array(order, np.int64)
     if piece.finish.steps:
         attributes["finish"] = piece.finish.text
+    if piece.takes_first_word:
+        attributes["first_word"] = True
     return attributes
 
 

@@ -98,6 +98,9 @@ def _after(values: jax.Array, step: Step) -> jax.Array:
 def _sample(piece: Piece, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
     if piece.child is not None:
         key = jax.random.fold_in(key, np.uint32(piece.child))
+    if piece.takes_first_word:
+        with jax.threefry_partitionable(True), jax.enable_x64(True):
+            return (jax.random.bits(key, shape, np.uint64) >> 32).astype(np.uint32)
     return (_philox if piece.spec.algorithm == "philox" else _jaxs)(piece.spec, shape, key)
 
 

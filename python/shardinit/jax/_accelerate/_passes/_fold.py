@@ -78,7 +78,7 @@ def fold_bodies(program: Program) -> Program:
 
 
 def _with_bodies_folded(equation: Equation, constants: Constants) -> Equation:
-    if not has_fill(equation) or _is_constrained_branch(equation):
+    if not has_fill(equation) or _is_constrained_branch(equation) or _is_looping_sampler(equation):
         return equation
     return _jaxprs.with_programs(equation, lambda x: fold(x, constants.arguments(equation, x)))
 
@@ -88,6 +88,13 @@ def _is_constrained_branch(equation: Equation) -> bool:
     different shardings."""
     inner = (each.primitive.name for each in _jaxprs.walk([equation]))
     return equation.primitive.name == "cond" and "sharding_constraint" in inner
+
+
+def _is_looping_sampler(equation: Equation) -> bool:
+    """`poisson` selects the result of one of two loops, and XLA drops the other if it can. A turn
+    that waited for that loop would keep it."""
+    inner = (step.primitive.name for step in _jaxprs.walk([equation]))
+    return _hooks.is_from_jax_random(equation) and "while" in inner
 
 
 def _only_clips(program: Program) -> bool:
@@ -102,6 +109,7 @@ def _opened(equations: Sequence[Equation]) -> list[Equation]:
     for equation in equations:
         name, params = equation.primitive.name, equation.params
         is_jit = name == "jit" and _hooks.is_unconstrained_jit(params)
+        is_jit = is_jit and not _is_looping_sampler(equation)
         is_call = is_jit or (name in _jaxprs.REMATS and not params["differentiated"])
         if equation.primitive is fill_p:
             fillings = params["fillings"]

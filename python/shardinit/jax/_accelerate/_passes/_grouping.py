@@ -109,6 +109,11 @@ def from_parents(equation: Equation, children: dict[Atom, tuple[Atom, int]]) -> 
     return equation.replace(invars=operands, params=params)
 
 
+def _kind(fill: Equation) -> object:
+    """Only fills of one kind can share a call."""
+    return fill.ctx, any(filling.only_on_cpu for filling in fill.params["fillings"])
+
+
 def with_fills_grouped(equations: Sequence[Equation]) -> list[Equation]:
     """Gathers fills into calls with many results. What reads them waits until their call."""
     result: list[Equation] = []
@@ -132,7 +137,11 @@ def with_fills_grouped(equations: Sequence[Equation]) -> list[Equation]:
     for equation in equations:
         must_wait = not pending.isdisjoint(_jaxprs.variables(equation.invars))
         if equation.primitive is fill_p:
-            if must_wait or len(fills) == MOST_IN_GROUP or (fills and fills[0].ctx != equation.ctx):
+            if (
+                must_wait
+                or len(fills) == MOST_IN_GROUP
+                or (fills and _kind(fills[0]) != _kind(equation))
+            ):
                 close_group()
             fills.append(equation)
         elif must_wait and not equation.effects:

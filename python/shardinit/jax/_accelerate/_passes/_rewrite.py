@@ -15,10 +15,10 @@ from jax.extend.core.primitives import copy_p
 from shardinit.jax import _jaxprs, _keys
 from shardinit.jax._accelerate import _hooks
 from shardinit.jax._accelerate._options import Options
-from shardinit.jax._accelerate._passes import _recognize
+from shardinit.jax._accelerate._passes import _bits, _recognize
 from shardinit.jax._accelerate._passes._constants import Constants, Known
 from shardinit.jax._accelerate._passes._recognize import KeptByEnvironmentError, KeptError
-from shardinit.jax._accelerate._report import Call, call_of, in_a_scan
+from shardinit.jax._accelerate._report import KEY_OPERATIONS, Call, call_of, in_a_scan
 from shardinit.jax._jaxprs import Equation, Program
 from shardinit.jax._primitive._child_keys import fold_in_p, split_p
 from shardinit.jax._primitive._fill import fill_equation, fill_p
@@ -27,17 +27,16 @@ from shardinit.jax._primitive._filling import Filling
 
 _CHILD_KEYS = {"random_fold_in": ("fold_in", fold_in_p), "random_split": ("split", split_p)}
 
-_OTHER_DRAWS = frozenset({"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform"})
-_OTHER_DRAW = (
-    "it is not a uniform, normal or truncated-normal draw",
-    "compute it from one of those, or draw it outside accelerate",
-)
+_OPAQUE_DRAWS = frozenset({"random_gamma", "rng_bit_generator", "rng_uniform"})
 
 
 class Rewriter:
-    def __init__(self, options: Options) -> None:
+    """With `only_bits` it replaces no sampler whole: a sampler's inner draws keep JAX's values."""
+
+    def __init__(self, options: Options, *, only_bits: bool = False) -> None:
         self.calls: list[Call] = []
         self._options = options
+        self._within_samplers = None if only_bits else Rewriter(options, only_bits=True)
         # A body that was shared stays shared, so JAX still lowers it once.
         self._done: dict[tuple[Program, str], tuple[Program, list[Call]]] = {}
         self._kept: dict[Var, Call] = {}  # by the draw's result
@@ -78,19 +77,29 @@ class Rewriter:
             if name in _CHILD_KEYS:
                 name, primitive = _CHILD_KEYS[name]
                 _recognize.check_key(equation)
+                if not self._within_samplers and _jaxprs.aval(equation.invars[0]).ndim:
+                    raise KeptError("the kernel would gather a sampler's keys, if they are sharded")
                 if jax.debug_key_reuse.value:
                     raise KeptError("jax_debug_key_reuse follows only JAX's own keys")
                 if not equation.params.keys() <= {"shape", "out_sharding"}:
                     raise KeptError("this JAX gives it options that the kernels do not have")
                 self.calls.append(call_of(name, equation.outvars[0]))
                 return [equation.replace(primitive=primitive)]
-            if _hooks.is_from_jax_random(equation):
+            if self._within_samplers and _hooks.is_from_jax_random(equation):
                 name = equation.params["name"].lstrip("_")
-                return self._sampler(name, equation, scope)
-            if name == "random_bits" and _hooks.is_jit_disabled():
-                raise KeptError("jax_disable_jit hides which sampler draws it", "turn that off")
-            if name in _OTHER_DRAWS:
-                raise KeptError(*_OTHER_DRAW)
+                return self._sampler(name, equation, scope, self._within_samplers)
+            if name == "random_bits":
+                if _hooks.is_jit_disabled():
+                    raise KeptError("jax_disable_jit hides which sampler draws it", "turn that off")
+                fills = _bits.as_fills(equation)
+                self._note_bits("bits", equation)
+                return fills
+            if name == "pallas_call" and not equation.params.get("interpret"):
+                raise KeptError("a Pallas kernel cannot call others", "draw it outside that kernel")
+            if name in _OPAQUE_DRAWS:
+                raise KeptError(
+                    f"the primitive {name} makes its own bits", "draw it outside accelerate"
+                )
         except KeptError as kept:
             self._keep(name, equation, kept)
             return [equation]
@@ -106,10 +115,33 @@ class Rewriter:
             self.calls[first:] = [in_a_scan(call, times) for call in self.calls[first:]]
         return [equation]
 
-    def _sampler(self, name: str, equation: Equation, scope: "_Scope") -> list[Equation]:
-        sampler = _recognize.SAMPLERS.get(equation.params["name"])
-        if sampler is None:
-            raise KeptError(*_OTHER_DRAW)
+    def _sampler(
+        self, name: str, equation: Equation, scope: "_Scope", inner: "Rewriter"
+    ) -> list[Equation]:
+        """A call of one of `jax.random`'s functions: replaced whole, or else only its bits."""
+        not_whole = None
+        if sampler := _recognize.SAMPLERS.get(equation.params["name"]):
+            try:
+                return self._whole(name, sampler, equation, scope)
+            except KeptError as kept:
+                if isinstance(kept, KeptByEnvironmentError) and self._options.algorithm == "philox":
+                    raise
+                not_whole = kept
+        first = len(inner.calls)
+        rewritten = _jaxprs.with_programs(equation, inner.rewrite)
+        draws = [call for call in inner.calls[first:] if call.operation not in KEY_OPERATIONS]
+        if left := next((call for call in draws if call.reason), None):
+            raise not_whole or KeptError(str(left.reason), str(left.cure))
+        if draws:
+            self._note_bits(name, equation)
+        return [rewritten]
+
+    def _note_bits(self, name: str, equation: Equation) -> None:
+        self.calls.append(call_of(name, equation.outvars[-1], algorithm="threefry", only_bits=True))
+
+    def _whole(
+        self, name: str, sampler: _recognize.Sampler, equation: Equation, scope: "_Scope"
+    ) -> list[Equation]:
         spec = _recognize.spec_of(equation, sampler, scope.constants, self._options)
         keys, (out,) = equation.invars[:1], equation.outvars
         self.calls.append(call_of(name, out, algorithm=spec.algorithm))

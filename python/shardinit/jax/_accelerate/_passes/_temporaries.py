@@ -27,6 +27,7 @@ _IN_PLACE = _jaxprs.TRANSPARENT | {
         "square",
     ),
     *("cos", "erf", "erf_inv", "exp", "expm1", "log", "log1p", "logistic", "sin", "tan", "tanh"),
+    *("shift_left", "shift_right_logical", "xor"),
     *("broadcast_in_dim", "reshape", "squeeze", "stop_gradient"),
 }
 
@@ -93,7 +94,8 @@ def _costly_steps(
             if out not in returned:
                 origins[out] = draw
                 continue
-            if _jaxprs.nbytes(out) == _jaxprs.nbytes(draw) and draw not in in_a_result:
+            # XLA lets a result take its operand's buffer only if the two have one dtype.
+            if _jaxprs.aval(out).dtype == _jaxprs.aval(draw).dtype and draw not in in_a_result:
                 in_a_result.add(draw)
                 continue
             steps.setdefault(draw, last_steps.get(draw, equation))
