@@ -12,6 +12,7 @@ from typing import Any, TypeGuard
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format, Layout
 from jax.extend import source_info_util
 from jax.extend.core import (
     Literal,
@@ -116,6 +117,8 @@ class Recorder(_hooks.Interceptor):
                 self._runner.note_draw_without_jit()
             if primitive.name == "device_put" and self.is_eager:
                 return self._put(primitive, operands, params)
+            if primitive.name in _jaxprs.CONSTRAINTS and params.get("layout") and self.is_eager:
+                return self._laid_out(primitive, operands[0], params)
             if primitive.name == "jit":
                 has_reference = _hooks.closes_over_a_reference(params)
                 if has_reference and not _hooks.is_unconstrained_jit(params):
@@ -209,17 +212,30 @@ class Recorder(_hooks.Interceptor):
         for i, operand in enumerate(operands):
             own = {name: value[i : i + 1] for name, value in params.items()}
             (device,) = own["devices"]
-            sharding = (
-                make_single_device_sharding(device) if isinstance(device, jax.Device) else device
-            )
+            layout, sharding = None, device
+            if isinstance(device, jax.Device):
+                sharding = make_single_device_sharding(device)
+            elif isinstance(device, Format) and isinstance(device.layout, Layout):
+                layout, sharding = device.layout, device.sharding
             is_pending = self.owns(operand) and operand.variable not in self._values
             if is_pending and self.placement.can_make_in(operand.variable, sharding):
                 operand = self._make_in(sharding.with_memory_kind("device"), put, operand, own)
                 if sharding.memory_kind == "device":
+                    if layout is not None:
+                        self.placement.layouts[operand.variable] = layout
                     results.append(operand)
                     continue
             results += self._pass_on(put, [operand], own)
         return results
+
+    def _laid_out(self, constraint: Primitive, operand: Operand, params: Params) -> Operand:
+        """Within a program, a constraint's layout would gather the array and miss the result."""
+        known = self.placement.shardings.get(operand.variable) if self.owns(operand) else None
+        sharding = params.get("sharding", known)
+        if not self.owns(operand) or not self.placement.can_make_in(operand.variable, sharding):
+            return self._pass_on(constraint, [operand], params)[0]
+        with set_current_trace(self):
+            return jax.device_put(operand, Format(params["layout"], sharding))
 
     def _make_in(
         self, sharding: Sharding, put: Primitive, operand: Deferred, params: Params
@@ -231,7 +247,7 @@ class Recorder(_hooks.Interceptor):
                 result = jax.lax.with_sharding_constraint(operand, sharding)
         else:
             (result,) = self._record(put, [operand], {**params, "devices": (sharding,)})
-        self.placement.shardings[result.variable] = sharding
+        self.placement.note_sharding(result.variable, sharding)
         return result
 
     def _placeholder(self, variable: Var) -> Deferred:
