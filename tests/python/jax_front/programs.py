@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, random
+from jax._src.sharding import IndivisibleError
+from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -35,6 +37,23 @@ INTEGERS = [
 ]
 
 
+# Samplers of which `accelerate` replaces only the bits. Each element depends on its index alone.
+OTHER_SAMPLERS = {
+    "bits": random.bits,
+    "8 bits": functools.partial(random.bits, dtype="uint8"),
+    "16 bits": functools.partial(random.bits, dtype="uint16"),
+    "bernoulli": lambda key, shape: random.bernoulli(key, 0.3, shape),
+    "randint": lambda key, shape: random.randint(key, shape, 0, 1000),
+    "small randint": lambda key, shape: random.randint(key, shape, 3, 100, "int8"),
+    "rademacher": random.rademacher,
+    "exponential": lambda key, shape: random.exponential(key, shape, "float32"),
+    "poisson": lambda key, shape: random.poisson(key, 3.0, shape),
+}
+
+# All have the same devices in the same order, as the meshes of one `jit` must.
+MESH_SHAPES = [(4, 2), (2, 4), (1, 8), (2, 2, 2)]
+
+
 class PlainJax:
     """Runs a program eagerly, with Python's loops and branches in place of JAX's."""
 
@@ -52,6 +71,15 @@ class PlainJax:
 
     def truncated(self, key, shape, dtype):
         return random.truncated_normal(key, -2, 2, shape, dtype)
+
+    def below(self, key, shape, dtype, powers_of_two):
+        return random.uniform(key, shape, dtype, 0, powers_of_two)
+
+    def other(self, name, key, shape):
+        return OTHER_SAMPLERS[name](key, shape=shape)
+
+    def permutation(self, key, size):
+        return random.permutation(key, size)
 
     def integer(self, value, dtype, result):
         # While it traces, JAX would cast a bare literal as NumPy does, and not as it does eagerly.
@@ -88,11 +116,27 @@ class PlainNumpy:
     def truncated(self, key, shape, dtype):
         return self._draw(key, si.TruncatedNormal(0, 1, -2, 2), shape, dtype)
 
+    def below(self, key, shape, dtype, powers_of_two):
+        return self._draw(key, si.Uniform(), shape, dtype) * powers_of_two
+
+    def other(self, name, key, shape):
+        """The start of a longer draw by stock JAX, which then compiles only a few lengths."""
+        size = math.prod(shape)
+        length = 16 ** math.ceil(math.log(size + 2, 16))
+        values = OTHER_SAMPLERS[name](self._for_jax(key), shape=(length,))
+        return np.asarray(values)[:size].reshape(shape)
+
+    def permutation(self, key, size):
+        return np.asarray(random.permutation(self._for_jax(key), size))
+
     def integer(self, value, dtype, result):
         return np.asarray(result, dtype)
 
     def is_odd(self, key):
         return key.words[1] % 2 == 1
+
+    def _for_jax(self, key):
+        return random.wrap_key_data(np.array(key.words, "uint32"))
 
     def _draw(self, key, dist, shape, dtype):
         return si.generate(key, dist, shape, dtype=jnp.dtype(dtype), algorithm="threefry")
@@ -112,6 +156,8 @@ class Programs:
     def __init__(self, seed):
         self.random = python_random.Random(seed)
         self.roundings, self.has_cast = 0, False
+        self.has_x64 = self.random.random() < 0.15
+        self.mesh_shapes = self.random.sample(MESH_SHAPES, self.random.choice([1, 2, 2]))
 
     @property
     def has_known_bits(self):
@@ -136,6 +182,8 @@ class Programs:
         return self.random.choice(choices)(part, shape, dtype, self.random.randrange(len(shape)))
 
     def draw(self, shape, dtype):
+        if self.random.random() < 0.3:
+            return self.other_draw(shape, jnp.dtype(dtype))
         bound, scale = self.random.choice(INTEGERS[3:]), np.asarray(0.3, jnp.dtype(dtype))
         return self.random.choice(
             [
@@ -145,6 +193,28 @@ class Programs:
                 lambda key, by: by.truncated(key, shape, dtype) * scale,
             ]
         )
+
+    def other_draw(self, shape, dtype):
+        """Integers are taken modulo a prime, so that each bit counts and the dtype holds them."""
+        weights = dict.fromkeys([*OTHER_SAMPLERS, "varying bounds"], 4)
+        weights |= {"poisson": 1, "permutation": 1}
+        (name,) = self.random.choices(list(weights), list(weights.values()))
+        if name == "varying bounds":
+            bounds = (2 ** (np.arange(math.prod(shape[-1:])) % 3)).reshape(shape[-1:]).astype(dtype)
+            return lambda key, by: by.below(key, shape, dtype, bounds)
+        if name == "exponential":
+            self.roundings += 2
+            return lambda key, by: by.other(name, key, shape).astype(dtype)
+        is_transposed = self.random.random() < 0.3
+
+        def integers(key, by):
+            if name == "permutation":
+                return by.permutation(key, math.prod(shape)).reshape(shape)
+            return (
+                by.other(name, key, shape[::-1]).T if is_transposed else by.other(name, key, shape)
+            )
+
+        return lambda key, by: (integers(key, by) % 113).astype(dtype) * np.asarray(2**-5, dtype)
 
     def cast(self, part, shape, dtype, axis):
         inner = part(shape, self.random.choice(THREEFRY_FLOATS), may_cast=False)
@@ -278,8 +348,21 @@ class Programs:
 
         return constrained
 
+    def placed(self, inner, sharding):
+        """The array is put on a mesh, and perhaps a step follows. An eager call keeps it there."""
+        put = self.random.choice([lax.with_sharding_constraint, jax.device_put])
+        step = self.random.choice([lambda x: x, lambda x: -x])
+        return lambda key, by: step(
+            inner(key, by) if by.is_plain else put(inner(key, by), sharding)
+        )
+
+    def with_layout(self, sharding, rank):
+        order = tuple(self.random.sample(range(rank), rank))
+        return Format(Layout(order), sharding) if self.random.random() < 0.3 else sharding
+
     def sharding(self, shape, evenly=False):
-        mesh, spec = mesh_of(order=[3, 1, 4, 0, 5, 2, 7, 6]), [()] * len(shape)
+        mesh = mesh_of(self.random.choice(self.mesh_shapes), order=[3, 1, 4, 0, 5, 2, 7, 6])
+        spec = [()] * len(shape)
         for name in self.random.sample(mesh.axis_names, 2):
             axis = self.random.randrange(len(shape))
             tiles = math.prod(mesh.shape[each] for each in (*spec[axis], name))
@@ -313,20 +396,33 @@ class StockFailsError(Exception):
     """XLA cannot compile this program without `accelerate` either."""
 
 
-def fails(run, *arguments):
+# JAX raises the second where it describes a result by the wrong one of a `jit`'s meshes.
+COMPILER_ERRORS = (jax.errors.JaxRuntimeError, IndivisibleError)
+
+
+def fails(error_type, run, *arguments):
     try:
         run(*arguments)
-    except jax.errors.JaxRuntimeError:
+    except error_type:
         return True
     return False
 
 
 def check(seed, oracle, ways):
     programs = Programs(seed)
+    with jax.enable_x64(programs.has_x64):
+        check_program(programs, seed, oracle, ways)
+
+
+def check_program(programs, seed, oracle, ways):
     shapes = [programs.shape() for _ in range(programs.random.choice([1, 1, 2]))]
     depth = 3 if len(shapes) == 1 else 2
     parts = [programs.array(x, programs.random.choice(THREEFRY_FLOATS), depth) for x in shapes]
     shardings = [programs.sharding(each, evenly=True) for each in shapes]
+    is_placed = programs.random.random() < 0.5
+    if is_placed:
+        parts = list(map(programs.placed, parts, shardings))
+    formats = list(map(programs.with_layout, shardings, map(len, shapes)))
 
     def program(key, by):
         return [each(by.fold_in(key, i), by) for i, each in enumerate(parts)]
@@ -336,11 +432,13 @@ def check(seed, oracle, ways):
     has_known_bits = programs.has_known_bits and (JAX_HAS_OUR_NORMALS or oracle.arrays is np)
     for way in ways:
         try:
-            made = way(sj.accelerate(stock, strict=True), random.key(seed), shardings)
-        except jax.errors.JaxRuntimeError:
-            if fails(way, stock, random.key(seed), shardings):
+            made = way(sj.accelerate(stock, strict=True), random.key(seed), formats)
+        except COMPILER_ERRORS as error:
+            if fails(type(error), way, stock, random.key(seed), formats):
                 raise StockFailsError from None
             raise
+        if is_placed and way is eagerly:
+            assert [array.sharding.mesh for array in made] == [asked.mesh for asked in shardings]
         for ours, theirs in zip(map(on_host, made), map(on_host, expected), strict=True):
             # XLA moves parts between devices by sums, which lose a zero's sign in stock JAX too.
             ours, theirs = (np.where(x == 0, np.zeros_like(x), x) for x in (ours, theirs))
