@@ -11,14 +11,19 @@ from jax_zoo.sizes import Size
 
 import shardinit
 import shardinit.jax as sj
+from shardinit.jax import _jaxprs
+
+JAXS_GENERATORS = {"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform"}
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one program at full size: XLA's temporaries on each device, and the processor's time."""
+    """Of one program at full size: XLA's temporaries on each device, the processor's time, and the
+    random bits that JAX itself makes, over all devices."""
 
     temporary_bytes: int
     compile_seconds: float
+    bytes_drawn_by_jax: int
 
 
 @dataclass
@@ -57,8 +62,21 @@ def build(model, init, shardings):
 
 def cost_of(model, init, shardings):
     start = time.process_time()
-    compiled = sharded(model, init, shardings).lower(jax.random.key(0)).compile()
-    return Cost(compiled.memory_analysis().temp_size_in_bytes, time.process_time() - start)
+    traced = sharded(model, init, shardings).trace(jax.random.key(0))
+    compiled = traced.lower().compile()
+    seconds = time.process_time() - start
+    return Cost(compiled.memory_analysis().temp_size_in_bytes, seconds, drawn_by_jax(traced.jaxpr))
+
+
+def drawn_by_jax(program):
+    """The bytes of the bits that reach a result, read from the program and not from a report."""
+    used = _jaxprs.pruned(program, [True] * len(program.out_avals))
+    return sum(
+        times * _jaxprs.nbytes(equation.outvars[-1])
+        for body, times in _jaxprs.bodies(_jaxprs.body_of(used))
+        for equation in body.eqns
+        if equation.primitive.name in JAXS_GENERATORS
+    )
 
 
 def describe(error):

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from jax_zoo.comparison import Outcome
 from jax_zoo.judge import Verdict
 
-COSTS = ["Temporaries: stock", "accelerated", "Compiling: stock", "accelerated"]
+COSTS = [
+    *("Temporaries: stock", "accelerated"),
+    *("Compiling: stock", "accelerated"),
+    *("Drawn by JAX: stock", "accelerated"),
+]
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ def markdown(header, rows, alignment):
 
 
 def size(count):
-    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+    for unit, name in ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
         if count >= unit:
             return f"{count / unit:.1f} {name}"
     return f"{count} B"
@@ -45,6 +49,7 @@ def summary_row(title, verdicts):
         sum(not verdict.passes for verdict in verdicts),
         *(size(max((cost.temporary_bytes for cost in side), default=0)) for side in sides),
         *(f"{sum(cost.compile_seconds for cost in side):.0f} s" for side in sides),
+        *(size(sum(cost.bytes_drawn_by_jax for cost in side)) for side in sides),
     ]
 
 
@@ -56,6 +61,7 @@ def model_row(name, verdict):
         f"{verdict.parameters / 1e6:,.0f} M",
         *(size(cost.temporary_bytes) for cost in costs),
         *(f"{cost.compile_seconds:.1f} s" for cost in costs),
+        *(size(cost.bytes_drawn_by_jax) for cost in costs),
     ]
 
 

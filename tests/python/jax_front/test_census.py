@@ -52,6 +52,18 @@ def test_one_wrong_value_fails(eager):
     assert not passes(verdict)
 
 
+def test_the_bytes_left_with_jax_are_those_that_reach_a_weight():
+    def init(key):
+        other_keys = jax.random.split(jax.random.key(0, impl="rbg"), 3)
+        jax.random.bits(other_keys[0], (64,))
+        stack = jax.lax.map(lambda own: jax.random.bits(own, (8,)), other_keys)
+        return stack, jax.random.bits(key, (16,))
+
+    verdict = judge(lambda size: Model(init))
+    drawn = [cost.bytes_drawn_by_jax for cost in (verdict.stock, verdict.accelerated)]
+    assert drawn == [3 * 8 * 4 + 16 * 4, 3 * 8 * 4]
+
+
 def test_more_temporaries_than_stock_fail():
     def gather_and_restore(weight):
         everywhere = weight.ravel()
