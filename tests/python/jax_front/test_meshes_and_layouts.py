@@ -83,6 +83,13 @@ def test_each_array_keeps_its_own_mesh(init):
     assert_placed_as_by_the_plain_call(init)
 
 
+def test_each_array_keeps_its_own_mesh_under_an_eager_vmap():
+    keys = random.split(KEY, 3)
+    made = jax.vmap(sj.accelerate(nnx_parameters))(keys)
+    assert [stack.sharding.mesh for stack in made] == [DENSE, EXPERTS]
+    jax.tree.map(assert_same_bits, made, jax.vmap(nnx_parameters)(keys))
+
+
 LAID_OUT = {
     "device_put": lambda array: jax.device_put(array, COLUMN_MAJOR),
     "sharding constraint": lambda array: with_sharding_constraint(array, COLUMN_MAJOR),

@@ -5,6 +5,7 @@ other construct need no rule of their own: their bodies are parameters, rewritte
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -36,10 +37,14 @@ class Rewriter:
     def __init__(self, options: Options, *, only_bits: bool = False) -> None:
         self.calls: list[Call] = []
         self._options = options
-        self._within_samplers = None if only_bits else Rewriter(options, only_bits=True)
+        self._only_bits = only_bits
         # A body that was shared stays shared, so JAX still lowers it once.
         self._done: dict[tuple[Program, str], tuple[Program, list[Call]]] = {}
         self._kept: dict[Var, Call] = {}  # by the draw's result
+
+    @functools.cached_property
+    def _within_samplers(self) -> "Rewriter":
+        return Rewriter(self._options, only_bits=True)
 
     def rewrite(self, program: Program, arguments: Sequence[Known | None] = ()) -> Program:
         identity = (program, repr(arguments))
@@ -77,7 +82,7 @@ class Rewriter:
             if name in _CHILD_KEYS:
                 name, primitive = _CHILD_KEYS[name]
                 _recognize.check_key(equation)
-                if not self._within_samplers and _jaxprs.aval(equation.invars[0]).ndim:
+                if self._only_bits and _jaxprs.aval(equation.invars[0]).ndim:
                     raise KeptError("the kernel would gather a sampler's keys, if they are sharded")
                 if jax.debug_key_reuse.value:
                     raise KeptError("jax_debug_key_reuse follows only JAX's own keys")
@@ -85,9 +90,9 @@ class Rewriter:
                     raise KeptError("this JAX gives it options that the kernels do not have")
                 self.calls.append(call_of(name, equation.outvars[0]))
                 return [equation.replace(primitive=primitive)]
-            if self._within_samplers and _hooks.is_from_jax_random(equation):
+            if not self._only_bits and _hooks.is_from_jax_random(equation):
                 name = equation.params["name"].lstrip("_")
-                return self._sampler(name, equation, scope, self._within_samplers)
+                return self._sampler(name, equation, scope)
             if name == "random_bits":
                 if _hooks.is_jit_disabled():
                     raise KeptError("jax_disable_jit hides which sampler draws it", "turn that off")
@@ -115,9 +120,7 @@ class Rewriter:
             self.calls[first:] = [in_a_scan(call, times) for call in self.calls[first:]]
         return [equation]
 
-    def _sampler(
-        self, name: str, equation: Equation, scope: "_Scope", inner: "Rewriter"
-    ) -> list[Equation]:
+    def _sampler(self, name: str, equation: Equation, scope: "_Scope") -> list[Equation]:
         """A call of one of `jax.random`'s functions: replaced whole, or else only its bits."""
         not_whole = None
         if sampler := _recognize.SAMPLERS.get(equation.params["name"]):
@@ -127,6 +130,7 @@ class Rewriter:
                 if isinstance(kept, KeptByEnvironmentError) and self._options.algorithm == "philox":
                     raise
                 not_whole = kept
+        inner = self._within_samplers
         first = len(inner.calls)
         rewritten = _jaxprs.with_programs(equation, inner.rewrite)
         draws = [call for call in inner.calls[first:] if call.operation not in KEY_OPERATIONS]

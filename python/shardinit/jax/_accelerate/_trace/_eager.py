@@ -15,7 +15,6 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 from jax.extend.core.primitives import dynamic_slice_p
-from jax.sharding import Mesh, NamedSharding
 
 from shardinit.jax import _jaxprs
 from shardinit.jax._accelerate import _hooks
@@ -24,7 +23,7 @@ from shardinit.jax._accelerate._passes._constants import MOST_ELEMENTS, Constant
 from shardinit.jax._accelerate._passes._pipeline import Rewritten
 from shardinit.jax._accelerate._report import Call
 from shardinit.jax._accelerate._trace import _snapshots
-from shardinit.jax._accelerate._trace._placement import Destination, Place
+from shardinit.jax._accelerate._trace._placement import Destination, Place, jit_on_mesh
 from shardinit.jax._jaxprs import Atom, Equation
 
 # A program with more is a whole model. It runs once, and compiles sooner with its numbers in it.
@@ -84,7 +83,11 @@ def _compiled(request: _Request) -> tuple[Callable[..., list[jax.Array]], list[C
         positions = [i for i, is_used in enumerate(used) if is_used]
         function = jaxpr_as_fun(rewritten.part(used, keeps_calls=request.is_one_call))
         if not request.is_one_call:
-            function = _jitted(function, place.mesh, [destinations[i].sharding for i in positions])
+            shardings = [destinations[i].sharding for i in positions]
+            if place.mesh is None or all(shardings):
+                function = jax.jit(function, out_shardings=shardings)
+            else:
+                function = jit_on_mesh(function, place.mesh, shardings)
         parts.append((positions, function))
 
     def run(*arguments: object) -> list[jax.Array]:
@@ -95,22 +98,6 @@ def _compiled(request: _Request) -> tuple[Callable[..., list[jax.Array]], list[C
         return [values[i] for i in range(len(values))]
 
     return run, rewritten.left
-
-
-def _jitted(
-    function: Callable[..., list[jax.Array]], mesh: Mesh | None, shardings: Sequence[object]
-) -> Callable[..., list[jax.Array]]:
-    """Where XLA chooses a result's sharding, JAX describes it by the mesh of the first argument
-    that has one. So a first argument, which only passes through, names the results' mesh."""
-    if mesh is None or all(shardings):
-        return jax.jit(function, out_shardings=shardings)
-    everywhere = NamedSharding(mesh, jax.P())
-    anchored = jax.jit(
-        lambda anchor, arguments: (anchor, function(*arguments)),
-        in_shardings=(everywhere, None),
-        out_shardings=(everywhere, shardings),
-    )
-    return lambda *arguments: anchored(np.False_, arguments)[1]
 
 
 _compiled_once = functools.lru_cache(maxsize=128)(_compiled)

@@ -1,6 +1,7 @@
 """Follows where JAX's eager operations would have put each result."""
 
 import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -49,7 +50,7 @@ class Placement:
     def note_equation(self, equation: Equation) -> None:
         candidates = [
             *(self._places[atom] for atom in _jaxprs.variables(equation.invars)),
-            *(_place_of(x) for step in _jaxprs.walk([equation]) for x in step.params.values()),
+            *places_named_in([equation]),
             _place_of(self.context.mesh),
         ]
         place = next((candidate for candidate in candidates if candidate.devices), Place())
@@ -93,6 +94,28 @@ class Placement:
         self._places[variable] = _place_of(sharding)
         if _can_hold_a_result(sharding, _jaxprs.aval(variable).shape):
             self.shardings[variable] = sharding
+
+
+def places_named_in(equations: Iterable[Equation]) -> Iterator[Place]:
+    places = (_place_of(x) for step in _jaxprs.walk(equations) for x in step.params.values())
+    return (place for place in places if place.devices)
+
+
+def jit_on_mesh(
+    function: Callable[..., list[jax.Array]], mesh: Mesh, shardings: Sequence[object] | None = None
+) -> Callable[..., list[jax.Array]]:
+    """A `jit` whose results have the meshes of their types, and otherwise this one.
+
+    JAX does that only if some argument lies on a mesh. Else it describes every result by the first
+    mesh in the program, or raises. So one more argument, on this mesh, passes through.
+    """
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    jitted = jax.jit(
+        lambda extra, arguments: (extra, function(*arguments)),
+        in_shardings=(everywhere, None),
+        out_shardings=(everywhere, shardings),
+    )
+    return lambda *arguments: jitted(np.False_, arguments)[1]
 
 
 def _can_hold_a_result(sharding: NamedSharding, shape: tuple[int, ...]) -> bool:

@@ -10,7 +10,7 @@ from shardinit.jax._accelerate._options import Options
 from shardinit.jax._accelerate._passes._pipeline import Rewritten
 from shardinit.jax._accelerate._report import Call, with_cures
 from shardinit.jax._accelerate._trace import _eager
-from shardinit.jax._accelerate._trace._placement import Destination
+from shardinit.jax._accelerate._trace._placement import Destination, jit_on_mesh, places_named_in
 from shardinit.jax._jaxprs import Program
 
 
@@ -51,8 +51,11 @@ class Runner:
         self.calls += rewritten.calls
         self.programs.append(folded)
         run = jaxpr_as_fun(folded)
-        # A fill must share a program with the sharding that follows it.
-        values: Sequence[jax.Array] = (run if is_staged else jax.jit(run, inline=True))(*arguments)
+        if not is_staged:  # A fill must share a program with the sharding that follows it.
+            places = places_named_in(_jaxprs.body_of(folded).eqns)
+            meshes = list(dict.fromkeys(place.mesh for place in places if place.mesh))
+            run = jit_on_mesh(run, meshes[0]) if len(meshes) > 1 else jax.jit(run, inline=True)
+        values: Sequence[jax.Array] = run(*arguments)
         return values
 
     def note_draw_without_jit(self) -> None:
