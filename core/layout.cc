@@ -11,16 +11,6 @@
 namespace shardinit::detail {
 namespace {
 
-bool is_row_major(const View& out) {
-  if (out.byte_strides.empty()) return true;
-  auto stride = static_cast<std::uint64_t>(size_of(out.dtype));
-  for (std::size_t d = out.shape.size(); d-- > 0;) {
-    if (out.shape[d] > 1 && static_cast<std::uint64_t>(out.byte_strides[d]) != stride) return false;
-    stride *= static_cast<std::uint64_t>(out.shape[d]);
-  }
-  return true;
-}
-
 /// Fills `layout` with one axis for each dimension that has more than one element.
 void list_axes(const View& out, const Shard& shard, Layout& layout) {
   const bool row_major = is_row_major(out);
@@ -97,11 +87,24 @@ void arrange(Layout& layout, std::int64_t element_size) {
 
 }  // namespace
 
+bool is_row_major(const View& out) {
+  if (out.byte_strides.empty()) return true;
+  auto stride = static_cast<std::uint64_t>(size_of(out.dtype));
+  for (std::size_t d = out.shape.size(); d-- > 0;) {
+    if (out.shape[d] > 1 && static_cast<std::uint64_t>(out.byte_strides[d]) != stride) return false;
+    stride *= static_cast<std::uint64_t>(out.shape[d]);
+  }
+  return true;
+}
+
 Layout plan_layout(const View& out, const Shard& shard) {
   Layout layout;
   layout.data = static_cast<std::byte*>(out.data);
   layout.count = element_count(out.shape);
-  if (layout.count != shard.size()) {
+  // With the right count and other sizes, rows and columns have most likely been swapped.
+  const bool is_misshapen = !shard.is_flat() && layout.count > 0 &&
+                            out.shape.size() == shard.shape().size() && out.shape != shard.shape();
+  if (layout.count != shard.size() || is_misshapen) {
     refuse("an output of shape ", out.shape, " cannot hold a shard of shape ", shard.shape());
   }
   if (!out.byte_strides.empty() && out.byte_strides.size() != out.shape.size()) {
