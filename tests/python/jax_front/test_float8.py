@@ -56,13 +56,14 @@ def test_threefry_names_the_algorithm_that_works(dtype):
         sj.normal(KEY, SHAPE, dtype, algorithm="threefry")
 
 
-def test_accelerate_replaces_a_draw_only_under_strict_philox(dtype):
+def test_accelerate_replaces_a_whole_draw_only_under_strict_philox(dtype):
     def init(key):
         return jax.random.normal(key, SHAPE, dtype)
 
     assert_same_bits(sj.accelerate(init, algorithm="philox")(KEY), init(KEY))
-    with pytest.raises(ValueError, match=f'its dtype is {dtype}.*algorithm="philox"'):
-        sj.accelerate(init, strict=True)(KEY)
+    keeping_jaxs_values = sj.accelerate(init, strict=True)
+    assert [call.only_bits for call in keeping_jaxs_values.report(KEY).replaced] == [True]
+    assert_same_bits(keeping_jaxs_values(KEY), init(KEY))
     ours = sj.accelerate(init, algorithm="philox", strict=True)(KEY)
     assert_same_bits(ours, si.generate(8, si.Normal(), SHAPE, dtype))
 

@@ -10,7 +10,7 @@ import shardinit as si
 import shardinit.jax as sj
 from bitwise import assert_same_bits
 from dtypes import FLOATS
-from shardinit.jax._primitive import _fill_spec, _platforms
+from shardinit.jax._primitive import _ffi, _fill_spec, _platforms
 
 KEY = jax.random.key(5)
 SHAPE = (24, 40)
@@ -177,13 +177,13 @@ def test_a_malformed_custom_call_is_an_error_and_not_a_crash(words, change):
         **change,
     }
     given = {name: value for name, value in given.items() if value is not None}
-    call = jax.ffi.ffi_call(_platforms.FILL_SHARD, jax.ShapeDtypeStruct((4, 4), given.pop("dtype")))
+    call = jax.ffi.ffi_call(_ffi.FILL_SHARD, jax.ShapeDtypeStruct((4, 4), given.pop("dtype")))
     with pytest.raises(jax.errors.JaxRuntimeError, match=words):
         call(given.pop("keys"), given.pop("origin"), **given).block_until_ready()
 
 
 def test_a_malformed_key_derivation_is_an_error():
-    call = jax.ffi.ffi_call(_platforms.FOLD_IN, jax.ShapeDtypeStruct((9, 2), "uint32"))
+    call = jax.ffi.ffi_call(_ffi.FOLD_IN, jax.ShapeDtypeStruct((9, 2), "uint32"))
     with pytest.raises(jax.errors.JaxRuntimeError, match="must have one shape"):
         call(np.zeros((3, 2), "u4"), np.zeros(3, "u4")).block_until_ready()
 
