@@ -27,9 +27,9 @@ def as_threefry(key: KeyLike) -> jax.Array:
     key, give the first two with the third and then the fourth folded in."""
     if not isinstance(key, jax.Array | np.ndarray):
         return wrap(np.array(shardinit.key(key).words, np.uint32))
+    if isinstance(key, jax.Array) and is_threefry(key.dtype) and key.ndim == 0:
+        return key
     typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if typed and key.ndim == 0 and is_threefry(key.dtype):
-        return jnp.asarray(key)
     words = jax.random.key_data(key) if typed else key
     if words.dtype != np.uint32 or words.shape not in ((1,), (2,), (4,)):
         raise TypeError(

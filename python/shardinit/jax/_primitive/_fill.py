@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -126,6 +126,12 @@ def _fill_whole(
     return values
 
 
+# JAX dispatches an eager call of a jit in C++, in a fifth of the time that binding takes.
+_jitted_fill_whole: Callable[[jax.Array, FillSpec], jax.Array] = jax.jit(
+    _fill_whole, static_argnums=1, inline=True
+)
+
+
 def fill(key: jax.Array, fill_spec: FillSpec, out_sharding: OutSharding = None) -> jax.Array:
     """The array of one threefry2x32 key."""
     if isinstance(out_sharding, PartitionSpec):
@@ -140,13 +146,12 @@ def fill(key: jax.Array, fill_spec: FillSpec, out_sharding: OutSharding = None) 
         raise TypeError(
             f"out_sharding must be a NamedSharding or a PartitionSpec, not {out_sharding!r}"
         )
-    # On an explicit mesh a jit pins its result's sharding, so an unsharded fill must not be in one.
-    result: jax.Array = (
-        _fill_whole(key, fill_spec)
-        if out_sharding is None
-        else _fill_sharded(key, fill_spec, out_sharding)
-    )
-    if out_sharding is not None and _is_off_device(out_sharding):
+    if out_sharding is None:
+        # On an explicit mesh a jit pins its result's sharding, so a fill must not be in one there.
+        may_jit = not isinstance(key, jax.core.Tracer) and jax.sharding.get_abstract_mesh().empty
+        return (_jitted_fill_whole if may_jit else _fill_whole)(key, fill_spec)
+    result: jax.Array = _fill_sharded(key, fill_spec, out_sharding)
+    if _is_off_device(out_sharding):
         result = jax.device_put(result, out_sharding)
     return result
 
