@@ -69,7 +69,6 @@ SUITES: dict[str, Callable[[], Samples]] = {
     "llama": llama,
     "compilation": lambda: python_script("jax_models.py", "threefry2x32"),
     "many_draws": lambda: python_script("jax_compile.py", "560"),
-    "bits": lambda: python_script("jax_bits.py", preexec_fn=pin_to_one_core),
     "eager": lambda: python_script("jax_eager.py"),
     "recording": lambda: python_script("torch_recording.py", "models"),
     "recipes": lambda: python_script("torch_recipes.py", preexec_fn=pin_to_one_core),

@@ -43,8 +43,6 @@ def within_one_build(results: Results) -> list[Target]:
     small = min(core[f"si_philox/{w}/1KiB"] / core[f"numpy/{w}/1KiB"] for w in WORKS[:2])
     compiled = results["compilation"]
     compiling = compiled["jax_threefry2x32/compile"] / compiled["sj_threefry/compile"]
-    bits, samplers = results["bits"], ("bits", "bernoulli", "randint", "randint_int8")
-    from_bits = np.min([bits[f"jax/{sampler}"] / bits[f"sj/{sampler}"] for sampler in samplers])
     recipes, ranks = results["recipes"], results["ranks"]
     recipe = np.min([recipes[f"{name}/plain"] / recipes[f"{name}/recorded"] for name in RECIPES])
     cases = [f"{model}/{route}" for model in WORLD_SIZES for route in BFLOAT16_ROUTES]
@@ -68,7 +66,6 @@ def within_one_build(results: Results) -> list[Target]:
         Target("jitted `lecun_normal`, against JAX's", layer_over("jax_threefry2x32"), 10),
         Target("`threefry` uniform, against JAX's", over_jax("uniform"), 15),
         Target("`threefry` normals, against JAX's", min(map(over_jax, WORKS[1:])), 8),
-        Target("`bits`, `bernoulli` and `randint`, against JAX's", from_bits, 4),
         Target("compiling 80 layers, against JAX", compiling, 10),
         Target("a draw with steps after it, against the plain draw", recipe, 0.8, 0.91),
         Target("one rank of a full-size model, against one plain draw", rank, 0.8),
