@@ -49,6 +49,16 @@ assert_in_place(
     jax.jit(sj.accelerate(layers), out_shardings=jax.NamedSharding(mesh, jax.P("x", "y"))), key
 )
 
+
+def masks(key):
+    """XLA fuses JAX's bits with the sum. A fill, or a wait between draws, would need buffers."""
+    return sum(jax.random.bernoulli(own, 0.3, (4096, 4096)) for own in jax.random.split(key, 3))
+
+
+rows = jax.NamedSharding(mesh, jax.P("x"))
+fused = jax.jit(sj.accelerate(masks, strict=True), out_shardings=rows).lower(key).compile()
+assert fused.memory_analysis().temp_size_in_bytes < 64 * 1024
+
 with tempfile.TemporaryDirectory() as folder:
     options = {"xla_dump_to": folder, "xla_gpu_graph_min_graph_size": 1}
     sharded = jax.NamedSharding(mesh, jax.P("x", "y"))

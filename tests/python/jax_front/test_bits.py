@@ -91,6 +91,15 @@ def test_32_bits_are_written_in_place():
     assert_in_place(jax.jit(bits, out_shardings=SHARDING), KEY)
 
 
+@pytest.mark.parametrize("name", ["8 bits", "32 bits", "bernoulli", "integers"])
+def test_a_draw_needs_no_more_temporaries_than_jaxs(name):
+    ours, stock = (
+        jax.jit(draw).lower(KEY).compile().memory_analysis().temp_size_in_bytes
+        for draw in (sj.accelerate(DRAWS[name], strict=True), DRAWS[name])
+    )
+    assert ours <= stock
+
+
 @pytest.mark.parametrize(
     ("layer", "words"),
     [(integers, 2), (random.exponential, 1), (lambda *given: random.bits(*given).astype("i4"), 1)],
@@ -121,7 +130,7 @@ def test_bits_stay_with_jax_where_xla_fuses_them_and_the_report_says_so(platform
     with jax.enable_x64():
         accelerated = sj.accelerate(init, strict=True)
         lowered = jax.jit(accelerated).trace(KEY).lower(lowering_platforms=(platform,))
-        assert "@shardinit" not in lowered.as_text()
+        assert "@shardinit_fill" not in lowered.as_text()
         assert "left with JAX on a GPU, which needs no buffer: 2" in str(accelerated.report(KEY))
 
 

@@ -35,8 +35,10 @@ def _progress(ctx: _hooks.Context) -> _Progress:
     return progress
 
 
-def _lower_done(ctx: _hooks.Context, value: Value) -> list[Value]:
-    _progress(ctx).done.append(value)
+def _lower_done(ctx: _hooks.Context, value: Value, *, only_on_cpu: bool) -> list[Value]:
+    """`only_on_cpu` follows fills that are so too. Elsewhere a wait would break XLA's fusion."""
+    if not only_on_cpu or _hooks.is_for_cpu(ctx):
+        _progress(ctx).done.append(value)
     return [value]
 
 
@@ -65,8 +67,12 @@ def _zero_after(ctx: _hooks.Context, values: list[Value]) -> Value | None:
     return stablehlo.convert(_ffi.tensor_type((), np.uint32), zero)
 
 
-done_p = _define.define("shardinit_done", lambda x: x, _lower_done, lambda x: x, cacheable=False)
-wait_p = _define.define("shardinit_wait", lambda x: x, _lower_wait, lambda x: x, cacheable=False)
+def _same(value: object, **params: object) -> object:
+    return value
+
+
+done_p = _define.define("shardinit_done", _same, _lower_done, _same, cacheable=False)
+wait_p = _define.define("shardinit_wait", _same, _lower_wait, _same, cacheable=False)
 batching.defvectorized(done_p)
 batching.defvectorized(wait_p)
-ad.deflinear2(done_p, lambda cotangent, _: [cotangent])
+ad.deflinear2(done_p, lambda cotangent, _, **params: [cotangent])

@@ -118,7 +118,7 @@ def _opened(equations: Sequence[Equation]) -> list[Equation]:
             )
             opened += [fill_equation(equation, *part) for part in parts]
         elif equation.primitive in (done_p, wait_p):  # An inner call's turns are taken anew.
-            opened.append(equation.replace(primitive=copy_p))
+            opened.append(equation.replace(primitive=copy_p, params={}))
         elif (
             is_call
             and _jaxprs.can_inline(params["jaxpr"])

@@ -143,21 +143,23 @@ class _Turns:
 
     def end_turn(self) -> None:
         """Every step of the turn leads to a value that outlives it, so those are waited for."""
+        fills = (step for step in _jaxprs.walk(self._turn) if step.primitive is fill_p)
+        only_on_cpu = all(made.only_on_cpu for fill in fills for made in fill.params["fillings"])
         for step in [each for each in self._turn if each.primitive is not fill_p]:
             for out in step.outvars:
                 if (out in self._alive or out in self._results) and _can_be_operand(out):
-                    self.names[out] = self._through(done_p, out, step)
+                    self.names[out] = self._through(done_p, out, step, only_on_cpu=only_on_cpu)
         self.ended.append(self._turn)
         self._turn, self._waited, self.drawn, self._growth = [], {}, 0, 0
 
-    def _through(self, identity: Primitive, value: Var, beside: Equation) -> Var:
+    def _through(self, identity: Primitive, value: Var, beside: Equation, **params: bool) -> Var:
         result, operands = Var(value.aval), _jaxprs.renamed([value], self.names)
         self._turn.append(
             beside.replace(
                 primitive=identity,
                 invars=operands,
                 outvars=[result],
-                params={},
+                params=params,
                 effects=frozenset(),
             )
         )
