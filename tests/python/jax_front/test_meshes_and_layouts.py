@@ -90,6 +90,14 @@ def test_each_array_keeps_its_own_mesh_under_an_eager_vmap():
     jax.tree.map(assert_same_bits, made, jax.vmap(nnx_parameters)(keys))
 
 
+def test_a_second_device_put_keeps_the_layout_only_if_nothing_moves():
+    def init(key):
+        laid_out = jax.device_put(draw(key), COLUMN_MAJOR)
+        return [jax.device_put(laid_out, sharding) for sharding in (TILES, ROWS)]
+
+    assert_placed_as_by_the_plain_call(init)
+
+
 LAID_OUT = {
     "device_put": lambda array: jax.device_put(array, COLUMN_MAJOR),
     "sharding constraint": lambda array: with_sharding_constraint(array, COLUMN_MAJOR),

@@ -190,8 +190,9 @@ def accelerate(
 ) -> Accelerated[Parameters, Result]:
     """`fn`, with its draws and its key derivation replaced.
 
-    Uniform, normal and truncated-normal draws are replaced whole. Of any other draw the kernels
-    make the random bits, on the CPU, and its values are JAX's under either algorithm.
+    Uniform, normal and truncated-normal draws are replaced whole. Of the others the kernels make
+    the random bits, on the CPU, and the values are JAX's under either algorithm. `gamma`, and the
+    draws that use it, stay with JAX.
 
     `fn` is called once, on the arguments themselves, and its JAX operations run together.
 

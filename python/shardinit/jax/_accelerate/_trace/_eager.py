@@ -15,6 +15,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 from jax.extend.core.primitives import dynamic_slice_p
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardinit.jax import _jaxprs
 from shardinit.jax._accelerate import _hooks
@@ -23,7 +24,7 @@ from shardinit.jax._accelerate._passes._constants import MOST_ELEMENTS, Constant
 from shardinit.jax._accelerate._passes._pipeline import Rewritten
 from shardinit.jax._accelerate._report import Call
 from shardinit.jax._accelerate._trace import _snapshots
-from shardinit.jax._accelerate._trace._placement import Destination, Place, jit_on_mesh
+from shardinit.jax._accelerate._trace._placement import Destination, Place
 from shardinit.jax._jaxprs import Atom, Equation
 
 # A program with more is a whole model. It runs once, and compiles sooner with its numbers in it.
@@ -101,6 +102,23 @@ def _compiled(request: _Request) -> tuple[Callable[..., list[jax.Array]], list[C
 
 
 _compiled_once = functools.lru_cache(maxsize=128)(_compiled)
+
+
+def jit_on_mesh(
+    function: Callable[..., list[jax.Array]], mesh: Mesh, shardings: Sequence[object] | None = None
+) -> Callable[..., list[jax.Array]]:
+    """A `jit` whose results have the meshes of their types, and otherwise this one.
+
+    JAX does that only if some argument lies on a mesh. Else it describes every result by the first
+    mesh in the program, or raises. So one more argument, on this mesh, passes through.
+    """
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    jitted = jax.jit(
+        lambda extra, arguments: (extra, function(*arguments)),
+        in_shardings=(everywhere, None),
+        out_shardings=(everywhere, shardings),
+    )
+    return lambda *arguments: jitted(np.False_, arguments)[1]
 
 
 def _with_key_numbers_as_arguments(program: ClosedJaxpr) -> tuple[ClosedJaxpr, list[np.generic]]:

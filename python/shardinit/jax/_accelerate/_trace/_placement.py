@@ -1,7 +1,7 @@
 """Follows where JAX's eager operations would have put each result."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -99,23 +99,6 @@ class Placement:
 def places_named_in(equations: Iterable[Equation]) -> Iterator[Place]:
     places = (_place_of(x) for step in _jaxprs.walk(equations) for x in step.params.values())
     return (place for place in places if place.devices)
-
-
-def jit_on_mesh(
-    function: Callable[..., list[jax.Array]], mesh: Mesh, shardings: Sequence[object] | None = None
-) -> Callable[..., list[jax.Array]]:
-    """A `jit` whose results have the meshes of their types, and otherwise this one.
-
-    JAX does that only if some argument lies on a mesh. Else it describes every result by the first
-    mesh in the program, or raises. So one more argument, on this mesh, passes through.
-    """
-    everywhere = NamedSharding(mesh, PartitionSpec())
-    jitted = jax.jit(
-        lambda extra, arguments: (extra, function(*arguments)),
-        in_shardings=(everywhere, None),
-        out_shardings=(everywhere, shardings),
-    )
-    return lambda *arguments: jitted(np.False_, arguments)[1]
 
 
 def _can_hold_a_result(sharding: NamedSharding, shape: tuple[int, ...]) -> bool:

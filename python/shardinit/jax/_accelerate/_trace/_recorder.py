@@ -219,6 +219,8 @@ class Recorder(_hooks.Interceptor):
                 layout, sharding = device.layout, device.sharding
             is_pending = self.owns(operand) and operand.variable not in self._values
             if is_pending and self.placement.can_make_in(operand.variable, sharding):
+                if layout is None and self.placement.shardings.get(operand.variable) == sharding:
+                    layout = self.placement.layouts.get(operand.variable)  # Nothing moves.
                 operand = self._make_in(sharding.with_memory_kind("device"), put, operand, own)
                 if sharding.memory_kind == "device":
                     if layout is not None:

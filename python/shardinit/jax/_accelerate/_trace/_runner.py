@@ -10,7 +10,7 @@ from shardinit.jax._accelerate._options import Options
 from shardinit.jax._accelerate._passes._pipeline import Rewritten
 from shardinit.jax._accelerate._report import Call, with_cures
 from shardinit.jax._accelerate._trace import _eager
-from shardinit.jax._accelerate._trace._placement import Destination, jit_on_mesh, places_named_in
+from shardinit.jax._accelerate._trace._placement import Destination, places_named_in
 from shardinit.jax._jaxprs import Program
 
 
@@ -54,7 +54,10 @@ class Runner:
         if not is_staged:  # A fill must share a program with the sharding that follows it.
             places = places_named_in(_jaxprs.body_of(folded).eqns)
             meshes = list(dict.fromkeys(place.mesh for place in places if place.mesh))
-            run = jit_on_mesh(run, meshes[0]) if len(meshes) > 1 else jax.jit(run, inline=True)
+            if len(meshes) > 1:
+                run = _eager.jit_on_mesh(run, meshes[0])
+            else:
+                run = jax.jit(run, inline=True)
         values: Sequence[jax.Array] = run(*arguments)
         return values
 
