@@ -53,9 +53,8 @@ def first_rules(
     globs: list[tuple[int, re.Pattern[str]]] = []
     for position, (pattern, dist) in enumerate(ordered):
         if not isinstance(pattern, str) or not isinstance(dist, kinds):
-            raise TypeError(
-                f"a rule maps a glob pattern to a distribution, not {pattern!r} to {dist!r}"
-            )
+            wanted = "a distribution" if len(kinds) == 1 else "a distribution or an initializer"
+            raise TypeError(f"a rule maps a glob pattern to {wanted}, not {pattern!r} to {dist!r}")
         if any(sign in pattern for sign in "*?["):
             globs.append((position, re.compile(fnmatch.translate(pattern))))
         else:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from shardinit import VarianceScaling, _rules
 from shardinit._distributions import DefaultAxis
 from shardinit._spread import spread_of
+from shardinit.jax._initializer_rules import FAN_AXES_OF_ALIASES
 from shardinit.jax._leaf import SOURCE_KINDS, Leaf, Rule
 
 _Given = str | tuple[str, Sequence[int]]
@@ -107,20 +108,23 @@ def check_shared_names(leaves: Sequence[Leaf], drawn: Sequence[Leaf], may_tie: b
 def check_rules_of_own_names(
     rules: Sequence[Rule], matched: Mapping[str, Rule], drawn: Sequence[Leaf]
 ) -> None:
-    """A rule that was written for a leaf's own name must not lose it to "*" without a word."""
+    """A rule that was written for a leaf's own name must not lose it to a later one unnoticed."""
     own_names = {name for leaf in drawn for name in leaf.own_names}
     renamed = {
         own_name: name
         for leaf in drawn
         for own_name, name in zip(leaf.own_names, leaf.layer_names, strict=True)
-        if name not in own_names and matched[name].is_catch_all
+        if name not in own_names
     }
     missed = _rules.first_rules(rules, renamed, (), lambda pattern: True, SOURCE_KINDS)
+    position = {rule.pattern: i for i, rule in reversed(list(enumerate(rules)))}
     for own_name, rule in missed.items():
-        if not rule.is_catch_all:
+        taken = matched[renamed[own_name]]
+        if position[rule.pattern] < position[taken.pattern] and rule.dist != taken.dist:
             raise ValueError(
-                f"the rule {rule.pattern!r} matches {own_name!r}, but rules go by aliases, and "
-                f"only '*' matches its alias {renamed[own_name]!r}: add a rule for that name"
+                f"the rule {rule.pattern!r} matches {own_name!r}, but rules go by aliases, and its "
+                f"alias {renamed[own_name]!r} would get the later rule {taken.pattern!r}: put a "
+                f"rule for that name before {rule.pattern!r}"
             )
 
 
@@ -139,6 +143,6 @@ def check_fans(leaf: Leaf) -> None:
         if spread_of(dist, shape) != spread_of(dataclasses.replace(dist, **left_out), shape):
             raise ValueError(
                 "VarianceScaling's default axes suit a JAX kernel, and take the wrong fans of its "
-                f"alias, whose shape is {shape}: pass in_axis={axes[-2]}, out_axis={axes[-1]}, or "
-                "the axes that the alias has"
+                f"alias, whose shape is {shape}: pass the axes of that shape, which are "
+                + FAN_AXES_OF_ALIASES
             )

@@ -27,6 +27,7 @@ class Computation(NamedTuple):
         """From the words of each block's keys to a list with the leaf.
 
         `accelerate` folds the stacking and the transpose into the draws, so those need no buffer.
+        The program is traced here, so that `accelerate` raises before any leaf is made.
         """
 
         def make(words: list[Any]) -> list[jax.Array]:
@@ -34,7 +35,10 @@ class Computation(NamedTuple):
             with jax.threefry_partitionable(True):  # A weight must not depend on this setting.
                 return [accelerate(self._leaf, algorithm=self.algorithm)(keys)]
 
-        return jax.jit(make, out_shardings=[placement])
+        jitted = jax.jit(make, out_shardings=[placement])
+        counts = (map(len, block.layers) for block in self.blocks)
+        jitted.trace([jax.ShapeDtypeStruct((*layers, 2), np.uint32) for layers in counts])
+        return jitted
 
     def _leaf(self, keys: list[jax.Array]) -> jax.Array:
         keys_of = dict(zip(self.blocks, keys, strict=True))

@@ -14,6 +14,12 @@ from shardinit.jax._primitive._fill import fill_p
 
 Function = Callable[[jax.Array, tuple[int, ...], Any], Any]
 
+# For messages. A shape alone does not tell a convolution from split heads.
+FAN_AXES_OF_ALIASES = (
+    "in_axis=1, out_axis=0 for PyTorch's (out, in) and its convolutions, or in_axis=2, "
+    "out_axis=(0, 1) for (heads, depth, in)"
+)
+
 
 @dataclass(eq=False)
 class InitializerRule:
@@ -41,8 +47,8 @@ class InitializerRule:
             raise ValueError(
                 "its initializer depends on the order of the axes, and may take the wrong fans of "
                 f"its alias, whose shape is {shape} and not {leaf_shape}: use a distribution, such "
-                f"as VarianceScaling with in_axis={axes[-2]}, out_axis={axes[-1]}; or give an "
-                "alias without axes, and transpose in the initializer"
+                f"as VarianceScaling with {FAN_AXES_OF_ALIASES}; or give an alias without axes, "
+                "and transpose in the initializer"
             )
         self._checked.add((shape, axes, dtype))
 
@@ -94,8 +100,13 @@ def _check_steps(program: Program) -> None:
             "its initializer draws from another key than the one that it is given, so every leaf "
             "and every seed would get the same values: draw from its first argument"
         )
-    # JAX's normals and its variance scaling take these steps in the dtype that they are asked for.
     for equation in _jaxprs.walk(equations):
+        if equation.primitive.name in ("pure_callback", "io_callback"):
+            raise ValueError(
+                "its initializer takes values from a callback, which may not follow the key: "
+                "compute them with JAX's operations"
+            )
+        # JAX's normals and its variance scaling take these steps in the dtype that is asked for.
         is_fragile = equation.primitive.name in ("erf_inv", "sqrt")
         if is_fragile and _jaxprs.aval(equation.outvars[0]).dtype.itemsize == 1:
             raise ValueError(

@@ -51,5 +51,10 @@ def from_words(words: jax.Array | np.ndarray, fold_in: Callable[..., jax.Array])
 def as_host_key(key: KeyLike) -> shardinit.Key:
     if not isinstance(key, jax.Array | np.ndarray):
         return shardinit.key(key)
+    if isinstance(key, jax.core.Tracer):
+        raise TypeError(
+            "the key is traced, but names are folded into it on the host: call materialize "
+            "outside jax.jit, since it compiles its own programs"
+        )
     first, second = np.asarray(jax.random.key_data(as_threefry(key)))
     return shardinit.Key((first, second))

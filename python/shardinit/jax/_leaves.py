@@ -24,7 +24,7 @@ def to_draw(
     rules: Rules,
     only_missing: bool | None,
     stacked: Stacked,
-    aliases: Aliases | None = None,
+    aliases: Aliases | None,
 ) -> list[Leaf]:
     """The leaves to write, each with its sources. Raises if the request is at fault."""
     leaves = _leaves_of(tree)

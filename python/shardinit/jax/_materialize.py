@@ -119,9 +119,11 @@ def plan(
         TypeError: As for `materialize`.
     """
     leaves = _leaves.to_draw(abstract_tree, rules, only_missing, stacked or {}, aliases)
+    program_of = functools.cache(Computation.program)
     for leaf in leaves:
-        with _rules.naming(leaf.name):
-            _values(leaf, "philox")
+        with _rules.naming(leaf.name), _shardings.placed_by_outputs():
+            if isinstance(values := _values(leaf, "philox"), Computation):
+                program_of(values, None)
     return ModelPlan(tensor for leaf in leaves for tensor in _describe(leaf))
 
 
@@ -157,7 +159,7 @@ def _values(leaf: Leaf, algorithm: Algorithm) -> Filling | Computation | tuple[i
         if isinstance(block.source, InitializerRule):
             block.source.check(shape, leaf.alias_axes, dtype)
         elif _blocks.integer_value(block.source, dtype) is None:
-            filling_of(block)
+            filling_of(block)  # It raises if the leaf cannot take this distribution.
     return Computation(tuple(blocks), shape, dtype, tuple(leaf.transposition), algorithm)
 
 
@@ -292,6 +294,10 @@ def materialize(
     recipes = [_recipe(leaf, algorithm) for leaf in leaves]
     values: dict[Leaf, jax.Array] = {}
     program_of = functools.cache(Computation.program)  # for this call alone
+    for leaf, recipe in zip(leaves, recipes, strict=True):
+        if isinstance(recipe.values, Computation):
+            with _rules.naming(leaf.name), _shardings.placed_by_outputs():
+                program_of(recipe.values, recipe.format)
     with progress_bar(sum(sizes), progress) as advance, _shardings.placed_by_outputs():
         for batch in _batches(recipes, sizes):
             keys = [_key_words(leaves[i], recipes[i], root) for i in batch]

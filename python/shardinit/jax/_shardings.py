@@ -32,11 +32,9 @@ def sharding_of(value: Any, box: Any) -> Any:
     if _is_abstract(own) and own.mesh.empty:
         own = None
     metadata = _trees.nnx_metadata(box)
-    # On an explicit mesh `eval_shape` gives every leaf a sharding. That is a replicated one unless
-    # the box has applied its names, as NNX does by default and linen never does.
+    # NNX applies its names by default, and linen never does.
     has_applied_names = metadata is not None and metadata.get("eager_sharding", True)
-    is_default = _is_abstract(own) and not any(own.spec) and not has_applied_names
-    if own is not None and not is_default:
+    if own is not None and (has_applied_names or not _is_jaxs_default(own, value)):
         return own
     annotation = _of_linen(box) if metadata is None else _of_nnx(metadata)
     if annotation is None or not _axis_names(annotation.names):
@@ -67,6 +65,18 @@ def sharding_of(value: Any, box: Any) -> Any:
             "correct the names or the logical axis rules"
         )
     return NamedSharding(mesh, spec)
+
+
+def _is_jaxs_default(sharding: Any, value: Any) -> bool:
+    """Whether a leaf would have this sharding if nothing had placed it.
+
+    That is a replicated one, from a real `init` under a mesh or from `eval_shape` on an explicit
+    mesh; or that of an uncommitted array.
+    """
+    is_replicated = isinstance(sharding, NamedSharding) and not any(sharding.spec)
+    if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
+        return not value.committed or (is_replicated and sharding.memory_kind == "device")
+    return is_replicated and _is_abstract(sharding)
 
 
 def _is_abstract(sharding: Any) -> bool:

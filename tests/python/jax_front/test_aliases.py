@@ -90,6 +90,51 @@ def test_a_flax_llama_equals_the_hugging_face_one_on_another_mesh():
     np.testing.assert_allclose(logits, twin(torch.tensor(tokens)).logits.detach(), atol=1e-5)
 
 
+def test_the_manuals_aliases_give_each_weight_of_the_hugging_face_llama():
+    source = re.search(r"def hugging_face_name.*?\n\n", (ROOT / "docs/jax.md").read_text(), re.S)
+    exec(source[0], manual := {})
+    config = transformers.LlamaConfig(
+        vocab_size=16,
+        hidden_size=8,
+        intermediate_size=4,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    twin = st.materialize(st.deferred(transformers.LlamaForCausalLM, config), 42)
+    expected = {}
+    for name, module in twin.named_modules():
+        own = name.removeprefix("model.")
+        if isinstance(module, torch.nn.Linear):
+            expected[f"{own}.kernel"] = module.weight.T
+        elif hasattr(module, "weight"):
+            expected[f"{own}.{'scale' if 'norm' in own else 'embedding'}"] = module.weight
+    tree = {name: leaf(*weight.shape) for name, weight in expected.items()}
+    rules = {"*norm.weight": si.Constant(1), "*": si.Normal(std=0.02)}
+    made = sj.materialize(tree, 42, rules, aliases=manual["hugging_face_name"])
+    assert "lm_head.kernel" in made
+    for name, weight in expected.items():
+        assert_same_bits(made[name], weight)
+
+
+def test_the_axes_that_an_error_names_give_split_heads_their_twins_fans():
+    tree, aliases = {"q": leaf(64, 4, 16)}, {"q": ("weight", (2, 0, 1))}
+    with pytest.raises(ValueError, match=r"in_axis=2, out_axis=\(0, 1\) for \(heads, depth, in"):
+        sj.plan(tree, {"*": si.VarianceScaling(1, "fan_in", "normal")}, aliases=aliases)
+    rules = {"*": si.VarianceScaling(1, "fan_in", "normal", in_axis=2, out_axis=(0, 1))}
+    made = sj.materialize(tree, 0, rules, aliases=aliases)["q"]
+    assert_same_bits(made.reshape(64, 64), tensor("weight", (64, 64), si.Normal(std=0.125)).T)
+
+
+def test_a_rule_for_a_leafs_own_name_is_not_lost_to_a_later_glob():
+    tree = {"norm.scale": leaf(4), "other.scale": leaf(4), "dense.kernel": leaf(4)}
+    aliases = {"norm.scale": "norm.weight", "dense.kernel": "dense.weight"}
+    rules = {"*.scale": si.Constant(1), "*.weight": si.Normal()}
+    with pytest.raises(ValueError, match=r"'norm\.weight' would get the later rule '\*\.weight'"):
+        sj.plan(tree, rules, aliases=aliases)
+    made = sj.materialize(tree, 0, {"norm.weight": si.Constant(2), **rules}, aliases=aliases)
+    assert made["norm.scale"].tolist() == [2] * 4
+
+
 @pytest.mark.parametrize("algorithm", ["philox", "threefry"])
 def test_a_convolution_has_its_twins_rule_fans_and_values(algorithm):
     rules = {"weight": si.VarianceScaling(2, "fan_out", "normal", in_axis=1, out_axis=0)}

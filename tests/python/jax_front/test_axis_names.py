@@ -155,6 +155,21 @@ def test_names_need_a_mesh_and_rules_unless_there_is_one_device(monkeypatch):
     assert_same_bits(sj.materialize(tree, 0, NORMAL)["kernel"].value, WHOLE)
 
 
+@pytest.mark.parametrize("place", [None, NamedSharding(mesh_of(), P())], ids=str)
+def test_names_place_a_real_array_that_nothing_has_placed(place):
+    def replaced(names):
+        tree = {"kernel": nn.LogicallyPartitioned(real, names)}
+        return sj.materialize(tree, 0, NORMAL, only_missing=False)["kernel"].value
+
+    real = jax.device_put(np.zeros((16, 8), "f4"), place)
+    with jax.set_mesh(mesh_of()), nn.logical_axis_rules(AXIS_RULES):
+        made = replaced(("embed", "mlp"))
+        with pytest.raises(ValueError, match="no logical axis rule says where 'typo'"):
+            replaced(("embed", "typo"))
+    assert made.sharding == NamedSharding(mesh_of(), P("x", "y"))
+    assert_same_bits(made, WHOLE)
+
+
 def test_a_leaf_that_is_kept_needs_no_placement():
     body = nn.LogicallyPartitioned(np.ones((4, 4)), ("embed", "mlp"))
     assert sj.materialize({"body": body, "kernel": KERNEL}, 0, NORMAL)["body"] is body

@@ -40,6 +40,15 @@ def mask(key, shape, dtype):
     return jax.random.bernoulli(key, 0.3, shape)
 
 
+def from_the_host(key, shape, dtype):
+    return jax.pure_callback(lambda: np.random.rand(*shape).astype(dtype), leaf(shape, dtype))
+
+
+def from_an_rbg_key(key, shape, dtype):
+    words = jnp.tile(jax.random.key_data(key), 2)
+    return jax.random.normal(jax.random.wrap_key_data(words, impl="rbg"), shape, dtype)
+
+
 def positions(key, shape, dtype):
     return np.arange(np.prod(shape)).reshape(shape)
 
@@ -151,6 +160,8 @@ def test_equal_layers_share_their_traces_but_a_later_call_sees_what_has_changed(
         (lambda key, shape, _: np.random.rand(*shape), ValueError, "do not follow the key"),
         (lambda key, shape, _: jnp.full(shape, random.random()), ValueError, "do not follow"),
         (lambda _, shape, __: jax.random.normal(named_key("w"), shape), ValueError, "another key"),
+        (from_the_host, ValueError, "from a callback"),
+        (from_an_rbg_key, ValueError, "'w': there are no philox values"),
         (
             lambda key, shape, _: key.fill_(0),
             AttributeError,
@@ -163,6 +174,14 @@ def test_a_function_that_does_not_give_the_leaf_from_its_key_is_refused(rule, er
     for call in (lambda: sj.plan(tree, rules), lambda: sj.materialize(tree, 0, rules)):
         with pytest.raises(error, match=words):
             call()
+
+
+def test_accelerate_refuses_a_draw_before_any_leaf_is_made(monkeypatch):
+    monkeypatch.setattr(jax, "block_until_ready", lambda made: pytest.fail("a leaf was made"))
+    with pytest.raises(ValueError, match="'b': there are no philox values"):
+        sj.materialize(
+            {"a": leaf((4,)), "b": leaf((4,))}, 0, {"a": initializers.ones, "b": from_an_rbg_key}
+        )
 
 
 def test_float8_takes_the_initializers_that_compute_in_float32():

@@ -124,7 +124,9 @@ def test_progress_is_shown(capsys):
 
 def test_large_tensors_get_a_batch_each_so_that_ctrl_c_acts_between_them():
     tree = [leaf((2**14, 2**13 + n)) for n in range(3)]
-    recipes = [_materialize._recipe(each, "philox") for each in to_draw(tree, NORMAL, None, {})]
+    recipes = [
+        _materialize._recipe(each, "philox") for each in to_draw(tree, NORMAL, None, {}, None)
+    ]
     sizes = [each.nbytes for each in sj.plan(tree, NORMAL)]
     assert list(_materialize._batches(recipes, sizes)) == [[0], [1], [2]]
 
@@ -202,7 +204,7 @@ def test_a_memory_kind_and_a_layout_are_kept():
     assert made[0].sharding == host and made[1].format.layout.major_to_minor == (1, 0)
     for name, array in enumerate(made):
         assert_same_bits(array, si.generate(si.key(0).fold_in(str(name)), si.Normal(), (512, 256)))
-    recipe = _materialize._recipe(to_draw(tree, NORMAL, None, {})[1], "philox")
+    recipe = _materialize._recipe(to_draw(tree, NORMAL, None, {}, None)[1], "philox")
     copy = 0 if jax.__version_info__ < (0, 12) else 512 * 256 * 4 // 8  # 0.12's XLA makes one.
     assert_in_place(_materialize._program((recipe,)), [np.zeros(2, "u4")], limit=copy + 1024)
     assert sj.normal(0, (8, 8), out_sharding=host).sharding == host
@@ -217,3 +219,9 @@ def test_a_constant_is_exact_or_refused():
     for value, dtype in [(300, "int8"), (0.5, "int32"), (1e5, "float16")]:
         with pytest.raises(ValueError, match=f"parameter '0': {dtype} cannot hold"):
             made(value, dtype)
+
+
+def test_a_traced_key_is_refused_with_a_cure():
+    tree = {"w": jax.ShapeDtypeStruct((2,), "float32")}
+    with pytest.raises(TypeError, match=r"the key is traced.*outside jax\.jit"):
+        jax.jit(lambda key: sj.materialize(tree, key, NORMAL))(jax.random.key(0))

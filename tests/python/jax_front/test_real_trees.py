@@ -220,7 +220,7 @@ def test_scans_within_scans_equal_unrolled_ones():
 def test_scanned_layers_are_written_in_place(rules, spec):
     sharding = NamedSharding(mesh_of(), spec)
     tree = {"layers": {"w": jax.ShapeDtypeStruct((1024, 8, 2048), "float32", sharding=sharding)}}
-    (leaf,) = _leaves.to_draw(tree, rules, None, {"layers": 1})
+    (leaf,) = _leaves.to_draw(tree, rules, None, {"layers": 1}, None)
     recipe = _materialize._recipe(leaf, "philox")
     assert_in_place(
         _materialize._program((recipe,)), _materialize._key_words(leaf, recipe, si.key(0))
