@@ -90,6 +90,16 @@ def test_each_array_keeps_its_own_mesh_under_an_eager_vmap():
     jax.tree.map(assert_same_bits, made, jax.vmap(nnx_parameters)(keys))
 
 
+def test_a_device_put_moves_an_array_to_another_mesh_under_an_eager_vmap():
+    def init(key):
+        return -jax.device_put(with_sharding_constraint(draw(key), TILES), ROWS)
+
+    keys = random.split(KEY, 8)
+    made = jax.vmap(sj.accelerate(init))(keys)
+    assert made.sharding == NamedSharding(DENSE, P(None, "data"))
+    assert_same_bits(made, jax.vmap(draw)(keys) * -1)
+
+
 def test_a_second_device_put_keeps_the_layout_only_if_nothing_moves():
     def init(key):
         laid_out = jax.device_put(draw(key), COLUMN_MAJOR)

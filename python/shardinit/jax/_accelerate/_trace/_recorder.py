@@ -131,6 +131,8 @@ class Recorder(_hooks.Interceptor):
             results = self._record(primitive, operands, params)
             if primitive.name == "broadcast_in_dim" and self.is_eager:
                 return self._placed_as_asked(results[0])
+            if primitive.name == "device_put" and not self.is_staged:
+                return list(map(self._held_in, params["devices"], results))
             return results if primitive.multiple_results else results[0]
 
     def _follow_settings(self) -> None:
@@ -229,6 +231,15 @@ class Recorder(_hooks.Interceptor):
                     continue
             results += self._pass_on(put, [operand], own)
         return results
+
+    def _held_in(self, place: object, array: Operand) -> Operand:
+        """Under an eager `vmap` or `grad`, JAX moves what is put. In our program it would not."""
+        if not isinstance(place, NamedSharding) or place.memory_kind != "device":
+            return array
+        if not place.mesh.are_all_axes_auto:  # The array's type then says where it lies.
+            return array
+        with set_current_trace(self):
+            return jax.lax.with_sharding_constraint(array, place)
 
     def _laid_out(self, constraint: Primitive, operand: Operand, params: Params) -> Operand:
         """Within a program, a constraint's layout would gather the array and miss the result."""
