@@ -69,12 +69,13 @@ def test_flax_boxes_are_no_part_of_a_name():
         "params"
     ]
     module = nnx.eval_shape(lambda: nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
-    for tree in (linen, nnx.state(module), module):
-        assert [tensor.name for tensor in sj.plan(tree, NORMAL)] == ["bias", "kernel"]
-    assert_same_bits(
-        sj.materialize(module, 0, NORMAL).kernel[...],
-        sj.materialize(linen, 0, NORMAL)["kernel"].value,
-    )
+    with jax.set_mesh(mesh_of()):
+        for tree in (linen, nnx.state(module), module):
+            assert [tensor.name for tensor in sj.plan(tree, NORMAL)] == ["bias", "kernel"]
+        assert_same_bits(
+            sj.materialize(module, 0, NORMAL).kernel[...],
+            sj.materialize(linen, 0, NORMAL)["kernel"].value,
+        )
 
 
 def test_shardings_from_eval_shape_take_the_current_mesh():
@@ -95,7 +96,8 @@ def test_a_plan_is_printable_and_allocates_nothing():
     plan = sj.plan({"w": leaf((2**20, 2**20), P("x", "y"), "bfloat16")}, NORMAL)
     assert plan.nbytes == 2**38
     assert " ".join(str(plan).splitlines()[1].split()) == (
-        "w (1048576, 1048576) (262144, 524288) bfloat16 Normal(mean=0.0, std=1.0) 274,877,906,944"
+        "w (1048576, 1048576) (262144, 524288) bfloat16 Normal(mean=0.0, std=1.0) "
+        "1 [-inf, inf] 274,877,906,944"
     )
 
 
@@ -122,7 +124,9 @@ def test_progress_is_shown(capsys):
 
 def test_large_tensors_get_a_batch_each_so_that_ctrl_c_acts_between_them():
     tree = [leaf((2**14, 2**13 + n)) for n in range(3)]
-    recipes = [_materialize._recipe(each, "philox") for each in to_draw(tree, NORMAL, None, {})]
+    recipes = [
+        _materialize._recipe(each, "philox") for each in to_draw(tree, NORMAL, None, {}, None)
+    ]
     sizes = [each.nbytes for each in sj.plan(tree, NORMAL)]
     assert list(_materialize._batches(recipes, sizes)) == [[0], [1], [2]]
 
@@ -200,7 +204,7 @@ def test_a_memory_kind_and_a_layout_are_kept():
     assert made[0].sharding == host and made[1].format.layout.major_to_minor == (1, 0)
     for name, array in enumerate(made):
         assert_same_bits(array, si.generate(si.key(0).fold_in(str(name)), si.Normal(), (512, 256)))
-    recipe = _materialize._recipe(to_draw(tree, NORMAL, None, {})[1], "philox")
+    recipe = _materialize._recipe(to_draw(tree, NORMAL, None, {}, None)[1], "philox")
     copy = 0 if jax.__version_info__ < (0, 12) else 512 * 256 * 4 // 8  # 0.12's XLA makes one.
     assert_in_place(_materialize._program((recipe,)), [np.zeros(2, "u4")], limit=copy + 1024)
     assert sj.normal(0, (8, 8), out_sharding=host).sharding == host
@@ -215,3 +219,9 @@ def test_a_constant_is_exact_or_refused():
     for value, dtype in [(300, "int8"), (0.5, "int32"), (1e5, "float16")]:
         with pytest.raises(ValueError, match=f"parameter '0': {dtype} cannot hold"):
             made(value, dtype)
+
+
+def test_a_traced_key_is_refused_with_a_cure():
+    tree = {"w": jax.ShapeDtypeStruct((2,), "float32")}
+    with pytest.raises(TypeError, match=r"the key is traced.*outside jax\.jit"):
+        jax.jit(lambda key: sj.materialize(tree, key, NORMAL))(jax.random.key(0))

@@ -220,7 +220,7 @@ def test_scans_within_scans_equal_unrolled_ones():
 def test_scanned_layers_are_written_in_place(rules, spec):
     sharding = NamedSharding(mesh_of(), spec)
     tree = {"layers": {"w": jax.ShapeDtypeStruct((1024, 8, 2048), "float32", sharding=sharding)}}
-    (leaf,) = _leaves.to_draw(tree, rules, None, {"layers": 1})
+    (leaf,) = _leaves.to_draw(tree, rules, None, {"layers": 1}, None)
     recipe = _materialize._recipe(leaf, "philox")
     assert_in_place(
         _materialize._program((recipe,)), _materialize._key_words(leaf, recipe, si.key(0))
@@ -235,6 +235,7 @@ def test_the_plan_shows_each_run_of_layers():
     )
     assert [each.name[13:] for each in plan] == ["[0:1]", "[1:2]", "[2:4]", "[4:8]"]
     assert plan[2].distribution == si.Uniform() and plan.nbytes == 8 * 16 * 24 * 4
+    assert plan[3].std == pytest.approx((2 / 16) ** 0.5)  # from one layer's fans
 
 
 @pytest.mark.parametrize(

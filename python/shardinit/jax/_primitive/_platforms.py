@@ -25,7 +25,7 @@ def register_lowering(
         problem = _cuda_problem(runs_here=not _hooks.is_exporting(ctx))
         if not problem:
             return rule(ctx, *args, **params)
-        fillings = params.get("fillings", ())
+        fillings = [each for each in params.get("fillings", ()) if not each.only_on_cpu]
         algorithms = {piece.spec.algorithm for filling in fillings for piece in filling.keyed}
         if "philox" in algorithms:  # JAX's operations would not give its bits.
             raise RuntimeError(f"{problem}; or use algorithm 'threefry'")

@@ -12,6 +12,7 @@ from typing import Any, TypeGuard
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format, Layout
 from jax.extend import source_info_util
 from jax.extend.core import (
     Literal,
@@ -116,6 +117,8 @@ class Recorder(_hooks.Interceptor):
                 self._runner.note_draw_without_jit()
             if primitive.name == "device_put" and self.is_eager:
                 return self._put(primitive, operands, params)
+            if primitive.name in _jaxprs.CONSTRAINTS and params.get("layout") and self.is_eager:
+                return self._laid_out(primitive, operands[0], params)
             if primitive.name == "jit":
                 has_reference = _hooks.closes_over_a_reference(params)
                 if has_reference and not _hooks.is_unconstrained_jit(params):
@@ -128,6 +131,8 @@ class Recorder(_hooks.Interceptor):
             results = self._record(primitive, operands, params)
             if primitive.name == "broadcast_in_dim" and self.is_eager:
                 return self._placed_as_asked(results[0])
+            if primitive.name == "device_put" and not self.is_staged:
+                return list(map(self._held_in, params["devices"], results))
             return results if primitive.multiple_results else results[0]
 
     def _follow_settings(self) -> None:
@@ -209,17 +214,41 @@ class Recorder(_hooks.Interceptor):
         for i, operand in enumerate(operands):
             own = {name: value[i : i + 1] for name, value in params.items()}
             (device,) = own["devices"]
-            sharding = (
-                make_single_device_sharding(device) if isinstance(device, jax.Device) else device
-            )
+            layout, sharding = None, device
+            if isinstance(device, jax.Device):
+                sharding = make_single_device_sharding(device)
+            elif isinstance(device, Format) and isinstance(device.layout, Layout):
+                layout, sharding = device.layout, device.sharding
             is_pending = self.owns(operand) and operand.variable not in self._values
             if is_pending and self.placement.can_make_in(operand.variable, sharding):
+                if layout is None and self.placement.shardings.get(operand.variable) == sharding:
+                    layout = self.placement.layouts.get(operand.variable)  # Nothing moves.
                 operand = self._make_in(sharding.with_memory_kind("device"), put, operand, own)
                 if sharding.memory_kind == "device":
+                    if layout is not None:
+                        self.placement.layouts[operand.variable] = layout
                     results.append(operand)
                     continue
             results += self._pass_on(put, [operand], own)
         return results
+
+    def _held_in(self, place: object, array: Operand) -> Operand:
+        """Under an eager `vmap` or `grad`, JAX moves what is put. In our program it would not."""
+        if not isinstance(place, NamedSharding) or place.memory_kind != "device":
+            return array
+        if not place.mesh.are_all_axes_auto:  # The array's type then says where it lies.
+            return array
+        with set_current_trace(self):
+            return jax.lax.with_sharding_constraint(array, place)
+
+    def _laid_out(self, constraint: Primitive, operand: Operand, params: Params) -> Operand:
+        """Within a program, a constraint's layout would gather the array and miss the result."""
+        known = self.placement.shardings.get(operand.variable) if self.owns(operand) else None
+        sharding = params.get("sharding", known)
+        if not self.owns(operand) or not self.placement.can_make_in(operand.variable, sharding):
+            return self._pass_on(constraint, [operand], params)[0]
+        with set_current_trace(self):
+            return jax.device_put(operand, Format(params["layout"], sharding))
 
     def _make_in(
         self, sharding: Sharding, put: Primitive, operand: Deferred, params: Params
@@ -231,7 +260,7 @@ class Recorder(_hooks.Interceptor):
                 result = jax.lax.with_sharding_constraint(operand, sharding)
         else:
             (result,) = self._record(put, [operand], {**params, "devices": (sharding,)})
-        self.placement.shardings[result.variable] = sharding
+        self.placement.note_sharding(result.variable, sharding)
         return result
 
     def _placeholder(self, variable: Var) -> Deferred:
