@@ -185,14 +185,15 @@ def test_copies_that_plain_code_draws_again_are_independent_in_separate_calls():
     assert len(torch.cat(weights).unique()) == 5 * 64
 
 
-def test_layers_that_share_memory_can_be_materialized_one_by_one():
+def test_layers_that_share_memory_cannot_be_materialized_one_by_one():
     def build():
         model = linear()
         model[1].weight.data = model[0].weight.data
         return model
 
-    first, second = (st.materialize(layer, 0) for layer in st.deferred(build))
-    assert_same_bits(second.weight, first.weight)
+    with pytest.raises(ValueError, match=r"'1\.weight' shares memory with '0\.weight'"):
+        for layer in st.deferred(build):
+            st.materialize(layer, 0)
 
 
 def test_a_draw_in_plain_code_follows_the_prefix():

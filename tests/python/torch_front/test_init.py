@@ -13,10 +13,14 @@ from shardinit.torch._sharding import _placements
 def test_golden_digests_hold():
     for row in golden.ROWS:
         tensor = torch.empty(golden.SHAPE, dtype=getattr(torch, row.dtype))
-        assert (
-            golden.digest(st.fill_(tensor, golden.KEY, row.dist, algorithm=row.algorithm))
-            == row.near
-        ), row
+        is_narrow = row.algorithm == "threefry" and tensor.itemsize == 2
+        if is_narrow and getattr(row.dist, "lower", 0) in (-100, 8):
+            with pytest.raises(ValueError, match="threefry gives a wrong distribution"):
+                st.fill_(tensor, golden.KEY, row.dist, algorithm=row.algorithm)
+            si.fill(tensor, golden.KEY, row.dist, algorithm=row.algorithm)
+        else:
+            st.fill_(tensor, golden.KEY, row.dist, algorithm=row.algorithm)
+        assert golden.digest(tensor) == row.near, row
 
 
 @pytest.mark.parametrize(

@@ -40,13 +40,15 @@ def test_stock_layers_and_their_edits_need_neither_the_compiler_nor_dtensor():
     code = """if True:
     import sys, torch, shardinit.torch as st
     from torch import nn
+    torch.arange(4, device="meta")  # In PyTorch 2.10, this imports sympy.
+    unwanted = {"torch._dynamo", "torch.distributed.tensor"} | ({"sympy"} - sys.modules.keys())
     def build():
         scale = nn.ParameterList([0.02 * torch.randn(4), 1 / 1e4 ** (torch.arange(4) / 4)])
         return nn.Sequential(nn.Embedding(5, 4, 0), nn.Linear(4, 4), nn.BatchNorm1d(4), scale)
     model = st.deferred(build)
     model[1].weight.data[0].mul_(2)
     st.materialize(model.half(), 0)
-    print({"torch._dynamo", "torch.distributed.tensor", "sympy"} & sys.modules.keys())
+    print(unwanted & sys.modules.keys())
     """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 

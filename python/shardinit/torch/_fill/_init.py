@@ -63,7 +63,8 @@ def checked_shard(
 
 def fill_now(tensor: torch.Tensor, key: Key, dist: Distribution, algorithm: Algorithm) -> None:
     """`fill_`, once no mode has taken it over."""
-    if _shards.is_plainly_whole(tensor) and tensor.is_cpu and tensor.dtype in _kernels.DRAWN_DTYPES:
+    is_plain = _shards.is_plainly_whole(tensor) and tensor.is_cpu
+    if is_plain and tensor.dtype in _kernels.DRAWN_DTYPES and algorithm == "philox":
         # The short way: C++ checks the request before it writes.
         if type(tensor) is not torch.nn.Parameter:
             _lost_splits.refuse_if_lost(tensor, dist)

@@ -7,11 +7,22 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.autograd.graph import increment_version
 from torch.utils.dlpack import to_dlpack
 
-from shardinit import Algorithm, Constant, Distribution, Key, VarianceScaling, _arrays, _core
+import shardinit
+from shardinit import (
+    Algorithm,
+    Constant,
+    Distribution,
+    Key,
+    TruncatedNormal,
+    VarianceScaling,
+    _arrays,
+    _core,
+)
 from shardinit._distributions import DefaultAxis, fields_of, integer_constant
 from shardinit._finish import Finish
 from shardinit.torch._fill import _devices
@@ -21,6 +32,9 @@ DRAWN_DTYPES = frozenset(getattr(torch, name) for name in _core.float_dtypes)
 
 # Ctrl-C and the progress bar act between batches.
 _MOST_BATCH_BYTES = 2**26
+
+# As a share of the std. Bounds of 2 sigma have a quarter of this in bfloat16.
+_MOST_THREEFRY_ERROR = 0.1
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -42,8 +56,41 @@ def check(
     """Raises what a fill would. A rank whose shard is empty must fail with the others."""
     if not _is_integer_constant(dist, dtype):
         _resolve(fields_of(dist), shape, dtype, algorithm)
+        if algorithm == "threefry" and dtype.itemsize == 2:
+            _check_threefry(dist, shape, dtype)
     elif isinstance(dist, Constant) and not dtype.is_complex:
         integer_constant(dist, dtype_name(dtype))
+
+
+def _check_threefry(dist: Distribution, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    """It computes in the dtype, as JAX does. In 16 bits a far bound then gets the weight of a whole
+    tail, and a small variance becomes 0."""
+    if isinstance(dist, TruncatedNormal) and dist.std:
+        what = f"a normal that is cut at {dist.lower:g} and {dist.upper:g} sigma"
+        error = _threefry_error(dist.lower, dist.upper, dtype)
+    elif isinstance(dist, VarianceScaling):
+        what = "so small a variance"
+        *_, scale, _ = _resolve(fields_of(dist), shape, dtype, "threefry")
+        *_, right, _ = _resolve(fields_of(dist), shape, torch.float32, "philox")
+        error = abs(scale / right - 1) if right else 0
+    else:
+        return
+    if not error <= _MOST_THREEFRY_ERROR:
+        raise ValueError(
+            f"threefry gives a wrong distribution in {dtype_name(dtype)} for {what}: use "
+            'algorithm="philox", or draw in float32 and then cast'
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _threefry_error(lower: float, upper: float, dtype: torch.dtype) -> float:
+    """How far its quantiles are from the right ones: the root mean square, over the right std.
+    It has at most 1024 values, so the sample holds them all."""
+    dist, count = TruncatedNormal(0, 1, lower, upper), 2**16
+    drawn = shardinit.generate(0, dist, (count,), dtype=dtype_name(dtype), algorithm="threefry")
+    right = np.sort(shardinit.generate(0, dist, (count,)).astype(np.float64))
+    error = np.sqrt(np.mean((np.sort(drawn.astype(np.float64)) - right) ** 2))
+    return float(error / right.std()) if right.std() else math.inf
 
 
 def check_fans(dist: Distribution, shape: tuple[int, ...]) -> None:

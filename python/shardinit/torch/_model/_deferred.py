@@ -15,6 +15,7 @@ from shardinit.torch._model import (
     _hugging_face,
     _megatron,
     _probe,
+    _shared_memory,
     _slots,
     _transformer_engine,
 )
@@ -170,6 +171,7 @@ class Construction:
         for held in ours:
             _wrappers.move_to_inner_device(held.outermost)
         self.session.add_late_doubts(self._name(ours, others))
+        _shared_memory.note_recorded(model, ours + others)
 
         left = _left_outside.make_real(self._storages, owned, lambda recipe: not recipe.random)
         self._storages.keep()

@@ -20,6 +20,7 @@ from shardinit.torch._model import (
     _names,
     _placement,
     _recordings,
+    _shared_memory,
     _slots,
     _transformer_engine,
 )
@@ -168,6 +169,7 @@ class Job:
         with torch.inference_mode(False), _modes.without_modes():
             _recordings.remember(self.named, self.entries)
             _equal_keys.remember(self.entries, self._request.key)
+            _shared_memory.note_materialized(self.entries)
             installation.finish()
         installation.refresh_fsdp_references(self.named, self.entries)
         _real_values.release(_recordings.kept_memories(self.named), _published.all_memories)

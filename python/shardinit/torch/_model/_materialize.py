@@ -13,7 +13,7 @@ from shardinit._key import KeyLike
 from shardinit._model_plan import progress_bar
 from shardinit.torch._compat import _modes
 from shardinit.torch._fill import _devices, _kernels
-from shardinit.torch._model import _writing
+from shardinit.torch._model import _shared_memory, _writing
 from shardinit.torch._model._allocate import Allocator, Installation
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._job import Job, Patterns, Request
@@ -77,6 +77,7 @@ def plan(
 
     def describe_all() -> ModelPlan:
         job.prepare()
+        _shared_memory.refuse_parted(job.named, job.entries)
         with _modes.without_modes():
             return ModelPlan(
                 _describe(entry)
@@ -155,6 +156,7 @@ def materialize(
 
 def _write_all(job: Job, progress: bool) -> None:
     job.prepare()
+    _shared_memory.refuse_parted(job.named, job.entries)
     with torch.inference_mode(False), _modes.without_modes():
         wanted = [
             entry

@@ -134,7 +134,8 @@ class OperatorMode(DrawMode):
             self.storages.commit(Fill(view, given.get(value, value)))
             return result
         if name in ("copy_", "fill_"):
-            args[1].expand(args[0].shape)  # It raises if the shapes do not fit.
+            with _modes.without_dispatch_hooks():
+                args[1].expand(args[0].shape)  # It raises if the shapes do not fit.
             source = self.storages.view(args[1])
             self._copy(self.storages.view(args[0], is_write=True), source, described)
             return args[0]
