@@ -79,6 +79,11 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT SHARDINIT_SANITIZE)
     COMPILE_OPTIONS "-fno-tree-ter;-fno-tree-reassoc")
 endif()
 
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  # It warns of each `omp simd` loop that it leaves scalar, as it does all of them under a sanitizer.
+  set_source_files_properties(cpu/quantize.cc PROPERTIES COMPILE_OPTIONS -Wno-pass-failed)
+endif()
+
 # Without the instruction, each multiply-add is a call to libm.
 set_source_files_properties(cpu/scalar_kernels.cc PROPERTIES COMPILE_OPTIONS -fno-plt)
 

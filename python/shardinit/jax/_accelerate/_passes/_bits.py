@@ -55,7 +55,8 @@ def _spec_of(equation: Equation) -> FillSpec:
         raise KeptError(
             str(kept), "use a threefry2x32 key, with jax_threefry_partitionable on"
         ) from None
-    if equation.params.keys() - {"bit_width", "shape", "out_sharding"}:
+    options = equation.params.keys() - {"bit_width", "shape", "out_sharding", "num_streams"}
+    if options or equation.params.get("num_streams", 1) != 1:
         raise KeptError("this JAX gives its bits options that the kernels do not have")
     try:
         return FillSpec.of(Bits(), equation.params["shape"], np.uint32, "threefry")
