@@ -35,6 +35,7 @@ DRAWS = {
     "orthogonal": lambda key: jax.nn.initializers.orthogonal()(key, SHAPE, "float32"),
     "poisson": lambda key: random.poisson(key, 3.0, SHAPE),
 }
+POISSON_IS_A_PRIMITIVE = "random_poisson" in str(jax.make_jaxpr(DRAWS["poisson"])(KEY))
 
 
 @pytest.mark.parametrize("name", DRAWS)
@@ -42,6 +43,9 @@ def test_a_draw_has_the_kernels_bits_and_jaxs_values_even_with_philox(name):
     with jax.enable_x64():
         accelerated = sj.accelerate(DRAWS[name], algorithm="philox")
         report = accelerated.report(KEY)
+        if name == "poisson" and POISSON_IS_A_PRIMITIVE:
+            assert [call.operation for call in report.kept] == ["poisson"]
+            return
         assert [call.only_bits for call in report.replaced] == [True] and not report.kept
         lowered = jax.jit(accelerated, out_shardings=SHARDING).lower(KEY)
         assert "@shardinit_fill" in lowered.as_text() and "threefry2x32" not in lowered.as_text()
@@ -110,6 +114,7 @@ def test_many_layers_hold_the_bits_of_one(layer, words):
     assert program.memory_analysis().temp_size_in_bytes < (words + 0.1) * 512 * 512 * 4 / 8
 
 
+@pytest.mark.skipif(POISSON_IS_A_PRIMITIVE, reason="this JAX does not show the loop")
 def test_a_loop_that_poisson_does_not_need_costs_no_memory():
     counts = sj.accelerate(lambda key: random.poisson(key, 3.0, (512, 512)))
     program = jax.jit(counts, out_shardings=SHARDING).lower(KEY).compile()

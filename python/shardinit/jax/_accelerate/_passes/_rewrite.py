@@ -28,7 +28,7 @@ from shardinit.jax._primitive._filling import Filling
 
 _CHILD_KEYS = {"random_fold_in": ("fold_in", fold_in_p), "random_split": ("split", split_p)}
 
-_OPAQUE_DRAWS = frozenset({"random_gamma", "rng_bit_generator", "rng_uniform"})
+_OPAQUE_DRAWS = frozenset({"random_gamma", "random_poisson", "rng_bit_generator", "rng_uniform"})
 
 
 class Rewriter:
