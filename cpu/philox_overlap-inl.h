@@ -65,13 +65,13 @@ void generate_uniform(const KernelSpec& spec, Key key, Start start, Destination 
 }
 
 /// The operations of `normal` or `central_normal` for a step, in two halves. Between them, each
-/// standard normal is held as factor * (top / bottom). Lanes in a tail of `normal` come out wrong.
+/// standard normal is held as factor * (top / bottom).
 template <Formula kFormula>
 class Fractions {
  public:
-  SHARDINIT_PORTABLE explicit Fractions(const Coefficients& c) : clamps_(c.clamps_body) {}
+  SHARDINIT_PORTABLE explicit Fractions(const Coefficients& c) : clamps_(can_clamp(c)) {}
 
-  /// The first half for vector `i` of the step's words.
+  /// The first half for vector `i` of the step's words. It only notes which lanes are in a tail.
   SHARDINIT_PORTABLE void start(const std::uint32_t* words, int i, const Coefficients& c) {
     const single::Words word = single::load(words + i * kLanes);
     const single::Floats x = kHasTails ? normal_variable(word) : apply(c.inner, centred(word));
@@ -87,6 +87,23 @@ class Fractions {
     }
   }
 
+  /// Once every vector has been started, makes each fraction in a tail its quantile * (1 / 1).
+  /// Between steps, no round's state is in the registers that this needs.
+  SHARDINIT_PORTABLE void mend_tails(const std::uint32_t* words) {
+    // Without this, GCC carries some of the arrays in registers and stores them twice.
+    asm("" : "+m"(*this));
+    if constexpr (kHasTails) {
+      // With a bit for each vector, a tail costs one wrong prediction wherever it lies.
+      unsigned mixed = 0;
+      SHARDINIT_UNROLL
+      for (int i = 0; i < kVectorsInStep; ++i) mixed |= unsigned{tails_[i].raw != 0} << i;
+      while (mixed != 0) [[unlikely]] {
+          mend_vector(words, std::countr_zero(mixed));
+          mixed &= mixed - 1;
+        }
+    }
+  }
+
   /// The second half, which gives the values of vector `i`.
   [[nodiscard]] SHARDINIT_PORTABLE FloatVector complete(int i, const Coefficients& c) const {
     const FloatVector z = hn::Mul(factors_[i], hn::Div(tops_[i], bottoms_[i]));
@@ -97,17 +114,13 @@ class Fractions {
     return value.v[0];
   }
 
-  [[nodiscard]] SHARDINIT_PORTABLE const auto& tails() const { return tails_; }
-
-  /// Without this after a step, GCC carries some of the arrays in registers and stores them twice.
-  SHARDINIT_PORTABLE void keep_in_memory() { asm("" : "+m"(*this)); }
-
   // At a run's two ends there are no rounds to go between. These are calls so that they are
   // compiled once for each formula, and not for every kernel.
 
   HWY_NOINLINE void start_all(const std::uint32_t* words, const Coefficients& c) {
     SHARDINIT_NO_UNROLL
     for (int i = 0; i < kVectorsInStep; ++i) start(words, i, c);
+    mend_tails(words);
   }
 
   HWY_NOINLINE void complete_all(Floats (&packs)[kPacks], const Coefficients& c) const {
@@ -118,6 +131,22 @@ class Fractions {
  private:
   static constexpr bool kHasTails = kFormula == Formula::kNormal;
 
+  /// Whether any value of `normal` can reach a bound.
+  static SHARDINIT_PORTABLE bool can_clamp(const Coefficients& c) {
+    constexpr float kBeyondAnyQuantile = 7;  // The least mass, 2^-33, gives 6.34.
+    return !(c.min < detail::scalar::apply(c.outer, -kBeyondAnyQuantile) &&
+             c.max > detail::scalar::apply(c.outer, kBeyondAnyQuantile));
+  }
+
+  SHARDINIT_PORTABLE void mend_vector(const std::uint32_t* words, int i) {
+    const single::Words word = single::load(words + i * kLanes);
+    const single::Floats z = tail_quantile(normal_variable(word), mass_beyond(word));
+    const FloatVector one = hn::Set(FloatTag(), 1);
+    factors_[i] = hn::IfThenElse(tails_[i], z.v[0], factors_[i]);
+    tops_[i] = hn::IfThenElse(tails_[i], one, tops_[i]);
+    bottoms_[i] = hn::IfThenElse(tails_[i], one, bottoms_[i]);
+  }
+
   FloatVector factors_[kVectorsInStep];
   FloatVector tops_[kVectorsInStep];
   FloatVector bottoms_[kVectorsInStep];
@@ -125,32 +154,28 @@ class Fractions {
   bool clamps_;
 };
 
-/// For a run that is too short to overlap its steps.
-template <class Tag, class Output, class Source>
-void generate_step_by_step(const KernelSpec& spec, Source& source, Destination destination) {
-  alignas(kCacheLine) std::uint32_t words[kStep];
-  for (std::int64_t done = 0; done < destination.count; done += kStep) {
-    call_next(source, words);
-    transform_words<Tag, Output>(
-        spec, words, {destination.data + done * size_of(spec.dtype), kStep, destination.streaming});
-  }
-}
-
 /// Makes each step's words while it starts the step before and completes the one before that.
 template <class Tag, class Output, class Source, class Start>
-void generate_central_normal(const KernelSpec& spec, Key key, Start start,
-                             Destination destination) {
+void generate_normal(const KernelSpec& spec, Key key, Start start, Destination destination) {
   Source source(key, start);
-  static_assert(kLeastOverlappedNormals >= 2 * kStep);
-  if (destination.count < kLeastOverlappedNormals)
-    return generate_step_by_step<Tag, Output>(spec, source, destination);
-
   alignas(kCacheLine) std::uint32_t buffers[2][kStep];
   std::uint32_t* words = buffers[0];
   std::uint32_t* next_words = buffers[1];
+
+  static_assert(kLeastOverlappedNormals >= 2 * kStep);
+  if (destination.count < kLeastOverlappedNormals) {
+    for (std::int64_t done = 0; done < destination.count; done += kStep) {
+      call_next(source, words);
+      transform_words<Tag, Output>(
+          spec, words,
+          {destination.data + done * size_of(spec.dtype), kStep, destination.streaming});
+    }
+    return;
+  }
+
   const Coefficients c = spec.coefficients;
   Output out(spec, destination);
-  Fractions<Formula::kCentralNormal> fractions(c);
+  Fractions<Tag::kFormula> fractions(c);
   call_next(source, words);
   fractions.start_all(words, spec.coefficients);
   call_next(source, words);
@@ -162,7 +187,7 @@ void generate_central_normal(const KernelSpec& spec, Key key, Start start,
       fractions.start(words, i, c);
     });
     out.flush();
-    fractions.keep_in_memory();
+    fractions.mend_tails(words);
     std::swap(words, next_words);
   }
 
@@ -172,127 +197,4 @@ void generate_central_normal(const KernelSpec& spec, Key key, Start start,
   for (std::int64_t i = 0; i < kPacks; ++i) out.put(packs[i], i);
   out.flush();
   transform_words<Tag, Output>(spec, words, out.next(kStep));
-}
-
-/// The latest steps of a normal. Each is made as words, which its values then replace, except in a
-/// tail. One step in four has a tail, and to stop for each would cost a fifth of the time. So
-/// values wait here, and the tails of many steps are worked out together.
-class NormalRing {
- public:
-  /// `steps` is a power of two, up to kMostStepsInRing.
-  SHARDINIT_PORTABLE explicit NormalRing(std::int64_t steps) : steps_(steps) {}
-
-  [[nodiscard]] SHARDINIT_PORTABLE std::uint32_t* at(std::int64_t step) {
-    return elements_ + (step & (steps_ - 1)) * kStep;
-  }
-
-  /// Notes the tails of the step that `fractions` has started.
-  SHARDINIT_PORTABLE void note_tails(std::int64_t step,
-                                     const Fractions<Formula::kNormal>& fractions) {
-    static_assert(sizeof fractions.tails() == kStep / 8);
-    std::memcpy(tails_ + (step & (steps_ - 1)) * kStep / 64, fractions.tails(), kStep / 8);
-  }
-
-  static SHARDINIT_PORTABLE void complete(const Fractions<Formula::kNormal>& fractions, int i,
-                                          const Coefficients& c, std::uint32_t* step) {
-    hn::BlendedStore(fractions.complete(i, c), hn::Not(fractions.tails()[i]), FloatTag(),
-                     reinterpret_cast<float*>(step) + i * kLanes);
-  }
-
-  HWY_NOINLINE void complete_all(const Fractions<Formula::kNormal>& fractions, std::int64_t step,
-                                 const Coefficients& c) {
-    note_tails(step, fractions);
-    SHARDINIT_NO_UNROLL
-    for (int i = 0; i < kVectorsInStep; ++i) complete(fractions, i, c, at(step));
-  }
-
-  /// Gives every noted tail its value, a vector of them at a time.
-  HWY_NOINLINE void mend_tails(const Coefficients& c) {
-    std::uint64_t noted = 0;  // A bit for each number of `tails_` that is not zero.
-    for (std::int64_t i = 0; i < steps_ * kStep / 64; i += kQuadLanes) {
-      const QuadVector bits = hn::Load(QuadTag(), tails_ + i);
-      noted |= std::uint64_t{hn::Ne(bits, hn::Zero(QuadTag())).raw} << i;
-    }
-    while (noted != 0) {
-      int places[kLanes];
-      unsigned count = 0;
-      single::Words word(0);
-      for (; count < kLanes && noted != 0; ++count) {
-        const int group = std::countr_zero(noted);
-        std::uint64_t& bits = tails_[group];
-        places[count] = 64 * group + std::countr_zero(bits);
-        const hn::Mask<WordTag> lane{static_cast<__mmask16>(1U << count)};
-        word.v[0] = hn::IfThenElse(lane, hn::Set(WordTag(), elements_[places[count]]), word.v[0]);
-        bits &= bits - 1;
-        noted &= noted - (bits == 0 ? 1 : 0);
-      }
-      const single::Floats z = tail_quantile(normal_variable(word), mass_beyond(word));
-      alignas(kCacheLine) std::uint32_t values[kLanes];
-      hn::Store(as_bits(clamp(apply(c.outer, z), c)).v[0], WordTag(), values);
-      for (unsigned i = 0; i < count; ++i) elements_[places[i]] = values[i];
-    }
-  }
-
- private:
-  static_assert(kLeastStepsInRing >= 4 && std::has_single_bit(std::uint64_t{kLeastStepsInRing}) &&
-                std::has_single_bit(std::uint64_t{kMostStepsInRing}));
-  static_assert(kMostStepsInRing * kStep <= 64 * 64, "mend_tails has one number of bits");
-
-  alignas(kCacheLine) std::uint32_t elements_[kMostStepsInRing * kStep];
-  alignas(kCacheLine) std::uint64_t tails_[kMostStepsInRing * kStep / 64] = {};  ///< A bit each.
-  std::int64_t steps_;
-};
-
-/// As `generate_central_normal`, but values go by way of a ring, and out from its far end.
-template <class Tag, class Output, class Source, class Start>
-void generate_normal(const KernelSpec& spec, Key key, Start start, Destination destination) {
-  Source source(key, start);
-  if (destination.count < kLeastOverlappedNormals)
-    return generate_step_by_step<Tag, Output>(spec, source, destination);
-
-  // What is in the ring at the end goes out in one burst, so a short run has a short ring.
-  const std::int64_t steps = destination.count / kStep;
-  const auto quarter = static_cast<std::int64_t>(std::bit_floor(std::uint64_t(steps) / 4));
-  const std::int64_t ring_steps = std::clamp(quarter, kLeastStepsInRing, kMostStepsInRing);
-  const std::int64_t delay = ring_steps - 3;  // The others are being made, started and completed.
-  NormalRing ring(ring_steps);
-
-  const Coefficients c = spec.coefficients;
-  Output out(spec, destination);
-  Fractions<Formula::kNormal> fractions(c);
-  call_next(source, ring.at(0));
-  fractions.start_all(ring.at(0), spec.coefficients);
-  call_next(source, ring.at(1));
-
-  for (std::int64_t step = 0, until_mending = delay; step < steps - 2; ++step) {
-    const auto* const oldest = reinterpret_cast<const float*>(ring.at(step - delay));
-    std::uint32_t* const to_complete = ring.at(step);
-    const std::uint32_t* const to_start = ring.at(step + 1);
-    const bool puts = step >= delay;
-    ring.note_tails(step, fractions);
-    Floats pack(0);
-    source.next(ring.at(step + 2), [&](int i) SHARDINIT_INLINE_LAMBDA {
-      if (puts) [[likely]]
-        put_in_turn(hn::Load(FloatTag(), oldest + i * kLanes), i, pack, out);
-      NormalRing::complete(fractions, i, c, to_complete);
-      fractions.start(to_start, i, c);
-    });
-    if (puts) out.flush();
-    fractions.keep_in_memory();
-    if (--until_mending == 0) {
-      ring.mend_tails(spec.coefficients);
-      until_mending = delay;
-    }
-  }
-
-  ring.complete_all(fractions, steps - 2, spec.coefficients);
-  fractions.start_all(ring.at(steps - 1), spec.coefficients);
-  ring.complete_all(fractions, steps - 1, spec.coefficients);
-  ring.mend_tails(spec.coefficients);
-  for (std::int64_t step = std::max<std::int64_t>(0, steps - 2 - delay); step < steps; ++step) {
-    SHARDINIT_NO_UNROLL
-    for (std::int64_t i = 0; i < kPacks; ++i)
-      out.put(as_float(load(ring.at(step) + i * kLanesInPack)), i);
-    out.flush();
-  }
 }

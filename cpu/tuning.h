@@ -3,7 +3,7 @@
 // The numbers that decide the CPU back end's speed and nothing else: any of them gives the same
 // values. They were chosen on AMD's Zen 3 with AVX2, and Zen 4 with AVX2 and AVX-512. On Intel's
 // Skylake only kPacksInStep was varied, with AVX2. Emerald Rapids decided the loops that overlap
-// steps on AVX-512, and Zen 5 and Ice Lake the normal's ring, the tables and Threefry's loops. On
+// steps on AVX-512, and Zen 5 and Ice Lake the tables and Threefry's loops. On
 // NEON nothing was timed.
 
 #include <cstdint>
@@ -35,11 +35,6 @@ inline constexpr std::int64_t kMaxStep = 128;
 /// A shorter run of normals gains less from overlapping its steps than its first and last ones
 /// lose.
 inline constexpr std::int64_t kLeastOverlappedNormals = 1024;
-
-/// The normal's ring. Each round of mending its tails costs about 150 cycles, and at its largest it
-/// is 16 KiB, half of a small first-level cache.
-inline constexpr std::int64_t kLeastStepsInRing = 16;
-inline constexpr std::int64_t kMostStepsInRing = 32;
 
 /// A table of `threefry`'s values is made for a fill with so many elements for each entry.
 inline constexpr std::int64_t kLeastUsesOfTableEntry = 3;

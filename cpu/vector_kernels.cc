@@ -160,10 +160,8 @@ constexpr auto fastest_generate() {
 #if HWY_TARGET == HWY_AVX3
   if constexpr (Tag::kFormula == Formula::kUniform)
     return generate_uniform<Tag, Output, Source, Start>;
-  else if constexpr (Tag::kFormula == Formula::kNormal)
+  else if constexpr (Tag::kFormula == Formula::kNormal || Tag::kFormula == Formula::kCentralNormal)
     return generate_normal<Tag, Output, Source, Start>;
-  else if constexpr (Tag::kFormula == Formula::kCentralNormal)
-    return generate_central_normal<Tag, Output, Source, Start>;
   else if constexpr (Tag::kFormula == Formula::kJaxUniform && Tag::kDType == DType::kFloat32)
     return generate_in_stages<JaxUniformStages, Tag, Output, Source, Start>;
   else if constexpr (Tag::kFormula == Formula::kJaxNormal && Tag::kDType == DType::kFloat32)

@@ -99,8 +99,7 @@ TEST(LongRuns, ATableHasTheValuesOfTheTransformAndItsFinish) {
   }
 }
 
-TEST(LongRuns, ANormalHasItsTailsInARingOfAnyLength) {
-  // A call is cut into 64 tasks, and the longest ring needs one of 16,384 elements.
+TEST(LongRuns, ANormalHasItsTailsInARunOfAnyLength) {
   for (const std::int64_t count : {1024, 1152, 4096, 8192 + 128, 16384, 70001}) {
     const Shard shard = Shard::block({1, count}, {0, 0}, {1, count});
     Request request = request_for(Normal{1, 2}, DType::kFloat32, shard, Algorithm::kPhilox);
