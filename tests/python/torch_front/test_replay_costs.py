@@ -21,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
 EDITS = {
     "a slice of rows": lambda w: w.__setitem__(slice(2), 0.0),
     "a number through a mask": lambda w: w.__setitem__(w < 0, 0.0),
+    "index_put_ with a mask": lambda w: w.index_put_((w < 0,), torch.tensor(0.5)),
     "where": lambda w: w.copy_(torch.where(w < 0, 0, w)),
     "a mask": lambda w: w.masked_fill_(w < 0, 0),
     "a computed divisor": lambda w: w.div_(torch.sqrt(torch.tensor(64.0))),
@@ -47,9 +48,10 @@ def test_a_shard_of_a_billion_rows_is_computed_alone(edit):
     [
         lambda w: w.__setitem__([0, 1], 0.0),
         lambda w: w.__setitem__(torch.arange(len(w)) % 2 == 0, torch.arange(64.0)),
+        lambda w: w.index_put_((w < 0,), torch.tensor(0.5), accumulate=True),
         lambda w: w.add_(torch.randn_like(w), alpha=0.1),
     ],
-    ids=["listed rows", "through a mask", "alpha"],
+    ids=["listed rows", "through a mask", "a sum through a mask", "alpha"],
 )
 def test_a_step_that_is_computed_whole_shows_in_the_plan_and_gives_a_shard_its_slice(edit):
     model = recorded(lambda: table(edit, 1000), (slice(1, 5), slice(None)))

@@ -76,6 +76,15 @@ def decompose(operator: Any, args: Any, kwargs: Any) -> Any:
     return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def as_masked_fill(given: dict[str, Any]) -> tuple[torch.Tensor, ...] | None:
+    """The arguments of the `masked_fill_` that equals this `index_put_`, if one does. That needs
+    only a shard. In PyTorch 2.10, `w[mask] = 0` does not call it by itself."""
+    tensor, (mask, *others), value = given["self"], given["indices"] or [None], given["values"]
+    if others or mask is None or given["accumulate"] or value.dim() or value.dtype != tensor.dtype:
+        return None
+    return (tensor, mask, value) if (mask.dtype, mask.shape) == (torch.bool, tensor.shape) else None
+
+
 def in_cpp(operator: Any) -> Callable[..., Any]:
     """Its kernel for every device, which PyTorch has replaced by one in Python for meta tensors."""
     return functools.partial(operator._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)

@@ -152,6 +152,9 @@ class OperatorMode(DrawMode):
             return self._join(func, described, args, kwargs)
         if (name in _UNIFORMS or name in _NORMALS) and self._is_ours(given, tensors):
             return self._random_fill(func, described, args, kwargs)
+        if func is aten.index_put_.default and (masked := _aten.as_masked_fill(given)):
+            func, args, kwargs = aten.masked_fill_.Tensor, masked, {}
+            described = _operators.describe(func)
         return self._call(func, described, args, kwargs)
 
     def _takes_apart(self, tensors: Sequence[torch.Tensor]) -> bool:
