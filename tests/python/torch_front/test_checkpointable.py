@@ -58,12 +58,24 @@ def test_a_fill_writes_the_blocks_with_the_global_fans_and_spares_the_padding(la
     assert_same_bits(shard, part_of(whole, layout, PADDING))
 
 
+def with_chunks(tensor, layout):
+    """An alias that names the same blocks to a PyTorch which does not read those fields yet."""
+    parts = {start: tensor[at(local, sizes)] for start, local, sizes in LAYOUTS[layout][1]}
+    chunks = [dcp.ChunkStorageMetadata(torch.Size(start), parts[start].shape) for start in parts]
+    alias = tensor.detach()
+    alias.size = lambda: torch.Size(WHOLE)
+    alias.__create_chunk_list__ = lambda: chunks
+    alias.__get_tensor_shard__ = lambda index: parts[tuple(index.offset)]
+    return alias
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("layout", ["swapped blocks", "tiles", "padding"])
 def test_a_fill_equals_what_pytorch_loads_from_a_checkpoint_of_the_whole(layout, tmp_path):
     dcp.save({"w": st.normal_(torch.empty(WHOLE), key=1)}, checkpoint_id=tmp_path, no_dist=True)
     loaded = described(padded(layout), layout)
-    dcp.load({"w": loaded}, checkpoint_id=tmp_path, no_dist=True)
+    target = loaded if hasattr(dcp, "CheckpointableTensor") else with_chunks(loaded, layout)
+    dcp.load({"w": target}, checkpoint_id=tmp_path, no_dist=True)
     assert_same_bits(st.normal_(described(padded(layout), layout), key=1), loaded)
 
 

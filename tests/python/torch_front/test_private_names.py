@@ -129,6 +129,17 @@ def bypass(patch, name):
     patch.setattr(nn.init, name, twin)
 
 
+def move_the_tests_for_meta(patch):
+    """PyTorch 2.10's `nn.init` has none, so there one is added, outside that module."""
+    if "is_meta" in inspect.getsource(nn.init):
+        patch.setattr(nn.init, "__name__", "torch.nn._init")
+    else:
+        dirac_ = nn.init.dirac_
+        patch.setattr(
+            nn.init, "dirac_", lambda weight: weight if weight.is_meta else dirac_(weight)
+        )
+
+
 CHANGES = {
     "trunc_normal_": lambda patch: bypass(patch, "_no_grad_trunc_normal_"),
     "both fans": lambda patch: bypass(patch, "_calculate_fan_in_and_fan_out"),
@@ -136,7 +147,7 @@ CHANGES = {
     "Module._apply": lambda patch: rename(patch, "torch.nn:Module._apply"),
     "Module.to": lambda patch: rename(patch, "torch.nn:Module.to"),
     "a local of Module.to": lambda patch: rename(patch, "torch.nn:Module.to", "args"),
-    "the module of nn.init": lambda patch: patch.setattr(nn.init, "__name__", "torch.nn._init"),
+    "the module of nn.init": move_the_tests_for_meta,
     "a forward pass": lambda patch: [
         rename(patch, path)
         for path in ("torch.nn:Module._call_impl", f"{_probe.__name__}:_Layer.forward")

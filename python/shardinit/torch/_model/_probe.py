@@ -56,7 +56,9 @@ class _Layer(nn.Module):
 
 
 def _build() -> nn.Module:
-    layer = _Layer(nn.init.trunc_normal_(torch.empty(1, device=torch.get_default_device())))
+    table = torch.empty(1, device=torch.get_default_device())
+    # Too narrow for `_inverse_cdf`, which would hide a missed hook by fusing PyTorch 2.10's steps.
+    layer = _Layer(nn.init.trunc_normal_(table, a=0.0, b=1e-10))
     layer.inner = _Layer(nn.init.xavier_normal_(torch.empty(1, 1, 1))).cpu()
     return layer
 
