@@ -57,6 +57,7 @@ add_library(shardinit STATIC
   cpu/table.cc
   cpu/task_queue.cc
   cpu/task_set.cc
+  cpu/team.cc
   cpu/vector_kernels.cc
   cpu/writer.cc
   cuda/grid_plan.cc

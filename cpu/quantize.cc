@@ -16,28 +16,6 @@ namespace {
 using detail::divide_up;
 using detail::refuse;
 
-#ifdef __x86_64__
-template <class Work>
-[[gnu::target("avx512f,avx512vl,avx512dq,avx512bw")]] std::uint32_t with_avx512(Work work) {
-  return work();
-}
-
-template <class Work>
-[[gnu::target("avx2")]] std::uint32_t with_avx2(Work work) {
-  return work();
-}
-#endif
-
-/// Runs a lambda that is always inlined. On AArch64 the compiler's own instructions include NEON.
-template <class Work>
-std::uint32_t with_instructions([[maybe_unused]] InstructionSet set, Work work) {
-#ifdef __x86_64__
-  if (set == InstructionSet::kAvx512) return with_avx512(work);
-  if (set == InstructionSet::kAvx2) return with_avx2(work);
-#endif
-  return work();
-}
-
 template <class Input, ElementFormat kElement>
 std::uint32_t quantize_bands(const band::Job& job, InstructionSet set) {
   const std::int64_t bands = divide_up(job.matrix.rows, job.how.block_rows);

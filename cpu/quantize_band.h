@@ -18,9 +18,7 @@
 #include "core/divide_up.h"
 #include "core/dtypes.h"
 #include "cpu/quantize.h"
-
-// Also in a quick build, where a call would leave the caller's instruction set.
-#define SHARDINIT_IN_CALLERS_SET inline __attribute__((always_inline))
+#include "cpu/with_instructions.h"
 
 namespace shardinit::cpu::band {
 
