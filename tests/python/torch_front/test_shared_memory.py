@@ -46,16 +46,57 @@ def test_a_call_that_leaves_out_a_tensor_on_the_same_memory_is_refused(call, vie
     assert not model[1].weight.any()
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: tie(st.deferred(pair)), lambda: nn.Sequential(*st.deferred(tied))]
-)
-def test_a_tie_that_no_recorded_model_holds_is_refused_at_its_second_tensor(make):
-    model = make()
+@pytest.fixture(params=["tied in plain code", "without its recorded root"])
+def parted(request):
+    """A tie that no recorded model holds, after its first layer has been materialized."""
+    is_plain = request.param == "tied in plain code"
+    model = tie(st.deferred(pair)) if is_plain else nn.Sequential(*st.deferred(tied))
     st.materialize(model[0], 0)
-    model[1].weight.data.zero_()
-    for part in (model[1], model):
-        with refused(model, "'1.weight' shares memory with '0.weight'.*build the model again"):
+    return model
+
+
+def test_a_tie_that_no_recorded_model_holds_is_refused_at_its_second_tensor(parted):
+    for part in (parted[1], parted):
+        with refused(parted, "'1.weight' shares memory with '0.weight'.*build the model again"):
             st.materialize(part, 0)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda weight: weight.data.zero_(),
+        lambda weight: weight.data[1].mul_(2),
+        lambda weight: weight.data.copy_(torch.ones(4, 4)),
+        lambda weight: torch.add(torch.ones(4, 4), 1, out=weight.data),
+        lambda weight: weight.untyped_storage().fill_(0),
+        lambda weight: st.normal_(weight, key=0),
+        nn.init.normal_,
+        nn.init.trunc_normal_,
+        nn.init.orthogonal_,
+        lambda weight: st.deferred(lambda: nn.ParameterList([nn.init.zeros_(weight)])),
+    ],
+)
+def test_an_edit_that_the_materialized_tensor_would_miss_is_refused(parted, edit):
+    cause = r"'0\.weight'.*(miss the write|is still on meta)"
+    with pytest.raises((ValueError, RuntimeError), match=cause):
+        edit(parted[1].weight)
+
+
+def test_a_weight_cannot_come_from_the_tensor_that_stayed_on_meta(parted):
+    parted[0].weight.data.zero_()
+    parted[1].weight.abs().sum()  # A read that reaches no weight does no harm.
+    parted[1].weight = nn.Parameter(parted[1].weight.data.clone())
+    with refused(parted, "weight' was computed from an alias that stayed on meta"):
+        st.materialize(parted[1], 0)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_the_rest_of_a_buffer_can_be_edited_between_the_calls(dim):
+    model = st.deferred(views_of_one_buffer, 2, dim)
+    expected = st.materialize(copy.deepcopy(model), 0)[1].weight * 2
+    st.materialize(model[0], 0)
+    model[1].weight.data.mul_(2)
+    assert torch.equal(st.materialize(model[1], 0).weight, expected)
 
 
 def test_a_copy_of_a_tied_model_is_materialized_on_its_own():

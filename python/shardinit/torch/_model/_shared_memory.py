@@ -13,9 +13,10 @@ from shardinit.torch._compat import _modes, _tensors
 from shardinit.torch._model import _slots
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._model._slots import Held
+from shardinit.torch._record import _left_behind
+from shardinit.torch._record._left_behind import footprint
 from shardinit.torch._record._subclass import DeferredTensor
-from shardinit.torch._sharding import _layouts, _shards, _wrappers
-from shardinit.torch._sharding._layouts import Layout
+from shardinit.torch._sharding import _layouts, _wrappers
 from shardinit.torch._sharding._spans import Spans
 
 
@@ -27,21 +28,10 @@ class _Recorded(NamedTuple):
     module: weakref.ref[Module]
 
 
-class _Materialized(NamedTuple):
-    name: str
-    footprint: Layout
-
-
-_users: weakref.WeakKeyDictionary[torch.UntypedStorage, Spans[_Recorded | _Materialized]] = (
+_users: weakref.WeakKeyDictionary[torch.UntypedStorage, Spans[_Recorded]] = (
     weakref.WeakKeyDictionary()
 )
 """For each meta storage that has had several tensors, by their bytes."""
-
-
-def _footprint(tensor: torch.Tensor) -> Layout:
-    shape, strides, offset = _shards.layout_of(tensor).without_repeats()
-    size = tensor.itemsize
-    return Layout((*shape, size), (*[stride * size for stride in strides], 1), offset * size)
 
 
 def _deferred(held: Iterable[Held]) -> Iterator[tuple[Held, torch.Tensor]]:
@@ -70,20 +60,26 @@ def note_recorded(model: Module, held: Iterable[Held]) -> None:
         for one, local in group if len(group) > 1 else ():
             for slot in one.slots:
                 user = _Recorded(weakref.ref(model), weakref.ref(slot.module))
-                _users.setdefault(storage, Spans()).add(_footprint(local), user)
+                _users.setdefault(storage, Spans()).add(footprint(local), user)
 
 
 def note_materialized(entries: Sequence[TensorEntry]) -> None:
     """Call it before they leave their meta storages. It serves for the ties that no recording has
     seen in a model, such as those of plain code."""
     for entry in _to_allocate(entries):
-        if _tensors.holder_count(storage := entry.local.untyped_storage()) > 1:
-            user = _Materialized(_path(entry), _footprint(entry.local))
-            _users.setdefault(storage, Spans()).add(user.footprint, user)
+        if _tensors.holder_count(entry.local.untyped_storage()) > 1:
+            _left_behind.note_materialized(_path(entry), entry.local)
 
 
 def refuse_parted(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntry]) -> None:
     with _modes.without_modes():
+        for entry in _to_allocate(entries):
+            if (name := _left_behind.materialized_from(entry.local)) is not None:
+                raise ValueError(
+                    f"{_path(entry)!r} shares memory with {name!r}, which an earlier call "
+                    "materialized without it, so they would be untied: build the model again, "
+                    "and materialize a module that holds both in one call"
+                )
         if _users and _objection(named, entries):
             gc.collect()  # A model that was dropped may live on in a cycle.
             if text := _objection(named, entries):
@@ -95,22 +91,14 @@ def _objection(named: Sequence[tuple[str, Module]], entries: Sequence[TensorEntr
     for entry in _to_allocate(entries):
         if (users := _users.get(storage := entry.local.untyped_storage())) is None:
             continue
-        for user in users.near(footprint := _footprint(entry.local)):
-            if isinstance(user, _Materialized):
-                if _layouts.overlap(footprint, user.footprint):
-                    return (
-                        f"{_path(entry)!r} shares memory with {user.name!r}, which an earlier call "
-                        "materialized without it, so they would be untied: build the model again, "
-                        "and materialize a module that holds both in one call"
-                    )
-                continue
+        for user in users.near(own := footprint(entry.local)):
             model, module = user.model(), user.module()
             if model is None or module is None or id(module) in modules:
                 continue
             for other, local in _deferred(_slots.tensors([("", module)]).values()):
                 if id(other.tensor) in tensors or local.untyped_storage() is not storage:
                     continue
-                if not _layouts.overlap(footprint, _footprint(local)):
+                if not _layouts.overlap(own, footprint(local)):
                     continue
                 for path in (path for path, one in _slots.modules(model) if one is module):
                     name = _slots.join(path, other.slots[0].path)

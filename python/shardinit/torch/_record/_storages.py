@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from shardinit.torch._compat import _modes, _tensors
-from shardinit.torch._record import _places, _twins
+from shardinit.torch._record import _left_behind, _places, _twins
 from shardinit.torch._record._mirrors import Mirror
 from shardinit.torch._record._places import META, UNNAMED, Place
 from shardinit.torch._record._published import published, view_in
@@ -226,6 +226,8 @@ class Storages:
             memory = whole.memory
             Writes.of(memory).counts = {_tensors.version(tensor)}
             self.given.add(memory)
+        if memory in self.inherited and (name := _left_behind.materialized_from(tensor)):
+            return _left_behind.view_of(tensor, name, is_write)
         if is_write:
             if _twins.has_twins(memory):
                 self.part_from_twins(tensor)

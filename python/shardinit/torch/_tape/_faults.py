@@ -19,6 +19,10 @@ class Fault(enum.Enum):
         "was computed from a large real tensor, which is not kept for drawing again: build the "
         "model again with deferred, or give it a rule or an init_fn"
     )
+    LEFT_BEHIND = (
+        "was computed from an alias that stayed on meta when its tensor was materialized, and that "
+        "has not followed the tensor since: read the materialized tensor itself"
+    )
     OTHER_THREAD = (
         "was written where the recording could not follow, as by another thread: initialize the "
         "model on the thread that calls deferred or materialize"
