@@ -73,6 +73,18 @@ def test_the_others_are_quantiles(sample, reference):
     np.testing.assert_allclose(values, reference.ppf(units()), rtol=1e-10)
 
 
+@pytest.mark.parametrize(("dtype", "digits"), [(torch.bfloat16, 8), (torch.float16, 11)], ids=str)
+def test_a_quantile_is_rounded_once_to_16_bits(dtype, digits):
+    def sample(dtype):
+        return values_of(lambda: torch.empty(2**20, dtype=dtype).log_normal_())
+
+    exact = sample(torch.float64)
+    mantissas, exponents = np.frexp(exact.numpy())
+    nearest = torch.from_numpy(np.ldexp(np.rint(mantissas * 2**digits), exponents - digits))
+    assert not torch.equal(exact.float().to(dtype), nearest.to(dtype))
+    assert_same_bits(sample(dtype), nearest.to(dtype))
+
+
 def test_the_algorithm_does_not_decide_the_words():
     def sample():
         return torch.randint(1000, SHAPE)

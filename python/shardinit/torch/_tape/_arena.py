@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from shardinit.torch._compat import _modes, _tensors
+from shardinit.torch._compat import _casts, _modes, _tensors
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk
 from shardinit.torch._sharding._shards import at
@@ -161,7 +161,8 @@ def run_block(
         sampler = _samplers.sampler_of(step)
         assert isinstance(step, Foreign) and sampler is not None
         (view,) = step.writes
-        return {view: sampler(source.words(step, block.layouts[view]), tensor_of)}
+        values = sampler(source.words(step, block.layouts[view]), tensor_of)
+        return {view: _casts.to_round_once(values, view.dtype)}
 
 
 def laid_out_as(
