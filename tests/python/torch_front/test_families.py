@@ -12,6 +12,7 @@ BF16, F32 = torch.bfloat16, torch.float32
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 ROUTED = SIZES | EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
 LATENT = ROUTED | {"q_lora_rank": 16, "kv_lora_rank": 16, "first_k_dense_replace": 1}
+LATENT |= {"num_key_value_heads": 4}
 INDEXED = {"index_n_heads": 2, "index_head_dim": 64}
 QWEN_TEXT = SIZES | EXPERTS | {"num_experts": 4, "head_dim": 16}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}

@@ -11,6 +11,7 @@ import pytest
 import shardinit as si
 import shardinit.torch as st
 from checkpoint_models import (
+    COMPRESSED,
     FP8,
     GPT_OSS,
     LLAMA,
@@ -30,7 +31,8 @@ VISION |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
 LLAVA = {"model_type": "llava", "text_config": LLAMA, "vision_config": VISION}
 GROUPED = LLAMA | {"model_type": "deepseek_v3", "n_routed_experts": 4, "num_experts_per_tok": 2}
 GROUPED |= {"n_group": 2, "topk_group": 1, "topk_method": "noaux_tc", "moe_layer_freq": 1}
-GROUPED |= {"num_nextn_predict_layers": 0}
+GROUPED |= {"num_nextn_predict_layers": 0, "num_key_value_heads": 4}
+HALF = LLAMA | {"dtype": "float16"}
 AUTOENCODER = {"_class_name": "AutoencoderKL", "block_out_channels": [32]}
 
 
@@ -286,13 +288,34 @@ def test_a_dry_run_fails_where_the_write_does(write, tmp_path, monkeypatch, argu
             {"model_type": "gpt2", "n_layer": 1, "initializer_range": 1e5, "dtype": "float16"},
             "overflows",
         ),
+        (HALF | {"initializer_range": 1e-10}, "underflows float16"),
+        (
+            HALF | {"initializer_range": 1e-5, "quantization_config": COMPRESSED["int4"]},
+            "its scales in int4 underflow float16",
+        ),
+        (GROUPED | {"num_key_value_heads": 2}, "latent attention needs as many"),
+        (GROUPED | {"first_k_dense_replace": 0, "n_shared_experts": 0}, "n_shared_experts is 0"),
         pytest.param(b'{"x":' * 100 + b"1" + b"}" * 100, "model.json is nested", id="deep"),
         pytest.param(b'{"x":' * 5000 + b"1" + b"}" * 5000, "model.json is nested", id="deeper"),
     ],
 )
 def test_an_impossible_config_is_refused_by_name(write, model, words):
+    assert words in write(model, "--dry-run", fails=True)
     assert words in write(model, fails=True)
     assert not os.path.exists("out")
+
+
+@pytest.mark.parametrize(
+    "rule", ["Normal(std=1e-8)", "TruncatedNormal(std=1e-8)", "Uniform(0, 1e-8)", "Constant(1e-8)"]
+)
+def test_a_rule_that_would_give_zeros_in_float16_is_refused(write, rule):
+    assert "underflows" in write(HALF, "--rule", f"*o_proj*={rule}", fails=True)
+
+
+def test_small_weights_that_float16_holds_are_written(write):
+    write(HALF, "--rule", "*o_proj*=Normal(std=1e-6)", "--rule", "*up_proj*=Constant(0)")
+    saved = read_tensors("out")["model.layers.0.self_attn.o_proj.weight"]
+    assert saved.float().std() == pytest.approx(1e-6, rel=0.05)
 
 
 def test_a_constructor_is_stopped_at_the_limit_on_tensors(write, monkeypatch):

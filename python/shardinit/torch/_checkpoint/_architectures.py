@@ -205,6 +205,7 @@ def _record_transformers(
             _families.named(config["model_type"]).built_as or config["model_type"]
         )
     model = _deferred(functools.partial(_constructor(loaded), loaded), config)
+    _limits.check_shared_experts(model, config)
     config["architectures"] = config.get("architectures") or [type(model).__name__]
     return Built(model, config, applied, vocabulary)
 

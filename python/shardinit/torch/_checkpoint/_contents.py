@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import Module
 
-from shardinit.torch._checkpoint import _libraries, _limits, _quantization, _recipes
+from shardinit.torch._checkpoint import _float16, _libraries, _limits, _quantization, _recipes
 from shardinit.torch._checkpoint._encodings import Encoding, Unquantized
 from shardinit.torch._checkpoint._libraries import Library, State
 from shardinit.torch._checkpoint._recipes import Unreadable, Weight
@@ -96,7 +96,10 @@ def _describe(
             sources = tuple(ties[0] for ties in _names_of_sources(recipe, names))
             tensors.append(SavedTensor(name, recipe, Unquantized(), sources))
         contents = Contents(tensors, config_files, library.stem, index_metadata)
-        return _quantized(contents, library.model, declared, names) if declared else contents
+        if declared:
+            contents = _quantized(contents, library.model, declared, names)
+            _check_scales(contents, weights)
+        return contents
 
 
 def _recipe_of(view: View, of_parts: dict[Memory, Recipe]) -> Recipe:
@@ -132,7 +135,7 @@ def _put_stand_ins(session: Session, weights: Sequence[Weight]) -> dict[Memory, 
             if any(map(_recipes.is_in_state_dict, slots)):
                 raise ValueError(f"{slots[0].path!r} {recipe.reason}")
             continue
-        _limits.check_finite(slots[0].path, recipe)
+        _float16.check_weights(slots[0].path, recipe)
         tensor = torch.empty(recipe.view.layout.shape, dtype=recipe.view.dtype, device=META)
         view = session.storages.add(tensor)
         _initial_values.from_recording(view, recipe)
@@ -172,6 +175,14 @@ def _quantized(
     encodings, files = _quantization.apply(model, declared, saved, contents.config_files)
     tensors = [tensor._replace(encoding=encodings[tensor.name]) for tensor in contents.tensors]
     return contents._replace(tensors=tensors, config_files=files)
+
+
+def _check_scales(contents: Contents, weights: Sequence[Weight]) -> None:
+    recipes = {slots[0].path: recipe for slots, recipe in weights}
+    for tensor in contents.tensors:
+        for source in tensor.sources:
+            if isinstance(recipe := recipes[source], Recipe):
+                _float16.check_scales(source, recipe, tensor.encoding)
 
 
 def _is_one_stretch(recipe: Recipe, stand_ins: Container[Memory]) -> bool:

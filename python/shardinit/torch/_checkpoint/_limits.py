@@ -14,17 +14,11 @@ from typing import Any
 
 import torch
 
-from shardinit._distributions import Normal, TruncatedNormal, Uniform
-from shardinit.torch._fill._kernels import dtype_name
-from shardinit.torch._tape._recipe import Recipe
-from shardinit.torch._tape._steps import Draw
-
 MOST_TENSORS = 1_000_000
 """Without their scales. Kimi K2, with a trillion parameters, has 70,000."""
 MOST_LAYERS = 10_000
 _LARGEST_SIZE = 2**48
 _DEEPEST_NESTING = 32
-_REACH_OF_NORMAL = 6.4  # in sigmas
 
 _NOT_CONFIGS = ("quantization_config", "label2id", "architectures")
 _LAYERS = re.compile(r"(.*_)?(layers?|depths?|blocks|stages|codebooks|quantizers)|layers_per_.*")
@@ -102,6 +96,11 @@ def check_relations(config: Any, file: Mapping[str, Any], prefix: str = "") -> N
 
     heads_field, heads = first("num_attention_heads")
     groups_field, groups = first("num_key_value_heads")
+    if heads and groups and heads != groups and first("kv_lora_rank")[1]:
+        raise ValueError(
+            f"the config's {groups_field} is {groups}, and latent attention needs as many as "
+            f"{heads_field}, which is {heads}: change one with --set"
+        )
     if heads and groups and heads % groups:
         raise ValueError(
             f"the config's {heads_field} is {heads}, and must be a multiple of {groups_field}, "
@@ -142,6 +141,19 @@ def _check_groups(
         )
 
 
+def check_shared_experts(model: torch.nn.Module, file: Mapping[str, Any]) -> None:
+    """For a count or a width of 0, transformers builds empty ones, and an engine may not."""
+    for name, weight in model.named_parameters():
+        if ".shared_expert" in name and 0 in weight.shape:
+            fields = file.get("text_config") or file
+            zeros = (field for field in fields if "shared" in field and fields[field] == 0)
+            raise ValueError(
+                f"the config's {next(zeros, 'size of shared experts')} is 0, which gives the empty "
+                f"tensor {name!r}, and engines disagree on whether a checkpoint has it: give it at "
+                "least 1 with --set"
+            )
+
+
 def check_count(tensors: int) -> None:
     if tensors > MOST_TENSORS:
         raise ValueError(
@@ -157,22 +169,3 @@ def counting_parameters() -> Iterator[None]:
     register = torch.nn.modules.module.register_module_parameter_registration_hook
     with register(lambda *details: check_count(next(counter))):
         yield
-
-
-def check_finite(name: str, recipe: Recipe) -> None:
-    """Refuses a draw that can reach beyond float16, where a file would get infinities."""
-    draw = recipe.origin[-1] if recipe.origin else None
-    if recipe.view.dtype != torch.float16 or not isinstance(draw, Draw):
-        return
-    dist, reach = draw.dist, 0.0
-    if isinstance(dist, Uniform):
-        reach = max(-dist.low, dist.high)
-    elif isinstance(dist, Normal):
-        reach = abs(dist.mean) + dist.std * _REACH_OF_NORMAL
-    elif isinstance(dist, TruncatedNormal):
-        reach = abs(dist.mean) + dist.std * min(max(-dist.lower, dist.upper), _REACH_OF_NORMAL)
-    if reach > torch.finfo(torch.float16).max:
-        raise ValueError(
-            f"{name!r} is drawn from {dist}, which overflows {dtype_name(recipe.view.dtype)}: "
-            "choose bfloat16, or a smaller initializer_range or rule"
-        )
