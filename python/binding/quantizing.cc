@@ -21,7 +21,7 @@ namespace py = pybind11;
 using cpu::ElementFormat;
 using cpu::ScaleFormat;
 using detail::refuse;
-using Bytes = py::array_t<std::uint8_t>;
+using Bytes = py::array_t<std::uint8_t, py::array::c_style>;
 
 ElementFormat element_named(std::string_view name) {
   if (name == "e4m3") return ElementFormat::kE4m3;
@@ -53,16 +53,20 @@ cpu::Matrix to_matrix(py::handle array) {
   return matrix;
 }
 
+/// `empty` gives the memory for the codes, and for the scales: a NumPy array of so many bytes.
 std::optional<std::pair<Bytes, Bytes>> quantize(py::handle array, std::string_view element,
                                                 std::optional<std::string_view> scale,
                                                 std::array<std::int64_t, 2> block,
-                                                float tensor_scale, bool transposes) {
+                                                float tensor_scale, bool transposes,
+                                                const py::function& empty) {
   const cpu::Matrix matrix = to_matrix(array);
   cpu::Quantization how{element_named(element), {}, block[0], block[1], tensor_scale, transposes};
   if (scale) how.scale = scale_named(*scale);
   const cpu::QuantizedSizes sizes = cpu::quantized_sizes(matrix, how);
-  Bytes codes(sizes.code_bytes);
-  Bytes scales(sizes.scale_bytes);
+  Bytes codes = empty(sizes.code_bytes);
+  Bytes scales = empty(sizes.scale_bytes);
+  if (codes.size() != sizes.code_bytes || scales.size() != sizes.scale_bytes)
+    refuse("`empty` must give as many bytes as it is asked for");
   auto* const code_data = reinterpret_cast<std::byte*>(codes.mutable_data());
   auto* const scale_data = reinterpret_cast<std::byte*>(scales.mutable_data());
   {

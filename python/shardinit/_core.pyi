@@ -1,4 +1,4 @@
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, SupportsIndex
 
 _Words = tuple[int, int]
@@ -55,6 +55,7 @@ def quantize(
     block: tuple[int, int],
     tensor_scale: float,
     transposes: bool,
+    empty: Callable[[int], object],  # gives a NumPy array of so many bytes
     /,
 ) -> tuple[Any, Any] | None: ...  # arrays of the codes' and the scales' bytes; None if not finite
 def greatest_magnitude(matrix: object, /) -> float: ...

@@ -10,6 +10,7 @@ import types
 from pathlib import Path
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -21,7 +22,7 @@ import shardinit.torch as st
 from checkpoint_models import LLAMA, QWEN_MOE, SIZES, read_files, read_tensors, recorded
 from fake_ranks import fake_mesh
 from processes import peak_growth, run_ranks
-from shardinit.torch._checkpoint import _values
+from shardinit.torch._checkpoint import _disk, _values
 from torch_models import GPT, Eccentric
 from torch_oracle import same_bits
 from wrappers import Quantized, wrap_linears
@@ -37,7 +38,7 @@ LIBRARY_MODELS = {
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(_values, "PIECE_ELEMENTS", 1000)
+    monkeypatch.setattr(_values, "PIECE_BYTES", 2000)
 
 
 def layers(count=4):
@@ -72,7 +73,7 @@ def test_the_folder_is_that_of_save_pretrained(name, tmp_path, small_pieces):
 
 @pytest.mark.parametrize("build", [GPT, Eccentric])
 def test_another_model_is_saved_as_its_state_dict(build, tmp_path, monkeypatch):
-    monkeypatch.setattr(_values, "PIECE_ELEMENTS", 100)
+    monkeypatch.setattr(_values, "PIECE_BYTES", 400)
     saved = read_tensors(st.save_checkpoint(st.deferred(build), 3, tmp_path))
     wanted = st.materialize(st.deferred(build), 3).state_dict()
     assert saved.keys() == wanted.keys()
@@ -93,19 +94,34 @@ def test_sharding_and_wrappers_change_no_tensor(tmp_path):
 def test_large_tensors_are_right_on_and_off_pages_with_or_without_direct_writes(
     is_refused, tmp_path, monkeypatch
 ):
-    def refusing(descriptor, data, position, write=os.pwrite):
+    def checking(descriptor, data, position, write=os.pwrite):
         if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
-            raise OSError(errno.EINVAL, "as on a file system without them")
+            address = np.frombuffer(data, np.uint8).ctypes.data
+            assert (address | position | len(data)) % 4096 == 0
+            if is_refused:
+                raise OSError(errno.EINVAL, "as on a file system without them")
         return write(descriptor, data, position)
 
-    if is_refused:
-        monkeypatch.setattr(os, "pwrite", refusing)
-    sizes = [(1001, 301), (2048, 1100), (1003, 2111)]
+    monkeypatch.setattr(os, "pwrite", checking)
+    sizes = [(256, 256), (1001, 301), (2048, 1100), (1003, 2111)]
     model = st.deferred(lambda: nn.Sequential(*(nn.Linear(*size) for size in sizes)))
     saved = read_tensors(st.save_checkpoint(model, 1, tmp_path))
     wanted = st.materialize(model, 1).state_dict()
     assert saved.keys() == wanted.keys()
     assert all(torch.equal(saved[name], wanted[name]) for name in wanted)
+
+
+def test_an_error_of_an_early_flush_is_not_lost(tmp_path, monkeypatch):
+    """The system reports it only once, so the final sync would succeed."""
+
+    def failing(descriptor):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(_disk, "_FLUSHED_BYTES", 1)
+    monkeypatch.setattr(os, "fdatasync", failing)
+    with pytest.raises(OSError, match="Input/output error"):
+        save(tmp_path)
+    assert not visible_weights(tmp_path)
 
 
 def test_memory_does_not_follow_the_largest_tensor(tmp_path):

@@ -50,7 +50,7 @@ def least_power_of_two(largest, limit):
 def test_the_quantized_bits_are_frozen_whatever_the_pieces(case, monkeypatch):
     lines = (ROOT / "tests/golden_quantized.txt").read_text().splitlines()
     assert frozen_line(case) in lines
-    monkeypatch.setattr(_values, "PIECE_ELEMENTS", 1500)
+    monkeypatch.setattr(_values, "PIECE_BYTES", 3000)
     monkeypatch.setattr(_values, "_MOST_KEPT_BYTES", 9000)
     assert frozen_line(case) in lines
 

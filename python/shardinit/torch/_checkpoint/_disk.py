@@ -10,42 +10,63 @@ import errno
 import fcntl
 import mmap
 import os
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
+from shardinit.torch._checkpoint._buffers import Buffers
+
+Parts = Sequence[tuple[int, memoryview]]
+"""What was computed together. Each part has its position in the file."""
+
 # With two, the disk has the next piece as soon as it has finished one.
 _THREADS = 2
-# So many pieces may wait for the disk while the next is computed.
-_MOST_WAITING = 4
-# A direct write waits for the disk, so smaller pieces are better gathered in the cache.
+# So much may wait for the disk, which lets the caller go on during a flush.
+_MOST_WAITING_BYTES = 2**26
+_MOST_WAITING_PIECES = 16
+# A disk may hold writes in a cache of its own. If it is told to flush that as the file grows, it
+# works while the caller computes, and not only in the final sync.
+_FLUSHED_BYTES = 2**26
+# A direct write waits for the disk, so smaller parts are better gathered in the cache.
 _LEAST_DIRECT_BYTES = 2**17
 _BUFFER_BYTES = 2**22
 
 
 def write_file(
-    path: Path,
-    size: int,
-    pieces: Iterable[tuple[int, memoryview]],
-    advance: Callable[[int], object],
+    path: Path, size: int, pieces: Iterable[Parts], advance: Callable[[int], object]
 ) -> None:
-    """Makes a file of pieces that each have a position, and returns when the disk has it.
-    `advance` is told the bytes of each piece."""
-    waiting: collections.deque[Future[int]] = collections.deque()
+    """Returns when the disk has the file. `advance` is told the bytes of each piece."""
+    waiting: collections.deque[tuple[Future[None], int]] = collections.deque()
+
+    def await_first() -> None:
+        work, count = waiting.popleft()
+        work.result()
+        advance(count)
+
     with contextlib.ExitStack() as stack:
         cached = stack.enter_context(path.open("xb", buffering=0)).fileno()
         os.ftruncate(cached, size)  # Writes that lengthen a file run one at a time.
         file = _File(cached, stack.enter_context(path.open("r+b", buffering=0)).fileno())
         threads = stack.enter_context(ThreadPoolExecutor(_THREADS))
-        for position, data in pieces:
-            waiting.append(threads.submit(file.write, position, data))
-            if len(waiting) > _MOST_WAITING:
-                advance(waiting.popleft().result())
-        for piece in waiting:
-            advance(piece.result())
+        unflushed = 0
+        for parts in pieces:
+            while waiting and waiting[0][0].done():
+                await_first()
+            if unflushed >= _FLUSHED_BYTES and len(waiting) <= 1:  # The disk has time to spare.
+                waiting.append((threads.submit(os.fdatasync, cached), 0))
+                unflushed = 0
+            count = sum(len(data) for _, data in parts)
+            waiting.append((threads.submit(file.write, parts), count))
+            unflushed += count
+            while (
+                len(waiting) > _MOST_WAITING_PIECES
+                or sum(count for _, count in waiting) > _MOST_WAITING_BYTES
+            ):
+                await_first()
+        while waiting:
+            await_first()
         os.fsync(cached)
 
 
@@ -55,9 +76,13 @@ class _File:
     def __init__(self, cached: int, direct: int) -> None:
         self._cached, self._direct = cached, direct
         self._is_direct_refused = False
-        self._of_thread = threading.local()
+        self._buffers = Buffers()
 
-    def write(self, position: int, data: memoryview) -> int:
+    def write(self, parts: Parts) -> None:
+        for position, data in parts:
+            self._write_part(position, data)
+
+    def _write_part(self, position: int, data: memoryview) -> None:
         start = -position % mmap.PAGESIZE
         end = len(data) - (position + len(data)) % mmap.PAGESIZE
         if end - start < _LEAST_DIRECT_BYTES:
@@ -66,7 +91,6 @@ class _File:
         for first in range(start, end, _BUFFER_BYTES):
             self._write_pages(position + first, data[first : min(first + _BUFFER_BYTES, end)])
         self._write_cached(position + end, data[end:])
-        return len(data)
 
     def _write_pages(self, position: int, data: memoryview) -> None:
         if not self._is_direct_refused:
@@ -89,10 +113,7 @@ class _File:
         source = np.frombuffer(data, np.uint8)
         if source.ctypes.data % mmap.PAGESIZE == 0:
             return data
-        if not hasattr(self._of_thread, "buffer"):
-            memory = mmap.mmap(-1, _BUFFER_BYTES, flags=mmap.MAP_PRIVATE)
-            self._of_thread.buffer = np.frombuffer(memory, np.uint8)
-        copy = self._of_thread.buffer[: len(data)]
+        copy = self._buffers.bytes(_BUFFER_BYTES)[: len(data)]
         copy[:] = source  # NumPy lets other threads run meanwhile.
         return memoryview(copy)
 

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 
 from shardinit import _core
+from shardinit.torch._checkpoint._buffers import Buffers
 from shardinit.torch._checkpoint._safetensors import Piece, Stored, Tasks
 from shardinit.torch._checkpoint._values import Read, Values, exported
 from shardinit.torch._checkpoint._workers import Once
@@ -60,12 +61,24 @@ class Format(NamedTuple):
     scale: torch.dtype | None
 
     def quantize(
-        self, tensor: Stored, piece: torch.Tensor, tensor_scale: float = 1, transposes: bool = False
+        self,
+        tensor: Stored,
+        piece: torch.Tensor,
+        buffers: Buffers,
+        tensor_scale: float = 1,
+        transposes: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The bytes of the codes and of the scales."""
         scale = None if self.scale is None else dtype_name(self.scale)
-        matrix = exported(piece)
-        result = _core.quantize(matrix, self.element, scale, self.block, tensor_scale, transposes)
+        result = _core.quantize(
+            exported(piece),
+            self.element,
+            scale,
+            self.block,
+            tensor_scale,
+            transposes,
+            buffers.bytes,
+        )
         if result is None:
             raise _not_finite(tensor)
         return torch.from_numpy(result[0]), torch.from_numpy(result[1])
@@ -133,7 +146,9 @@ class Quantized:
             return [(scales[-1].name, torch.tensor(value, dtype=form.dtype))]
 
         def rows_of(read: Read) -> Piece:
-            code_bytes, scale_bytes = self.format.quantize(tensor, read(), tensor_scale())
+            code_bytes, scale_bytes = self.format.quantize(
+                tensor, read(), values.buffers, tensor_scale()
+            )
             piece = [(codes.name, code_bytes)]
             if self.format.scale:
                 piece += [(scales[0].name, scale_bytes.view(self.format.scale).to(scales[0].dtype))]
@@ -160,7 +175,7 @@ class Quantized:
         if self.format == NVFP4:
             greatest, dtype = greatest / _LARGEST_E2M1, torch.float8_e8m0fnu
         block = torch.tensor([[greatest]], dtype=torch.float32)
-        _, scale = Format("e4m3", (1, 1), dtype).quantize(tensor, block)
+        _, scale = Format("e4m3", (1, 1), dtype).quantize(tensor, block, values.buffers)
         return float(scale.view(dtype).float())
 
 
@@ -182,7 +197,7 @@ class StackedMxfp4:
         down_columns = MXFP4._replace(block=MXFP4.block[::-1])
 
         def outputs_of(read: Read) -> Piece:
-            parts = down_columns.quantize(tensor, read()[0], transposes=True)
+            parts = down_columns.quantize(tensor, read()[0], values.buffers, transposes=True)
             return list(zip(names, parts, strict=True))
 
         return (functools.partial(outputs_of, read) for read in values.in_columns(tensor))

@@ -101,19 +101,22 @@ class WeightsFile:
         with path.open("rb", buffering=0) as file:
             return all(
                 os.pread(file.fileno(), len(data), position) == bytes(data)
-                for position, data in self._pieces()
+                for parts in self._pieces()
+                for position, data in parts
             )
 
     def write(self, path: Path, advance: Callable[[int], object]) -> None:
         """Returns when the disk has it. `advance` is told the bytes of each piece."""
         _disk.write_file(path, self.nbytes, self._pieces(), advance)
 
-    def _pieces(self) -> Iterator[tuple[int, memoryview]]:
-        yield 0, memoryview(self.header)
+    def _pieces(self) -> Iterator[_disk.Parts]:
+        yield [(0, memoryview(self.header))]
         done = dict.fromkeys(self._starts, 0)
         tasks = (task for stream in self._streams for task in stream.tasks())
-        for piece in _workers.results_in_order(tasks):
+        for piece in filter(None, _workers.results_in_order(tasks)):
+            parts = []
             for name, part in piece:
-                yield len(self.header) + self._starts[name] + done[name], bytes_of(part)
+                parts.append((len(self.header) + self._starts[name] + done[name], bytes_of(part)))
                 done[name] += part.nbytes
+            yield parts
         assert done == {tensor.name: tensor.nbytes for tensor in self.tensors}

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from torch.nn import Module
@@ -18,8 +18,19 @@ from shardinit.torch._checkpoint._files import Checkpoint
 from shardinit.torch._checkpoint._folder import Folder
 from shardinit.torch._checkpoint._writers import Writers
 from shardinit.torch._compat import _modes
+from shardinit.torch._compat._process import paused_collector
 from shardinit.torch._model._job import Patterns, Request
 from shardinit.torch._model._reinit import InitFn
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    holder = object()
+    paused_collector.hold(holder)
+    try:
+        yield
+    finally:
+        paused_collector.release(holder)
 
 
 def save_checkpoint(
@@ -83,6 +94,7 @@ def save_checkpoint(
         ['model.safetensors']
     """
 
+    @without_collecting()
     def describe() -> Checkpoint:
         most_bytes, root = _files.parse_size(max_shard_size), shardinit.key(key)
         if progress and importlib.util.find_spec("tqdm") is None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from shardinit import _core
+from shardinit.torch._checkpoint._buffers import Buffers
 from shardinit.torch._checkpoint._safetensors import Piece, Stored, Tasks
 from shardinit.torch._checkpoint._workers import Once
 from shardinit.torch._sharding import _layouts
@@ -15,7 +16,7 @@ from shardinit.torch._sharding._layouts import Layout, row_major
 Read = Callable[[], torch.Tensor]
 """Computes a piece, on any thread."""
 
-PIECE_ELEMENTS = 2**21
+PIECE_BYTES = 2**23
 
 # Matrices that have been measured are kept up to this size, and others are computed again.
 _MOST_KEPT_BYTES = 96 * 2**20
@@ -25,12 +26,14 @@ class Values:
     def __init__(self, in_parts: Callable[[str], Callable[[Layout], Read]]) -> None:
         """`in_parts` takes a tensor's name, and its result takes row-major indices."""
         self._in_parts = in_parts
+        self.buffers = Buffers()
+        """For what an encoding makes of the pieces."""
         self._maxima: dict[Stored, list[Once[float]]] = {}
         self._kept: dict[Stored, list[Read]] = {}
 
     def in_order(self, tensor: Stored) -> Iterator[Read]:
         """Each piece but the last is whole pages of a file, whatever the length of a row."""
-        chunks = _layouts.chunks((row_major((math.prod(tensor.shape),)),), PIECE_ELEMENTS)
+        chunks = _layouts.chunks((row_major((math.prod(tensor.shape),)),), _in_piece(tensor))
         return map(self._in_parts(tensor.name), (index for (index,) in chunks))
 
     def in_bands(self, matrix: Stored, band: int) -> Iterator[Read]:
@@ -42,7 +45,7 @@ class Values:
     def in_columns(self, stack: Stored) -> Iterator[Read]:
         """Whole columns of one matrix at a time, with a first dimension of 1."""
         matrices, rows, columns = map(range, stack.shape)
-        step = max(1, PIECE_ELEMENTS // len(rows))
+        step = max(1, _in_piece(stack) // len(rows))
         parts = (
             _layouts.block(stack.shape, (matrices[number:][:1], rows, columns[start:][:step]))
             for number in matrices
@@ -79,16 +82,20 @@ def exported(matrix: torch.Tensor) -> object:
     return torch.utils.dlpack.to_dlpack(readable.contiguous())
 
 
+def _in_piece(tensor: Stored) -> int:
+    """How many elements."""
+    return PIECE_BYTES // tensor.dtype.itemsize
+
+
 def _bands(matrix: Stored, band: int) -> list[Layout]:
     (rows, columns), whole = matrix.shape, row_major(matrix.shape)
-    step = band * max(1, PIECE_ELEMENTS // (band * columns))
+    step = band * max(1, _in_piece(matrix) // (band * columns))
     return [whole.narrow(0, start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
 def _bytes_to_keep(matrix: Stored) -> int:
     """A small piece may hold on to the memory of a full one."""
-    piece_bytes = PIECE_ELEMENTS * matrix.dtype.itemsize
-    return math.ceil(matrix.nbytes / piece_bytes) * piece_bytes
+    return math.ceil(matrix.nbytes / PIECE_BYTES) * PIECE_BYTES
 
 
 def _greatest_magnitude(read: Read) -> float:

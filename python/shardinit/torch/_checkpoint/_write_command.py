@@ -30,7 +30,6 @@ from shardinit.torch._checkpoint._files import Checkpoint, describe_size
 from shardinit.torch._checkpoint._folder import Folder
 from shardinit.torch._checkpoint._settings import Setting
 from shardinit.torch._checkpoint._source import CONFIG, GENERATION_CONFIG, Source
-from shardinit.torch._compat._process import paused_collector
 from shardinit.torch._fill._kernels import dtype_name
 from shardinit.torch._model._job import Request
 
@@ -64,17 +63,7 @@ def run(options: argparse.Namespace) -> None:
         print(*notes, f"{options.folder} has {name}: {_summary(checkpoint)}.{earlier}", sep="\n")
 
 
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    holder = object()
-    paused_collector.hold(holder)
-    try:
-        yield
-    finally:
-        paused_collector.release(holder)
-
-
-@_without_collecting()
+@_save.without_collecting()
 def _describe(options: argparse.Namespace) -> Description:
     most_bytes, key = _files.parse_size(options.max_shard_size), shardinit.key(options.seed)
     trusts_code = options.trust_remote_code
@@ -154,7 +143,7 @@ def _summary(checkpoint: Checkpoint) -> str:
     )
 
 
-@_without_collecting()
+@_save.without_collecting()
 def _table(checkpoint: Checkpoint) -> str:
     """Equal layers share a line, as in a printed plan."""
     tensors = [
