@@ -25,10 +25,10 @@ def is_threefry(dtype: np.dtype[Any]) -> bool:
 def as_threefry(key: KeyLike) -> jax.Array:
     """Two words are taken as they are, and one word `w` as `(0, w)`. Four words, as in an `rbg`
     key, give the first two with the third and then the fourth folded in."""
-    if not isinstance(key, jax.Array | np.ndarray):
-        return wrap(np.array(shardinit.key(key).words, np.uint32))
     if isinstance(key, jax.Array) and is_threefry(key.dtype) and key.ndim == 0:
         return key
+    if not isinstance(key, jax.Array | np.ndarray):
+        return wrap(np.array(shardinit.key(key).words, np.uint32))
     typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
     words = jax.random.key_data(key) if typed else key
     if words.dtype != np.uint32 or words.shape not in ((1,), (2,), (4,)):

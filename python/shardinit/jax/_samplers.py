@@ -16,6 +16,8 @@ from shardinit.jax._primitive._fill_spec import FillSpec
 
 Shape = Sequence[int] | int
 
+_BITS, _NORMAL = Bits(), Normal()
+
 
 def is_static(value: Any) -> bool:
     """Whether a parameter is one number that is known while tracing, so the kernel can apply it."""
@@ -98,9 +100,7 @@ def bits(
         TypeError: The key is not a single key, the dtype is not supported, or `out_sharding` is of
             another kind.
     """
-    return sample(
-        key, Bits(), shape, np.uint32 if dtype is None else dtype, out_sharding, algorithm
-    )
+    return sample(key, _BITS, shape, np.uint32 if dtype is None else dtype, out_sharding, algorithm)
 
 
 def uniform(
@@ -192,7 +192,7 @@ def normal(
         TypeError: The key is not a single key, the dtype is not supported, or `out_sharding` is of
             another kind.
     """
-    return sample(key, Normal(), shape, dtype, out_sharding, algorithm)
+    return sample(key, _NORMAL, shape, dtype, out_sharding, algorithm)
 
 
 def truncated(lower: Any, upper: Any, std: Any = 1.0) -> TruncatedNormal:

@@ -201,3 +201,9 @@ def test_complex_initializers_have_jaxs_distributions(name):
     assert float(other.std()) == pytest.approx(float(theirs.std()), rel=0.02)
     with pytest.raises(TypeError, match="as in JAX"):
         sj.initializers.uniform()(*arguments)
+
+
+def test_a_repeated_request_tells_the_zeros_apart():
+    for value in (0.0, -0.0, 0.0):
+        spec = _fill_spec.FillSpec.of(si.Constant(value), (2,), "float32", "philox")
+        assert np.signbit(spec.resolved.shift) == np.signbit(value)

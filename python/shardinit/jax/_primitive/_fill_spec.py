@@ -1,9 +1,10 @@
 """What a compiled program knows of one fill: all but its key."""
 
 import enum
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -46,15 +47,13 @@ class FillSpec:
         _core.check_resolved(self.resolved, self.dtype.name, self.algorithm)
         object.__setattr__(self, "_signs", np.signbit(self.resolved).tobytes())
 
-    @classmethod
+    @staticmethod
     def of(
-        cls, dist: Distribution, shape: Sequence[int] | int, dtype: DTypeLike, algorithm: str
-    ) -> Self:
+        dist: Distribution, shape: Sequence[int] | int, dtype: DTypeLike, algorithm: str
+    ) -> "FillSpec":
         shape, dtype = tuple(_core.checked_shape(shape)), np.dtype(dtype)
-        resolved = ResolvedDistribution(
-            *_core.resolve(fields_of(dist), shape, dtype.name, algorithm)
-        )
-        return cls(resolved, shape, dtype, algorithm)
+        fields_of(dist)  # Refuses what is no distribution, and so may have no hash.
+        return _spec_of(dist, shape, dtype, algorithm)
 
     @property
     def is_constant(self) -> bool:
@@ -73,3 +72,12 @@ class FillSpec:
             "shape": np.array(self.shape, np.int64),
             "algorithm": self.algorithm,
         }
+
+
+# Making a spec takes longer than a small eager fill.
+@functools.lru_cache(maxsize=1024)
+def _spec_of(
+    dist: Distribution, shape: tuple[int, ...], dtype: np.dtype[Any], algorithm: str
+) -> FillSpec:
+    resolved = _core.resolve(fields_of(dist), shape, dtype.name, algorithm)
+    return FillSpec(ResolvedDistribution(*resolved), shape, dtype, algorithm)
