@@ -1,68 +1,29 @@
-// Loops that transform earlier steps between Philox's rounds. Part of vector_kernels.cc, on AVX-512
-// only: they need its 32 registers.
-//
-// A transform is a long chain of dependent instructions. Placed right after its own words, it fills
-// an Intel core's scheduler with instructions that must wait, and the next step's rounds cannot
-// start. Here each round comes with one vector's work, whose inputs have been ready for a step.
-// That also spreads the divisions and the stores evenly.
+// Philox's transforms, in stages for overlap-inl.h. Part of vector_kernels.cc, on AVX-512 only.
 
-inline constexpr int kVectorsInStep = kStep / kLanes;
-static_assert(kVectorsInStep == Philox::kTurns);
+static_assert(kVectorsInStep == Philox::kTurns, "each turn has one vector's work");
 
-/// The lane types and the transforms again, with one vector in a pack.
-namespace single {
-inline constexpr int kPack = 1;
-// clang-format off
-#include "cpu/lanes-inl.h"
-#include "core/transforms-inl.h"
-// clang-format on
+/// `uniform` for a step's vectors, in one stage.
+template <class Tag>
+class UniformStages {
+ public:
+  static constexpr int kStages = 1;
 
-SHARDINIT_PORTABLE Floats as_pack(FloatVector vector) {
-  Floats pack;
-  pack.v[0] = vector;
-  return pack;
-}
-}  // namespace single
+  SHARDINIT_UNINITIALIZED(UniformStages)
 
-/// Puts out vector `i` of a step. Unless the output takes it alone, it waits in `pack` until that
-/// is full.
-template <class Output>
-SHARDINIT_PORTABLE void put_in_turn(FloatVector values, int i, Floats& pack, Output& out) {
-  if constexpr (Output::kTakesVectors) {
-    out.put_vector(values, i);
-  } else {
-    pack.v[i % kPack] = values;
-    if (i % kPack == kPack - 1) out.put(pack, i / kPack);
+  SHARDINIT_PORTABLE void run(int /*stage*/, int i, const std::uint32_t* words,
+                              const Coefficients& c, auto& out) {
+    const single::Words word = single::load(words + i * kLanes);
+    if constexpr (size_of(Tag::kDType) == 1) {
+      pack_.v[i % kPack] = unbounded_uniform(word, c).v[0];
+      if (i % kPack == kPack - 1) store_float8_uniform<Tag::kDType>(pack_, c, out);
+    } else {
+      put_in_turn(single::transform<Tag>(word, c).v[0], i, pack_, out);
+    }
   }
-}
 
-/// Makes each step's words while it writes the values of the step before.
-template <class Tag, class Output, class Source, class Start>
-void generate_uniform(const KernelSpec& spec, Key key, Start start, Destination destination) {
-  const Coefficients c = spec.coefficients;
-  Output out(spec, destination);
-  Source source(key, start);
-  alignas(kCacheLine) std::uint32_t buffers[2][kStep];
-  std::uint32_t* words = buffers[0];
-  std::uint32_t* next_words = buffers[1];
-
-  call_next(source, words);
-  for (std::int64_t made = kStep; made < destination.count; made += kStep) {
-    Floats pack;
-    source.next(next_words, [&](int i) SHARDINIT_INLINE_LAMBDA {
-      const single::Words word = single::load(words + i * kLanes);
-      if constexpr (size_of(Tag::kDType) == 1) {
-        pack.v[i % kPack] = unbounded_uniform(word, c).v[0];
-        if (i % kPack == kPack - 1) store_float8_uniform<Tag::kDType>(pack, c, out);
-      } else {
-        put_in_turn(single::transform<Tag>(word, c).v[0], i, pack, out);
-      }
-    });
-    out.flush();
-    std::swap(words, next_words);
-  }
-  transform_words<Tag, Output>(spec, words, out.next(kStep));
-}
+ private:
+  Floats pack_;
+};
 
 /// The operations of `normal` or `central_normal` for a step, in two halves. Between them, each
 /// standard normal is held as factor * (top / bottom).

@@ -1,5 +1,5 @@
-// The same as philox_overlap-inl.h, for Threefry's rounds. Part of vector_kernels.cc, on AVX-512
-// only. Here it also keeps more pipelines busy: the rounds are integer operations, which some
+// Threefry's transforms, in stages for overlap-inl.h. Part of vector_kernels.cc, on AVX-512 only.
+// Here overlapping also keeps more pipelines busy: the rounds are integer operations, which some
 // pipelines do that have no multiplier.
 
 static_assert(kThreefryChainsOnAvx512 == kVectorsInStep, "each turn must come once in a step");
@@ -34,9 +34,9 @@ class JaxNormalStages {
     if (stage == 0) {
       u_[i] = single::jax_unit<DType::kFloat32, false>(single::load(words + i * kLanes), c.inner);
       x_[i] = minus_square(u_[i]);
-      minus_w_[i] = log1p_near_zero(x_[i]);
+      minus_w_[i] = log1p_near_zero(x_[i], log1p_ratio(x_[i]));
     } else if (stage == 1) {
-      minus_w_[i] = xla_log1p(x_[i], minus_w_[i]);
+      minus_w_[i] = choose_log1p(x_[i], minus_w_[i], log1p_far_from_zero(x_[i]));
     } else {
       put_in_turn(single::jax_normal<DType::kFloat32>(u_[i], minus_w_[i], c).v[0], i, pack_, out);
     }
@@ -48,29 +48,3 @@ class JaxNormalStages {
   single::Floats minus_w_[kVectorsInStep];
   Floats pack_;
 };
-
-/// Makes each step's words while it takes the step before through the stages, a vector at a time.
-template <class Stages, class Tag, class Output, class Source, class Start>
-void generate_in_stages(const KernelSpec& spec, Key key, Start start, Destination destination) {
-  const Coefficients c = spec.coefficients;
-  Output out(spec, destination);
-  Source source(key, start);
-  alignas(kCacheLine) std::uint32_t buffers[2][kStep];
-  std::uint32_t* words = buffers[0];
-  std::uint32_t* next_words = buffers[1];
-
-  call_next(source, words);
-  for (std::int64_t made = kStep; made < destination.count; made += kStep) {
-    Stages stages;
-    source.next(next_words, [&](int turn) SHARDINIT_INLINE_LAMBDA {
-      constexpr int kJobs = Stages::kStages * kVectorsInStep;
-      SHARDINIT_UNROLL
-      for (int job = turn * kJobs / Threefry<>::kTurns;
-           job < (turn + 1) * kJobs / Threefry<>::kTurns; ++job)
-        stages.run(job / kVectorsInStep, job % kVectorsInStep, words, c, out);
-    });
-    out.flush();
-    std::swap(words, next_words);
-  }
-  transform_words<Tag, Output>(spec, words, out.next(kStep));
-}

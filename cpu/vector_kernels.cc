@@ -76,6 +76,8 @@ using GeneratorOf =
 template <class Generator>
 class Consecutive {
  public:
+  static constexpr int kTurns = Generator::kTurns;
+
   SHARDINIT_PORTABLE Consecutive(Key key, QuadRows rows)
       : generator_(key, rows.first), rows_(rows), steps_left_(rows.steps_in_row) {}
 
@@ -99,6 +101,8 @@ class Consecutive {
 template <class Generator>
 class Listed {
  public:
+  static constexpr int kTurns = Generator::kTurns;
+
   SHARDINIT_PORTABLE Listed(Key key, const std::uint64_t* quads)
       : generator_(key, 0), quads_(quads) {}
 
@@ -150,6 +154,7 @@ HWY_NOINLINE void transform_words(const KernelSpec& spec, const std::uint32_t* w
 #include "cpu/table-inl.h"
 
 #if HWY_TARGET == HWY_AVX3
+#include "cpu/overlap-inl.h"
 #include "cpu/philox_overlap-inl.h"
 #include "cpu/threefry_overlap-inl.h"
 #endif
@@ -159,7 +164,7 @@ template <class Tag, class Output, class Source, class Start>
 constexpr auto fastest_generate() {
 #if HWY_TARGET == HWY_AVX3
   if constexpr (Tag::kFormula == Formula::kUniform)
-    return generate_uniform<Tag, Output, Source, Start>;
+    return generate_in_stages<UniformStages<Tag>, Tag, Output, Source, Start>;
   else if constexpr (Tag::kFormula == Formula::kNormal || Tag::kFormula == Formula::kCentralNormal)
     return generate_normal<Tag, Output, Source, Start>;
   else if constexpr (Tag::kFormula == Formula::kJaxUniform && Tag::kDType == DType::kFloat32)

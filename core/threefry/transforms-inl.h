@@ -14,28 +14,36 @@ SHARDINIT_PORTABLE Floats xla_log(Floats x) {
   return mul_add(exponent_steps, kExponentStep * SHARDINIT_XLA_LN2_HEAD, add(head, series));
 }
 
-/// XLA's log1p of an `x` near 0, within (-1, 0].
-SHARDINIT_PORTABLE Floats log1p_near_zero(Floats x) {
-  const Floats ratio =
-      proven_divide(polynomial(x, SHARDINIT_XLA_LOG1P_TOP), monic(x, SHARDINIT_XLA_LOG1P_BOTTOM));
+// XLA's log1p, for -1 < x <= 0, in parts that a kernel may spread out.
+
+SHARDINIT_PORTABLE Floats log1p_ratio(Floats x) {
+  return proven_divide(polynomial(x, SHARDINIT_XLA_LOG1P_TOP),
+                       monic(x, SHARDINIT_XLA_LOG1P_BOTTOM));
+}
+
+SHARDINIT_PORTABLE Floats log1p_near_zero(Floats x, Floats ratio) {
   const Floats x2 = multiply(x, x);
   return add(x, mul_add(x2, -0.5F, multiply(multiply(x, x2), ratio)));
 }
 
-/// XLA's log1p, for -1 < x <= 0. `near` is `log1p_near_zero(x)`, which comes first so that the
-/// logarithm hides the latency of its division.
-SHARDINIT_PORTABLE Floats xla_log1p(Floats x, Floats near) {
-  return select(less(-SHARDINIT_XLA_LOG1P_LIMIT, x), near, xla_log(add(x, 1.0F)));
+SHARDINIT_PORTABLE Floats log1p_far_from_zero(Floats x) { return xla_log(add(x, 1.0F)); }
+
+SHARDINIT_PORTABLE Floats choose_log1p(Floats x, Floats near, Floats far) {
+  return select(less(-SHARDINIT_XLA_LOG1P_LIMIT, x), near, far);
+}
+
+/// All the parts. The division starts first, and the logarithm hides its latency.
+SHARDINIT_PORTABLE Floats xla_log1p(Floats x) {
+  const Floats ratio = log1p_ratio(x);
+  const Floats far = log1p_far_from_zero(x);
+  return choose_log1p(x, log1p_near_zero(x, ratio), far);
 }
 
 /// Adding -0 changes nothing, so this is u * -u without an instruction for the sign.
 SHARDINIT_PORTABLE Floats minus_square(Floats u) { return neg_mul_add(u, u, -0.0F); }
 
 /// log(1 - u^2), which is -w in XLA's erf_inv.
-SHARDINIT_PORTABLE Floats minus_w_of(Floats u) {
-  const Floats x = minus_square(u);
-  return xla_log1p(x, log1p_near_zero(x));
-}
+SHARDINIT_PORTABLE Floats minus_w_of(Floats u) { return xla_log1p(minus_square(u)); }
 
 SHARDINIT_PORTABLE Floats xla_erf_inv(Floats u, Floats minus_w, bool reaches_tail) {
   // The float32 next to -5, which makes the test w >= 5.
