@@ -50,6 +50,7 @@ add_library(shardinit STATIC
   cpu/dispatch.cc
   cpu/fill.cc
   cpu/huge_pages.cc
+  cpu/integers.cc
   cpu/processor.cc
   cpu/quantize.cc
   cpu/scalar_kernels.cc

@@ -1,5 +1,6 @@
 #include "python/binding/fills.h"
 
+#include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -13,6 +14,8 @@
 
 #include "core/batch.h"
 #include "core/refuse.h"
+#include "cpu/dispatch.h"
+#include "cpu/integers.h"
 #include "cpu/schedule.h"
 #include "cuda/launch.h"
 #include "python/binding/arguments.h"
@@ -103,6 +106,14 @@ void fill_batch(const std::vector<py::tuple>& batch, std::string_view algorithm_
   run(plans, queue, thread_count);
 }
 
+void words_to_integers(py::array_t<std::uint32_t, py::array::c_style> words, std::uint32_t count,
+                       std::int32_t low) {
+  const std::span all(words.mutable_data(), static_cast<std::size_t>(words.size()));
+  const py::gil_scoped_release unlocked;
+  cpu::words_to_integers(all, count, static_cast<std::uint32_t>(low),
+                         cpu::chosen_instruction_set());
+}
+
 }  // namespace
 
 void export_fills(py::module_& module) {
@@ -110,6 +121,8 @@ void export_fills(py::module_& module) {
   module.def("fill", fill, "array"_a, "words"_a, "fields"_a, "global_shape"_a, "offset"_a, "step"_a,
              "algorithm"_a, "threads"_a, "stream"_a, "finish"_a = py::none());
   module.def("fill_batch", fill_batch);
+  // A conversion would change a copy.
+  module.def("words_to_integers", words_to_integers, "words"_a.noconvert(), "count"_a, "low"_a);
 }
 
 }  // namespace shardinit::python

@@ -7,14 +7,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
+from shardinit import _core
 from shardinit.torch._tape import _operators
 from shardinit.torch._tape._steps import Draw, Foreign, Step, View
 
 Sampler = Callable[[torch.Tensor, Callable[[View], torch.Tensor]], torch.Tensor]
-"""From uint32 words, and a way to get the operands, to values that have still to be cast."""
+"""From uint32 words, which it may overwrite, and a way to get the operands, to values that have
+still to be cast."""
 
 # Beyond this, one word would favour some integers more than PyTorch does, which then takes two.
 _MOST_INTEGERS = 2**28
@@ -79,10 +80,12 @@ def _integers(low: int, high: Any, dtype: torch.dtype) -> Sampler | None:
     if low < least or high - 1 > greatest:
         return None
 
+    fits_words = low >= -(2**31) and high <= 2**31
+
     def sample(words: torch.Tensor, _: object) -> torch.Tensor:
-        products = np.multiply(words.numpy(), high - low, dtype=np.uint64)
-        above_low = torch.from_numpy(products).view(torch.int32)[..., 1::2]  # their upper halves
-        return above_low.long().add_(low) if low else above_low
+        _core.words_to_integers(words.numpy(), high - low, low if fits_words else 0)
+        integers = words.view(torch.int32)
+        return integers if fits_words else integers.long().add_(low)
 
     return sample
 
