@@ -9,10 +9,14 @@ namespace shardinit::detail {
 #ifdef __x86_64__
 // <cfenv> would also save and load the x87 state, which nothing here uses and which is slow.
 [[gnu::noinline]] StandardFloatMode::StandardFloatMode() : saved_(_mm_getcsr()) {
-  _mm_setcsr(_MM_MASK_MASK | (saved_ & _MM_EXCEPT_MASK));
+  // Writing the register stalls the next operations, and the mode is mostly right already.
+  const unsigned standard = _MM_MASK_MASK | (saved_ & _MM_EXCEPT_MASK);
+  if (saved_ != standard) _mm_setcsr(standard);
 }
 
-[[gnu::noinline]] StandardFloatMode::~StandardFloatMode() { _mm_setcsr(saved_); }
+[[gnu::noinline]] StandardFloatMode::~StandardFloatMode() {
+  if (_mm_getcsr() != saved_) _mm_setcsr(saved_);
+}
 #else
 [[gnu::noinline]] StandardFloatMode::StandardFloatMode() {
   std::fegetenv(&saved_);

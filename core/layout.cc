@@ -14,7 +14,7 @@ namespace {
 /// Fills `layout` with one axis for each dimension that has more than one element.
 void list_axes(const View& out, const Shard& shard, Layout& layout) {
   const bool row_major = is_row_major(out);
-  if (out.shape != shard.shape() && !row_major && !shard.is_flat()) {
+  if (!row_major && !shard.is_flat() && out.shape != shard.shape()) {
     refuse("a strided output of shape ", out.shape, " cannot hold a shard of shape ",
            shard.shape());
   }
@@ -97,25 +97,31 @@ bool is_row_major(const View& out) {
   return true;
 }
 
-Layout plan_layout(const View& out, const Shard& shard) {
-  Layout layout;
-  layout.data = static_cast<std::byte*>(out.data);
-  layout.count = element_count(out.shape);
+std::int64_t check_holds(const View& out, const Shape& shape, bool is_flat) {
+  const std::int64_t count = element_count(out.shape);
   // With the right count and other sizes, rows and columns have most likely been swapped.
-  const bool is_misshapen = !shard.is_flat() && layout.count > 0 &&
-                            out.shape.size() == shard.shape().size() && out.shape != shard.shape();
-  if (layout.count != shard.size() || is_misshapen) {
-    refuse("an output of shape ", out.shape, " cannot hold a shard of shape ", shard.shape());
-  }
+  const bool fits =
+      out.shape == shape || (count == element_count(shape) &&
+                             (is_flat || count == 0 || out.shape.size() != shape.size()));
+  if (!fits) refuse("an output of shape ", out.shape, " cannot hold a shard of shape ", shape);
   if (!out.byte_strides.empty() && out.byte_strides.size() != out.shape.size()) {
     refuse("byte strides ", out.byte_strides, " do not have the rank of shape ", out.shape);
   }
-  if (layout.count == 0) return layout;
+  if (count == 0) return 0;
   if (out.data == nullptr) refuse("the output of shape ", out.shape, " has a null data pointer");
-  if (layout.count > INT64_MAX / size_of(out.dtype) ||
+  std::int64_t bytes = 0;
+  if (__builtin_mul_overflow(count, size_of(out.dtype), &bytes) ||
       std::ranges::count(out.byte_strides, INT64_MIN) > 0) {
     refuse("an output of shape ", out.shape, " overflows the address space");
   }
+  return count;
+}
+
+Layout plan_layout(const View& out, const Shard& shard) {
+  Layout layout;
+  layout.data = static_cast<std::byte*>(out.data);
+  layout.count = check_holds(out, shard.shape(), shard.is_flat());
+  if (layout.count == 0) return layout;
 
   list_axes(out, shard, layout);
   const std::span<Axis> axes(layout.axes, static_cast<std::size_t>(layout.rank));

@@ -35,6 +35,10 @@ struct Layout {
 
 [[nodiscard]] bool is_row_major(const View& out);
 
+/// The first checks of `plan_layout`, which are all that a row-major output needs. `shape` is the
+/// shard's. Returns the number of elements.
+std::int64_t check_holds(const View& out, const Shape& shape, bool is_flat);
+
 [[nodiscard]] Layout plan_layout(const View& out, const Shard& shard);
 
 }  // namespace shardinit::detail

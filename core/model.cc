@@ -2,6 +2,7 @@
 
 #include "core/model.h"
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -18,6 +19,8 @@ namespace {
 /// A model's parameters on all ranks, by name.
 class Parameters {
  public:
+  explicit Parameters(std::size_t expected) { by_name_.reserve(expected); }
+
   void add(const Parameter& parameter) {
     if (!by_name_.emplace(parameter.name, &parameter).second) {
       refuse("two parameters are named '", parameter.name,
@@ -51,21 +54,33 @@ class Parameters {
 
 /// Checks a buffer, and gives its byte stride for each dimension of `shape`.
 Shape strides_of(const View& buffer, const Shape& shape) {
-  if (buffer.data == nullptr && shape == Shape{0}) return {0};  // Other ranks hold the weight.
-  std::ignore = plan_layout(buffer, Shard::whole(shape));
-  if (!is_row_major(buffer)) return buffer.byte_strides;
+  if (buffer.data == nullptr && shape.size() == 1 && shape[0] == 0)
+    return {0};  // Other ranks hold the weight.
+  check_holds(buffer, shape, false);
+  if (!is_row_major(buffer)) {
+    std::ignore = plan_layout(buffer, Shard::whole(shape));
+    return buffer.byte_strides;
+  }
   Shape strides = row_major_strides(shape);
   for (std::int64_t& stride : strides) stride *= size_of(buffer.dtype);
   return strides;
 }
 
+/// One number for each loop of a piece.
+template <class NumberOf>
+Shape along_axes(const Piece& piece, NumberOf number_of) {
+  Shape numbers(piece.axes.size());
+  std::ranges::transform(piece.axes, numbers.begin(), number_of);
+  return numbers;
+}
+
 /// The memory of a piece.
 View view_of(const Piece& piece, const View& buffer, const Shape& strides) {
-  View out{nullptr, buffer.dtype};
-  for (const PieceAxis& axis : piece.axes) out.shape.push_back(axis.extent);
+  View out{nullptr, buffer.dtype, along_axes(piece, &PieceAxis::extent)};
   if (element_count(out.shape) == 0) return out;
-  for (const PieceAxis& axis : piece.axes)
-    out.byte_strides.push_back(axis.extent == 1 ? 0 : axis.step * strides[axis.dimension]);
+  out.byte_strides = along_axes(piece, [&](const PieceAxis& axis) {
+    return axis.extent == 1 ? 0 : axis.step * strides[axis.dimension];
+  });
   auto* data = static_cast<std::byte*>(buffer.data);
   for (std::size_t d = 0; d < strides.size(); ++d) data += piece.start[d] * strides[d];
   out.data = data;
@@ -80,19 +95,20 @@ Plan plan_padding(View out, Algorithm algorithm) {
 
 Plan plan_values(const Piece& piece, const View& out, Key key, const Parameter& source,
                  Algorithm algorithm) {
-  Shape index_strides;
-  for (const PieceAxis& axis : piece.axes) index_strides.push_back(axis.index_stride);
-  const Shard shard =
-      Shard::strided(source.global_shape, piece.first_index, out.shape, std::move(index_strides));
+  const Shard shard = Shard::strided(source.global_shape, piece.first_index, out.shape,
+                                     along_axes(piece, &PieceAxis::index_stride));
   return plan_fill(out, key.fold_in(source.name), source.distribution, shard, algorithm);
 }
 
-/// How a message names the buffer of a weight.
+/// A message names the buffer of a weight by this and the name of its first parameter.
+std::string_view opening_for(const std::vector<const Parameter*>& parts) {
+  return parts.size() == 1 ? "parameter '" : "the weight that starts with parameter '";
+}
+
 template <class Kind>
 std::string describe(const Kind& weight) {
   const std::vector<const Parameter*> parts = parameters_of(weight);
-  const std::string first = "parameter '" + parts.front()->name + "'";
-  return parts.size() == 1 ? first : "the weight that starts with " + first;
+  return std::string(opening_for(parts)) + parts.front()->name + "'";
 }
 
 }  // namespace
@@ -105,21 +121,19 @@ std::vector<BoundPlan> plan_model(std::span<const View> buffers, Key key,
     refuse("there are ", buffers.size(), " buffers for ", model.size(),
            std::is_same_v<Kind, Parameter> ? " parameters" : " weights");
   }
-  Parameters parameters;
-  std::vector<LocalWeight> locals;
-  locals.reserve(model.size());
-  std::size_t piece_count = 0;
+  Parameters parameters(model.size());
   for (const Kind& weight : model) {
     for (const Parameter* parameter : parameters_of(weight)) parameters.add(*parameter);
-    piece_count += locals.emplace_back(lay_out(weight, mesh, rank)).pieces.size();
   }
 
   std::vector<BoundPlan> plans;
   std::vector<std::size_t> weight_of_plan;
-  plans.reserve(piece_count);
+  plans.reserve(model.size());
   for (std::size_t i = 0; i < model.size(); ++i) {
+    const LocalWeight local = lay_out(model[i], mesh, rank);
+    const std::vector<const Parameter*> parts = parameters_of(model[i]);
     // Other ranks' parameters are checked too, so that a bad one stops every rank.
-    for (const Parameter* parameter : parameters_of(model[i])) {
+    for (const Parameter* parameter : parts) {
       const auto check = [&] {
         const Parameter& source = parameters.source_of(*parameter);
         if (source.distribution == Distribution() && is_float(buffers[i].dtype))
@@ -128,9 +142,9 @@ std::vector<BoundPlan> plan_model(std::span<const View> buffers, Key key,
       };
       in_context(check, "parameter '", parameter->name, "'");
     }
-    const Shape strides =
-        in_context([&] { return strides_of(buffers[i], locals[i].shape); }, describe(model[i]));
-    for (const Piece& piece : locals[i].pieces) {
+    const Shape strides = in_context([&] { return strides_of(buffers[i], local.shape); },
+                                     opening_for(parts), parts.front()->name, "'");
+    for (const Piece& piece : local.pieces) {
       const View out = view_of(piece, buffers[i], strides);
       const auto plan = [&] {
         return plan_values(piece, out, key, parameters.source_of(*piece.parameter), algorithm);

@@ -23,6 +23,7 @@ std::int64_t checked_size(std::int64_t size) {
 
 Piece box(const Parameter* parameter, Shape start, const Shape& shape) {
   Piece piece{parameter, 0, std::move(start), {}};
+  piece.axes.reserve(shape.size());
   for (std::size_t d = 0; d < shape.size(); ++d) piece.axes.push_back({shape[d], 0, d});
   return piece;
 }
@@ -66,38 +67,55 @@ bool is_held(const Parameter& parameter, const Mesh& mesh, std::int64_t rank) {
   return is_here;
 }
 
+/// How far a block of the padded shape has real elements along a dimension.
+std::int64_t real_extent(const Shard& padded, const Shape& real, std::size_t d) {
+  return std::clamp<std::int64_t>(real[d] - padded.offset()[d], 0, padded.shape()[d]);
+}
+
 Shard without_padding(const Shard& padded, const Shape& real) {
   Shape offset = padded.offset();
   Shape shape = padded.shape();
   for (std::size_t d = 0; d < real.size(); ++d) {
     offset[d] = std::min(offset[d], real[d]);
-    shape[d] = std::min(shape[d], real[d] - offset[d]);
+    shape[d] = real_extent(padded, real, d);
   }
   return Shard::block(real, std::move(offset), std::move(shape));
 }
 
-LocalWeight lay_out_block(const Parameter& parameter, const Shard& padded) {
-  const Shard real = without_padding(padded, parameter.global_shape);
-  const std::size_t dimensions = real.shape().size();
-  LocalWeight local{padded.shape(), {box(&parameter, Shape(dimensions, 0), real.shape())}};
-  if (real.size() > 0) {
-    Piece& piece = local.pieces.front();
-    const Shape strides = row_major_strides(parameter.global_shape);
-    for (std::size_t d = 0; d < dimensions; ++d) {
-      piece.first_index += real.offset()[d] * strides[d];
-      piece.axes[d].index_stride = strides[d];
-    }
+bool is_empty(const Piece& piece) {
+  return std::ranges::count(piece.axes, 0, &PieceAxis::extent) > 0;
+}
+
+/// The elements of a block that are not padding.
+Piece real_piece(const Parameter& parameter, const Shard& padded) {
+  const Shape& real = parameter.global_shape;
+  Piece piece = box(&parameter, Shape(real.size(), 0), padded.shape());
+  for (std::size_t d = 0; d < real.size(); ++d) piece.axes[d].extent = real_extent(padded, real, d);
+  if (is_empty(piece)) return piece;
+  std::int64_t stride = 1;
+  for (std::size_t d = real.size(); d-- > 0; stride *= real[d]) {
+    piece.first_index += padded.offset()[d] * stride;
+    piece.axes[d].index_stride = stride;
   }
+  return piece;
+}
+
+LocalWeight lay_out_block(const Parameter& parameter, const Shard& padded) {
+  LocalWeight local{padded.shape(), {}};
+  local.pieces.push_back(real_piece(parameter, padded));
 
   // A box of padding for each dimension: the rows below the real ones, then the columns beside
   // them, and so on.
-  Shape left = padded.shape();
-  for (std::size_t d = 0; d < dimensions; ++d) {
-    Shape start(dimensions, 0);
-    start[d] = real.shape()[d];
-    left[d] -= start[d];
-    if (left[d] > 0) local.pieces.push_back(box(nullptr, start, left));
-    left[d] = start[d];
+  const Shape& real = parameter.global_shape;
+  for (std::size_t d = 0; d < real.size(); ++d) {
+    const std::int64_t extent = real_extent(padded, real, d);
+    if (extent == padded.shape()[d]) continue;
+    Piece padding = box(nullptr, Shape(real.size(), 0), padded.shape());
+    for (std::size_t outer = 0; outer < d; ++outer)
+      padding.axes[outer].extent = real_extent(padded, real, outer);
+    padding.start[d] = extent;
+    padding.axes[d].extent -= extent;
+    local.pieces.push_back(std::move(padding));
   }
   return local;
 }
@@ -138,10 +156,6 @@ void add_within(std::size_t dimension, std::int64_t size, const Piece& piece,
   if (begin > 0) add_within(dimension, size, narrowed(piece, axis, begin - 1, begin), kept);
   if (begin < end) kept.push_back(narrowed(piece, axis, begin, end));
   if (end < extent) add_within(dimension, size, narrowed(piece, axis, end, end + 1), kept);
-}
-
-bool is_empty(const Piece& piece) {
-  return std::ranges::count(piece.axes, 0, &PieceAxis::extent) > 0;
 }
 
 /// The rank's block of a joined tensor.

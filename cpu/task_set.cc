@@ -84,31 +84,44 @@ Rows TaskSet::strip(const detail::Layout& layout, std::int64_t task) const {
 }
 
 void TaskSet::run(std::int64_t task) const {
-  if (bound_.keys == nullptr && bound_.origin == nullptr && bound_.copies == 1) {
-    write(bound_.plan, task);  // A copy of the plan would cost a small fill a twentieth more.
-    return;
+  if (cut_ == Cut::kCopies) {
+    const std::int64_t first = task * task_size_;
+    const detail::Plan plan = plan_of(first);
+    with_writer(plan, [&](Writer& writer) {
+      writer.write_copies(bound_.keys + 2 * first, std::min(task_size_, bound_.copies - first),
+                          plan.layout.data);
+    });
+  } else if (bound_.keys == nullptr && bound_.origin == nullptr && bound_.copies == 1) {
+    write_part(bound_.plan, task);  // A copy of the plan would cost a small fill a twentieth more.
+  } else {
+    write_part(plan_of(task / tasks_in_copy_), task % tasks_in_copy_);
   }
-  const std::int64_t copy = cut_ == Cut::kCopies ? task * task_size_ : task / tasks_in_copy_;
+}
+
+detail::Plan TaskSet::plan_of(std::int64_t copy) const {
   detail::Plan plan = bound_.plan;
   plan.key = bound_.key_of(copy);
   plan.layout.first_index = bound_.first_index();
   plan.layout.data += bound_.offset_of(copy);
-  write(plan, cut_ == Cut::kCopies ? task : task % tasks_in_copy_);
+  return plan;
 }
 
-void TaskSet::write(const detail::Plan& plan, std::int64_t task) const {
+void TaskSet::write_part(const detail::Plan& plan, std::int64_t task) const {
+  with_writer(plan, [&](Writer& writer) {
+    if (cut_ == Cut::kRowsOfStrip) {
+      writer.write_strip(strip(plan.layout, task));
+    } else {
+      const std::int64_t first = task * task_size_;
+      writer.write_range(first, std::min(task_size_, plan.layout.count - first));
+    }
+  });
+}
+
+template <class Work>
+void TaskSet::with_writer(const detail::Plan& plan, Work work) const {
   const detail::StandardFloatMode mode;
   Writer writer(plan, kernels_, table_.data(), streaming_);
-  if (cut_ == Cut::kCopies) {
-    const std::int64_t first = task * task_size_;
-    writer.write_copies(bound_.keys + 2 * first, std::min(task_size_, bound_.copies - first),
-                        plan.layout.data);
-  } else if (cut_ == Cut::kRowsOfStrip) {
-    writer.write_strip(strip(plan.layout, task));
-  } else {
-    writer.write_range(task * task_size_,
-                       std::min(task_size_, plan.layout.count - task * task_size_));
-  }
+  work(writer);
   if (streaming_) flush_streaming();
 }
 

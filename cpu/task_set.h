@@ -41,8 +41,14 @@ class TaskSet {
 
   [[nodiscard]] static Cut cut_for(const detail::BoundPlan& bound);
 
-  /// Runs a task of one copy, whose key and position the plan holds.
-  void write(const detail::Plan& plan, std::int64_t task) const;
+  /// The plan with the key and the position of one copy.
+  [[nodiscard]] detail::Plan plan_of(std::int64_t copy) const;
+
+  /// Runs a task within the copy that the plan is for.
+  void write_part(const detail::Plan& plan, std::int64_t task) const;
+
+  template <class Work>
+  void with_writer(const detail::Plan& plan, Work work) const;
 
   [[nodiscard]] Rows strip(const detail::Layout& layout, std::int64_t task) const;
 

@@ -125,6 +125,12 @@ Writer::Writer(const detail::Plan& plan, const Kernels& kernels, const std::byte
       whole_quads_(has_whole_quads(layout_)) {}
 
 void Writer::write_range(std::int64_t first, std::int64_t count) {
+  if (dense_ && layout_.run().extent == layout_.count) {
+    // One run needs none of the choices below, which would cost a small fill a tenth more.
+    write_run(layout_.first_index + static_cast<std::uint64_t>(first),
+              layout_.data + first * element_size_, count);
+    return;
+  }
   Cursor cursor(layout_, first);
   const bool has_long_runs = layout_.run().byte_stride == element_size_ &&
                              layout_.run().extent >= std::min(kLongRun, layout_.count);
