@@ -18,12 +18,13 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 /// The standard deviation of a standard normal cut at two sigma.
 constexpr double kStdWithinTwoSigma = 0.87962566103423978;
 
-void check_finite(std::string_view name, double value) {
+// Setting up a string_view for the message would take longer than the check.
+void check_finite(const char* name, double value) {
   if (!std::isfinite(static_cast<float>(value)))
     refuse(name, " must be finite in float32, not ", value);
 }
 
-void check_not_negative(std::string_view name, double value) {
+void check_not_negative(const char* name, double value) {
   check_finite(name, value);
   if (value < 0) refuse(name, " must not be negative, but is ", value);
 }
