@@ -1,14 +1,10 @@
 """`aliases=`: the tensor that a leaf stands for, which may have another name and order of axes."""
 
-import dataclasses
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from shardinit import VarianceScaling, _rules
-from shardinit._distributions import DefaultAxis
-from shardinit._spread import spread_of
-from shardinit.jax._initializer_rules import FAN_AXES_OF_ALIASES
+from shardinit import _rules
 from shardinit.jax._leaf import SOURCE_KINDS, Leaf, Rule
 
 _Given = str | tuple[str, Sequence[int]]
@@ -125,24 +121,4 @@ def check_rules_of_own_names(
                 f"the rule {rule.pattern!r} matches {own_name!r}, but rules go by aliases, and its "
                 f"alias {renamed[own_name]!r} would get the later rule {taken.pattern!r}: put a "
                 f"rule for that name before {rule.pattern!r}"
-            )
-
-
-def check_fans(leaf: Leaf) -> None:
-    """Raises if axes that a rule has left out give the alias other fans than the leaf has."""
-    shape, axes = leaf.drawn_shape, leaf.alias_axes
-    if shape == leaf.layer_shape:
-        return
-    of_leaf = {"in_axis": axes[-2], "out_axis": axes[-1]}
-    for dist in leaf.sources:
-        if not isinstance(dist, VarianceScaling):
-            continue
-        left_out: dict[str, Any] = {
-            name: axis for name, axis in of_leaf.items() if type(getattr(dist, name)) is DefaultAxis
-        }
-        if spread_of(dist, shape) != spread_of(dataclasses.replace(dist, **left_out), shape):
-            raise ValueError(
-                "VarianceScaling's default axes suit a JAX kernel, and take the wrong fans of its "
-                f"alias, whose shape is {shape}: pass the axes of that shape, which are "
-                + FAN_AXES_OF_ALIASES
             )

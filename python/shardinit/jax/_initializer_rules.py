@@ -1,5 +1,6 @@
 """Rules that are functions `f(key, shape, dtype)`, and the checks of what they give."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,9 +9,11 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from shardinit.jax import _jaxprs, _keys, _shardings
+from shardinit import VarianceScaling
+from shardinit.jax import _constant_rules, _jaxprs, _keys, _shardings
 from shardinit.jax._jaxprs import Program
 from shardinit.jax._primitive._fill import fill_p
+from shardinit.jax._watched_shape import WatchedShape
 
 Function = Callable[[jax.Array, tuple[int, ...], Any], Any]
 
@@ -30,34 +33,56 @@ class InitializerRule:
     """
 
     function: Function
-    _checked: set[Any] = field(default_factory=set, repr=False)
+    _checked: dict[Any, list[VarianceScaling]] = field(default_factory=dict, repr=False)
 
-    def check(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        """Raises unless it gives the tensor from the key, for a leaf that has `axes` of it."""
+    def check(
+        self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> list[VarianceScaling]:
+        """Raises unless it gives the tensor from the key, for a leaf that has `axes` of it.
+
+        Returns:
+            The modes and the axes with which it takes fans of the shape.
+        """
         if (shape, axes, dtype) in self._checked:
-            return
-        numbers = self._numbers(shape, dtype)
-        if numbers != self._numbers(shape, dtype):
+            return self._checked[shape, axes, dtype]
+        watched = WatchedShape(shape)
+        program = self._trace(watched, dtype)
+        numbers = _numbers(program)
+        if numbers != _numbers(self._trace(shape, dtype)):
             raise ValueError(
                 "its initializer gives other values at each call, so they do not follow the key: "
                 "draw from the key that it is given, and not with NumPy's or Python's generator"
             )
+        if not _uses_key(program):
+            if not watched.reached_constant:
+                _constant_rules.check_no_table(_constants(program))
+            _constant_rules.check_casts(program, dtype, lambda: self._in_float64(shape))
         leaf_shape = tuple(shape[axis] for axis in axes)
-        if leaf_shape != shape and numbers != self._numbers(leaf_shape, dtype):
+        if leaf_shape != shape and numbers != _numbers(self._trace(leaf_shape, dtype)):
             raise ValueError(
                 "its initializer depends on the order of the axes, and may take the wrong fans of "
                 f"its alias, whose shape is {shape} and not {leaf_shape}: use a distribution, such "
                 f"as VarianceScaling with {FAN_AXES_OF_ALIASES}; or give an alias without axes, "
                 "and transpose in the initializer"
             )
-        self._checked.add((shape, axes, dtype))
+        self._checked[shape, axes, dtype] = watched.scalings
+        return watched.scalings
 
-    def _numbers(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[bytes]:
-        """Traces the function, and gives the constants that it computes with."""
+    def _in_float64(self, shape: tuple[int, ...]) -> list[Any]:
+        """Its constants when it is asked for float64, or none if it does not support that."""
+        with jax.enable_x64(True), contextlib.suppress(Exception):
+            return list(_constants(self._trace(shape, np.dtype(np.float64))))
+        return []
 
+    def _trace(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Program:
         def array(words: jax.Array) -> Any:
             try:
                 result = self.function(_keys.wrap(words), shape, dtype)
+            except OverflowError as error:
+                raise ValueError(
+                    f"{dtype} cannot hold a number of its initializer ({error}): give a value that "
+                    "it holds, or another dtype"
+                ) from error
             except Exception as error:
                 error.add_note(
                     f"The rule {self.function!r} was called as f(key, {shape}, {dtype}), under "
@@ -69,8 +94,9 @@ class InitializerRule:
 
         with _shardings.placed_by_outputs():
             program = jax.make_jaxpr(array)(jax.ShapeDtypeStruct((2,), np.uint32))
+        program = _jaxprs.pruned(program, [True])
         _check_steps(program)
-        return [_as_bytes(constant) for constant in _constants(program)]
+        return program
 
 
 def _check_result(result: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -91,11 +117,14 @@ def _check_result(result: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> 
         )
 
 
-def _check_steps(program: Program) -> None:
+def _uses_key(program: Program) -> bool:
     body = _jaxprs.body_of(program)
-    equations = _jaxprs.needed(body.eqns, body.outvars)
-    uses_key = body.invars[0] in set(_jaxprs.operands_of(equations))
-    if not uses_key and any(map(_jaxprs.is_random, equations)):
+    return body.invars[0] in set(_jaxprs.operands_of(body.eqns))
+
+
+def _check_steps(program: Program) -> None:
+    equations = _jaxprs.body_of(program).eqns
+    if not _uses_key(program) and any(map(_jaxprs.is_random, equations)):
         raise ValueError(
             "its initializer draws from another key than the one that it is given, so every leaf "
             "and every seed would get the same values: draw from its first argument"
@@ -128,11 +157,9 @@ def _constants(program: Program) -> Iterator[Any]:
             yield from _constants(nested)
 
 
-def _as_bytes(constant: Any) -> bytes:
-    """An array that is traced, or on other processes' devices, counts by its identity."""
-    if isinstance(constant, jax.Array):
-        if isinstance(constant, jax.core.Tracer) or not constant.is_fully_addressable:
-            return str(id(constant)).encode()
-        if jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key):
-            constant = jax.random.key_data(constant)
-    return np.asarray(constant).tobytes()
+def _numbers(program: Program) -> list[bytes | int]:
+    """Its constants, to compare. One that cannot be read counts by its identity."""
+    return [
+        id(constant) if (values := _constant_rules.on_host(constant)) is None else values.tobytes()
+        for constant in _constants(program)
+    ]

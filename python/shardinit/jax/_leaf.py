@@ -4,6 +4,9 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+import numpy as np
+
 from shardinit import Distribution, _rules
 from shardinit.jax._initializer_rules import InitializerRule
 
@@ -38,6 +41,11 @@ class Leaf:
     """A layer is `transpose(tensor, alias_axes)`, for the tensor that is drawn."""
     sources: list[Source] = field(default_factory=list)
     """What gives each layer its values."""
+
+    @property
+    def dtype(self) -> Any:
+        dtype = self.value.dtype
+        return dtype if self.role is Role.KEY else np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
     @property
     def layer_counts(self) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from shardinit import Bits, Constant, Distribution, _rules
-from shardinit.jax import _aliases, _trees
+from shardinit.jax import _aliases, _fans, _trees
 from shardinit.jax._aliases import Aliases
 from shardinit.jax._initializer_rules import Function, InitializerRule
 from shardinit.jax._leaf import SOURCE_KINDS, Leaf, Role, Rule, Source
@@ -43,8 +43,7 @@ def to_draw(
     _check_statistics(matched, drawn)
     for leaf in drawn:
         leaf.sources = [_source_of(leaf, matched.get(name)) for name in leaf.layer_names]
-        with _rules.naming(leaf.name):
-            _aliases.check_fans(leaf)
+    _fans.check(matched, drawn)
     return drawn
 
 

@@ -54,14 +54,9 @@ def _layout_of(leaf: Any) -> Layout | None:
     return layout if isinstance(layout, Layout) else None
 
 
-def _dtype_of(leaf: Leaf) -> Any:
-    dtype = leaf.value.dtype
-    return dtype if leaf.role is Role.KEY else np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-
-
 def _describe(leaf: Leaf) -> Iterator[TensorPlan]:
     with _rules.naming(leaf.name):
-        shape, dtype = tuple(leaf.value.shape), _dtype_of(leaf)
+        shape, dtype = tuple(leaf.value.shape), leaf.dtype
         sharding = _shardings.sharding_of(leaf.value, leaf.box)
         local = shape if sharding is None else sharding.shard_shape(shape)
     blocks = _blocks.blocks_of(leaf)
@@ -134,12 +129,12 @@ def _recipe(leaf: Leaf, algorithm: Algorithm) -> _Recipe:
         sharding = _shardings.with_devices(_shardings.sharding_of(leaf.value, leaf.box))
         values = _values(leaf, algorithm)
     layout = None if leaf.role is Role.KEY else _layout_of(leaf.value)
-    return _Recipe(values, layer_shape, shape, _dtype_of(leaf), sharding, layout)
+    return _Recipe(values, layer_shape, shape, leaf.dtype, sharding, layout)
 
 
 def _values(leaf: Leaf, algorithm: Algorithm) -> Filling | Computation | tuple[int, ...]:
     """Raises if the leaf cannot take its sources."""
-    shape, dtype = leaf.drawn_shape, _dtype_of(leaf)
+    shape, dtype = leaf.drawn_shape, leaf.dtype
     if leaf.role is Role.KEY:
         words = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))
         return Filling.of(FillSpec.of(Bits(), words.shape, words.dtype, algorithm))
@@ -255,7 +250,8 @@ def materialize(
         rules: Glob patterns, each with a distribution or an initializer `f(key, shape, dtype)`;
             the first match wins. A leaf that none matches is an error. So is an unused rule other
             than "*", a rule other than a `Constant` on an optimizer's state, and such a rule that
-            ends in "*" on running statistics.
+            ends in "*" on running statistics. A rule that takes fans must name the axes of a leaf
+            that has more than two.
         algorithm: "philox" or "threefry". An initializer runs under `accelerate` with it, so
             "threefry" gives JAX's values.
         progress: Whether to show a progress bar, which needs tqdm.

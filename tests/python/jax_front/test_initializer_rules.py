@@ -211,3 +211,77 @@ def test_the_plan_names_the_initializer():
     plan = sj.plan({"w": leaf((4, 8), "int8")}, {"w": integers})
     assert (plan[0].initializer, plan[0].distribution, plan[0].std) == (integers, None, None)
     assert str(plan).splitlines()[1].split()[-2:] == ["integers", "32"]
+
+
+def seeded(key, shape, dtype):
+    return np.random.default_rng(0).normal(size=shape).astype(dtype)
+
+
+@pytest.mark.parametrize("shape", [(2,), (4, 8)])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        seeded,
+        jax.jit(seeded, static_argnums=(1, 2)),
+        lambda key, shape, dtype: jnp.asarray(seeded(key, shape, dtype)) * 0.02,
+        lambda key, shape, dtype: np.sign(seeded(key, shape, dtype)),
+    ],
+)
+def test_a_generator_that_the_function_seeds_itself_is_refused(rule, shape):
+    with pytest.raises(ValueError, match=r"'w'.*ignores its key.*constant\(table\)"):
+        sj.plan({"w": leaf(shape)}, {"w": rule})
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype"),
+    [
+        (initializers.zeros, "int8"),
+        (initializers.ones, "bool"),
+        (initializers.constant(-3.0), "int8"),
+        (initializers.constant(2**31 - 1), "int32"),
+        (initializers.constant(0.1), "bfloat16"),
+        (initializers.constant(-np.inf), "float16"),
+        (initializers.constant(seeded(None, (4, 8), "f4")), "float32"),
+        (lambda *given: initializers.constant(seeded(*given))(*given), "float32"),
+        (lambda key, shape, dtype: np.ones(shape, dtype), "float32"),
+        (lambda key, shape, dtype: np.eye(*shape, dtype=dtype), "int8"),
+        (lambda key, shape, dtype: jnp.eye(*shape, dtype=dtype).at[0, 2].set(3), "int8"),
+        (lambda key, shape, dtype: jnp.full(shape, jnp.iinfo(dtype).max, dtype), "int8"),
+        (lambda key, shape, dtype: jnp.log(jnp.arange(1, 17, 0.5)).reshape(shape), "float32"),
+        (lambda key, shape, dtype: np.linspace(0, 1, 32, dtype=dtype).reshape(shape), "float32"),
+    ],
+)
+def test_constants_identities_ranges_and_declared_tables_need_no_key(rule, dtype):
+    made = sj.materialize({"w": leaf((4, 8), dtype)}, 0, {"w": rule})["w"]
+    assert_same_bits(made, jnp.asarray(rule(named_key("w"), (4, 8), np.dtype(dtype))))
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+@pytest.mark.parametrize(
+    "rule_for",
+    [
+        initializers.constant,
+        lambda value: initializers.constant(np.array([1, value])),
+        lambda value: initializers.constant(jnp.array(value)),
+        lambda value: initializers.constant(jnp.array([1, value])),
+        lambda value: lambda key, shape, dtype: jnp.full(shape, value, dtype),
+        lambda value: lambda key, shape, dtype: np.full(shape, value, dtype),
+        lambda value: lambda key, shape, dtype: jnp.full(shape, value).astype(dtype),
+    ],
+)
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        (0.5, "int8"),
+        (300, "int8"),
+        (300.0, "int8"),
+        (-1, "uint8"),
+        (9, "int4"),
+        (2, "bool"),
+        (1e6, "float16"),
+        (1e3, "float8_e4m3fn"),
+    ],
+)
+def test_a_constant_that_the_dtype_cannot_hold_is_refused(rule_for, value, dtype):
+    with pytest.raises(ValueError, match=f"'w': {dtype} cannot hold"):
+        sj.plan({"w": leaf((4, 2), dtype)}, {"w": rule_for(value)})
