@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import shardinit.torch as st
-from checkpoint_models import SIZES, read_tensors
+from checkpoint_models import FP8, QWEN_MOE, SIZES, modelopt, read_tensors
 from write_command import saved_config, settings
 
 BF16, F32 = torch.bfloat16, torch.float32
@@ -34,6 +34,11 @@ V4 |= {"num_hash_layers": 1, "compress_ratios": [0, 4]}
 del V4["intermediate_size"]
 QWEN_VL = {"model_type": "qwen3_vl_moe", "text_config": QWEN_TEXT, "vision_config": QWEN_VISION}
 GEMMA = {"model_type": "gemma3", "text_config": SIZES, "vision_config": SIGLIP}
+GLM = LATENT | INDEXED | {"model_type": "glm_moe_dsa"}
+MINIMAX = SIZES | {"model_type": "minimax_m2", "num_local_experts": 4, "num_experts_per_tok": 2}
+NEMOTRON = ROUTED | {"model_type": "nemotron_h", "hybrid_override_pattern": "ME", "n_groups": 1}
+NEMOTRON |= {"mamba_num_heads": 2, "moe_shared_expert_intermediate_size": 32}
+ROUTER = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 
 DEEPSEEK_TENSORS = {
     "model.layers.1.mlp.gate.weight": ((4, 64), F32),  # as released; engines cast it
@@ -81,10 +86,19 @@ PUBLISHED = {
         },
     ),
     "minimax_m2": (
-        SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},
+        MINIMAX,
         {
             "model.layers.0.block_sparse_moe.gate.weight": ((4, 64), F32),
             "model.layers.0.block_sparse_moe.experts.3.w2.weight": ((64, 96), BF16),
+        },
+    ),
+    "nemotron_h": (
+        NEMOTRON,
+        {
+            "backbone.embeddings.weight": ((64, 64), BF16),
+            "backbone.layers.0.mixer.A_log": ((2,), BF16),
+            "backbone.layers.1.mixer.experts.3.up_proj.weight": ((16, 64), BF16),
+            "backbone.layers.1.mixer.shared_experts.up_proj.weight": ((32, 64), BF16),
         },
     ),
     "qwen3_5_moe": (
@@ -146,12 +160,77 @@ def test_a_hash_router_gives_each_token_distinct_experts_and_each_expert_its_sha
 def test_the_fields_that_only_engines_read_stay_true(write):
     write(MIMO, "--set", "num_key_value_heads=1")
     assert saved_config()["swa_num_key_value_heads"] == 2
+    assert {"swa_head_dim", "sliding_window_size", "layernorm_epsilon"} <= saved_config().keys()
     error = write(MIMO, "--set", "swa_num_key_value_heads=1", fails=True)
     assert (
         "swa_num_key_value_heads as 1, but transformers builds the model as if it were 4" in error
     )
     write(KIMI, "--set", "vision_config.num_hidden_layers=2", "--overwrite")
     assert saved_config()["vision_config"]["vt_num_hidden_layers"] == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "added"),
+    [
+        (LATENT | {"model_type": "deepseek_v3"}, ROUTER),
+        (LATENT | {"model_type": "kimi_k2"}, ROUTER),
+        (GLM, ROUTER),
+        (V4, {"topk_method": "noaux_tc"}),
+        (V4 | {"quantization_config": FP8}, {"topk_method": "noaux_tc", "expert_dtype": "fp8"}),
+        (MINIMAX, {"use_qk_norm": True, "use_routing_bias": True, "scoring_func": "sigmoid"}),
+        (QWEN_MOE, {}),
+    ],
+)
+def test_the_config_gains_the_fields_without_which_engines_build_another_model(
+    write, fields, added
+):
+    write(fields)
+    new = saved_config().keys() - fields.keys() - {"architectures"}
+    assert {name: saved_config()[name] for name in new} == added
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        (NEMOTRON | {"n_shared_experts": 0}, "n_shared_experts as 0"),
+        (V4 | {"n_shared_experts": 2}, "n_shared_experts as 2"),
+        (QWEN_MOE | {"shared_expert_intermediate_size": 32}, "intermediate_size as 32"),
+        (GLM | {"mlp_layer_types": ["sparse", "sparse"]}, "first_k_dense_replace as 1"),
+        (GLM | {"mlp_layer_types": ["sparse", "dense"]}, "a dense layer after a sparse one"),
+    ],
+)
+def test_a_config_from_which_engines_would_build_other_layers_is_refused(write, fields, words):
+    assert words in write(fields, "--dry-run", fails=True)
+
+
+def test_the_count_of_dense_layers_follows_their_list(write):
+    write(GLM, "--set", 'mlp_layer_types=["sparse", "sparse"]')
+    assert saved_config()["first_k_dense_replace"] == 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "layer"),
+    [
+        (GLM, "model.layers.0.self_attn.indexer.weights_proj"),
+        (V4, "layers.1.attn.compressor.wkv"),
+        (V4, "layers.1.attn.indexer.weights_proj"),
+        (GEMMA, "vision_tower.vision_model.encoder.layers.0.mlp.fc1"),
+    ],
+)
+def test_layers_that_engines_build_plain_are_not_quantized(write, fields, layer):
+    write(fields | {"quantization_config": modelopt("FP8")})
+    assert read_tensors("out")[f"{layer}.weight"].dtype == BF16
+    assert layer in saved_config()["quantization_config"]["ignore"]
+
+
+def test_deepseek_v4_has_its_makers_name_for_scales_with_fp8_experts_too(write):
+    write(V4 | {"quantization_config": FP8 | {"weight_block_size": [16, 16]}})
+    saved = read_tensors("out")
+    assert saved["layers.0.attn.wo_a.scale"].dtype == F32
+    assert not any(name.endswith("scale_inv") for name in saved)
+    auto = transformers.AutoModelForCausalLM
+    _, report = auto.from_pretrained("out", output_loading_info=True)
+    assert not any(report.values())
 
 
 def test_save_checkpoint_declares_no_prediction_layer(tmp_path):

@@ -318,6 +318,12 @@ def test_the_config_names_each_plain_layer_as_engines_read_it(
     assert not any("scale" in part for layer in added for part in described(tensors, layer))
 
 
+def test_sparing_part_of_what_engines_fuse_gives_a_warning(tmp_path):
+    model = recorded(LLAMA | {"quantization_config": FP8 | {FP8_LIST: ["k_proj"]}})
+    with pytest.warns(si.QuantizationWarning, match="q_proj' and '.*k_proj' differently"):
+        st.save_checkpoint(model, 1, tmp_path)
+
+
 def test_groups_of_compressed_tensors_may_have_different_formats(tmp_path):
     groups = {
         "rest": {"targets": ["Linear"], "weights": FLOAT8, "format": "float-quantized"},
@@ -349,7 +355,8 @@ def test_modelopts_file_alone_quantizes_and_is_written(tmp_path, capsys):
         described(read_tensors(tmp_path / "out"), f"{ATTENTION}.k_proj")
         == LAYOUTS["modelopt/nvfp4"]
     )
-    ((name, wanted),) = modelopts_file(exclude_modules=["lm_head", *ROUTERS]).items()
+    required = {"group_size": 16, "kv_cache_quant_algo": None}  # by vLLM
+    ((name, wanted),) = modelopts_file(exclude_modules=["lm_head", *ROUTERS], **required).items()
     assert config_in(tmp_path / "out", name) == wanted
     assert "quantization_config" not in config_in(tmp_path / "out")
 

@@ -84,11 +84,12 @@ def reconcile(
 ) -> None:
     """Makes the fields that only engines read agree with those that transformers builds from."""
     for number, old in enumerate(before):
-        field, value, twin = assumptions()[number]
+        field, value, twin, is_implied = assumptions()[number]
         stated = _fields.get(config, field)
-        if stated is ABSENT or stated == value:
+        if stated == value or (stated is ABSENT and is_implied):
             continue
-        if field not in asked and (twin in asked if twin else stated == old.value):
+        follows = field not in asked and (twin in asked if twin else stated == old.value)
+        if stated is ABSENT or follows:
             _fields.put(config, field, value)
         elif twin and twin not in asked:
             _fields.put(config, twin, stated)

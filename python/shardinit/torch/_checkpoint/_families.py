@@ -27,6 +27,8 @@ class Assumption(NamedTuple):
     value: Any
     twin: FieldPath | None = None
     """The field in which transformers takes the same value."""
+    is_implied: bool = False
+    """Whether engines take this value without the field. If not, a file that lacks it gains it."""
 
 
 class Family(NamedTuple):
@@ -49,6 +51,10 @@ class Family(NamedTuple):
     are frozen, so no entry may round one."""
     token_tables: str | None = None
     """The buffers that give each token its experts, which the constructor leaves zero."""
+    plain_layers: str | None = None
+    """By the model's own names, those that engines never build quantized."""
+    fp8_scales: str | None = None
+    """What the method "fp8" calls the scales of blocks, if not as transformers does."""
     assumptions: Callable[[Any], list[Assumption]] = lambda config: []
     """Of a transformers config."""
 
@@ -58,8 +64,44 @@ def _fixed(*level: str, **values: object) -> list[Assumption]:
     return [Assumption((*level, name), value) for name, value in values.items()]
 
 
-def _deepseek_router(*level: str) -> list[Assumption]:
-    return _fixed(*level, moe_layer_freq=1, topk_method="noaux_tc")
+def _implied(**values: object) -> list[Assumption]:
+    return [fixed._replace(is_implied=True) for fixed in _fixed(**values)]
+
+
+def _needed(config: Any, *level: str, **defaults: object) -> list[Assumption]:
+    """Engines fail without these. They decide no tensor, so any stated value may stay."""
+    return _fixed(*level, **{name: getattr(config, name, own) for name, own in defaults.items()})
+
+
+def _deepseek_v3(config: Any, *level: str) -> list[Assumption]:
+    router = _fixed(*level, moe_layer_freq=1, topk_method="noaux_tc")
+    return [*router, *_needed(config, *level, scoring_func="sigmoid")]
+
+
+def _deepseek_v32(config: Any) -> list[Assumption]:
+    """transformers has a list of the dense layers, and engines only their count."""
+    kinds, stated = config.mlp_layer_types, config.first_k_dense_replace
+    count = kinds.count("dense")
+    if "dense" in kinds[count:]:
+        raise ValueError(
+            "the config's mlp_layer_types has a dense layer after a sparse one, and engines build "
+            "the dense ones first: put them in that order"
+        )
+    agrees = count == min(stated, len(kinds))
+    dense = Assumption(("first_k_dense_replace",), stated if agrees else count, is_implied=agrees)
+    return [*_deepseek_v3(config), dense]
+
+
+def _deepseek_v4(config: Any) -> list[Assumption]:
+    """Where the config does not say how its experts are quantized, vLLM takes four bits."""
+    options = getattr(config, "quantization_config", None) or {}
+    experts = options.get("expert_dtype") or getattr(config, "expert_dtype", None) or "fp8"
+    is_implied = experts == "fp4" or options.get("quant_method") != "fp8"
+    return [
+        *_fixed(topk_method="noaux_tc"),
+        *_implied(n_shared_experts=1),
+        Assumption(("expert_dtype",), experts, is_implied=is_implied),
+    ]
 
 
 def _kimi(config: Any) -> list[Assumption]:
@@ -76,7 +118,7 @@ def _kimi(config: Any) -> list[Assumption]:
         Assumption(width, config.projection_hidden_size, ("projection_hidden_size",)),
         Assumption((part, "mm_hidden_size"), vision.hidden_size),
         Assumption((part, "text_hidden_size"), config.text_config.hidden_size),
-        *_deepseek_router("text_config"),
+        *_deepseek_v3(config.text_config, "text_config"),
     ]
 
 
@@ -89,17 +131,22 @@ def _mimo_layers(config: Any) -> list[Assumption]:
         "swa_head_dim": config.head_dim,
         "swa_v_head_dim": config.v_head_dim,
         "add_swa_attention_sink_bias": True,
-        "add_full_attention_sink_bias": False,
     }
-    return _fixed(**values)
+    window = config.sliding_window - 1  # Engines count without the token itself.
+    return [
+        *_fixed(**values),
+        *_implied(add_full_attention_sink_bias=False),
+        *_needed(config, sliding_window_size=window, layernorm_epsilon=config.rms_norm_eps),
+    ]
 
 
-_DEEPSEEK = Family(assumptions=lambda config: _deepseek_router())
+_DEEPSEEK_V3 = Family(assumptions=_deepseek_v3)
+_DEEPSEEK_V32 = Family(plain_layers=r"\.weights_proj$", assumptions=_deepseek_v32)
 _QWEN3_5 = Family(stacks_experts=True, dtypes={r"\.A_log$": torch.float32})
 
 _FAMILIES = {
-    "deepseek_v3": _DEEPSEEK,
-    "deepseek_v32": _DEEPSEEK,
+    "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v32": _DEEPSEEK_V32,
     "deepseek_v4": Family(
         renames={
             r"^model\.": "",
@@ -109,11 +156,14 @@ _FAMILIES = {
         },
         dtypes={r"norm\.weight$": None},
         token_tables=r"\.tid2eid$",
+        plain_layers=r"\.compressor\.(.*\.)?(kv|gate|weights)_proj$",
+        fp8_scales="scale",
+        assumptions=_deepseek_v4,
     ),
     "gemma3": Family(renames={r"^vision_tower\.(?!vision_model\.)": "vision_tower.vision_model."}),
-    "glm_moe_dsa": _DEEPSEEK,
+    "glm_moe_dsa": _DEEPSEEK_V32,
     "gpt_oss": Family(aliases={"experts_per_token": "num_experts_per_tok"}),
-    "kimi_k2": Family(built_as="deepseek_v3"),
+    "kimi_k2": _DEEPSEEK_V3._replace(built_as="deepseek_v3"),
     "kimi_k25": Family(
         classes={"KimiK25ForConditionalGeneration": "Kimi_K25ForConditionalGeneration"},
         renames={
@@ -126,12 +176,16 @@ _FAMILIES = {
     "mimo_v2_flash": Family(assumptions=_mimo_layers),
     "minimax_m2": Family(
         dtypes={r"\.gate\.weight$|\.e_score_correction_bias$": torch.float32},
-        assumptions=lambda config: _fixed(
-            shared_intermediate_size=0, use_qk_norm=True, use_routing_bias=True
-        ),
+        assumptions=lambda config: [
+            *_fixed(use_qk_norm=True, use_routing_bias=True),
+            *_needed(config, scoring_func="sigmoid"),
+            *_implied(shared_intermediate_size=0),
+        ],
     ),
+    "nemotron_h": Family(assumptions=lambda config: _implied(n_shared_experts=1)),
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5,
+    "qwen3_moe": Family(assumptions=lambda config: _implied(shared_expert_intermediate_size=0)),
     "qwen3_vl_moe": Family(transposes_experts=True),
 }
 

@@ -15,7 +15,7 @@ import torch
 
 from shardinit import _rules
 from shardinit._warnings import QuantizationWarning, warn
-from shardinit.torch._checkpoint import _fields
+from shardinit.torch._checkpoint import _families, _fields
 from shardinit.torch._checkpoint._encodings import (
     NVFP4,
     Encoding,
@@ -30,6 +30,11 @@ from shardinit.torch._checkpoint._schemes._scheme import Layer, Scheme
 from shardinit.torch._checkpoint._source import CONFIG
 
 _GATES = ("gate", "router", "shared_expert_gate")
+# Engines make one layer of each of these groups.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("wq_a", "wkv"),
+    ("q_a_proj", "kv_a_proj_with_mqa"), ("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a"),
+)  # fmt: skip
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 
 
@@ -68,6 +73,7 @@ def apply(
         )
     _check_experts(chosen)
     _warn_of_partial_blocks(chosen)
+    _warn_of_unlike_fused_layers(chosen)
     chosen |= _with_peers(chosen)
 
     encodings: dict[str, Encoding] = {entry.tensor.name: Unquantized() for entry in saved}
@@ -92,6 +98,7 @@ class _Layers:
         from transformers import PreTrainedModel
 
         self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._plain = _families.of(model.config).plain_layers
         self._head = model.get_output_embeddings()
         text = model.config.get_text_config(True)
         self._is_text = {
@@ -124,6 +131,8 @@ class _Layers:
         kind = type(layer.module)
         is_linear = kind is torch.nn.Linear or "GroupedLinear" in kind.__name__
         if layer.is_head or is_gate or not (is_linear or layer.is_expert):
+            return None
+        if self._plain and re.search(self._plain, layer.path):
             return None
         return scheme.encoding_of(layer)
 
@@ -194,3 +203,20 @@ def _warn_of_partial_blocks(chosen: Mapping[Layer, Encoding | None]) -> None:
             "it fails on them or takes the wrong scales: for that use, choose sizes that are "
             "multiples of the block, or spare these layers in the config's list",
         )
+
+
+def _warn_of_unlike_fused_layers(chosen: Mapping[Layer, Encoding | None]) -> None:
+    """Not an error, because transformers keeps such layers apart and loads them."""
+    group_of = {name: group for group in _FUSED for name in group}
+    first: dict[tuple[str, tuple[str, ...]], Layer] = {}
+    for layer, encoding in chosen.items():
+        parent, _, last = layer.name.rpartition(".")
+        if last in group_of:
+            other = first.setdefault((parent, group_of[last]), layer)
+            if encoding != chosen[other]:
+                return warn(
+                    QuantizationWarning,
+                    f"the config treats {other.name!r} and {layer.name!r} differently. vLLM and "
+                    "SGLang make one layer of them, and refuse that: for those engines, quantize "
+                    "both alike, or spare both",
+                )

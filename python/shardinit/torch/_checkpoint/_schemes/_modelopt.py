@@ -98,6 +98,8 @@ class ModelOpt(Scheme):
 
     def encoding_of(self, layer: Layer) -> Encoding | None:
         """Engines also take a pattern for a part of a name, such as a parent's."""
+        if "vision_tower" in layer.name or "vision_model" in layer.name:  # as vLLM builds them
+            return None
         names = (layer.name, layer.path)
         if any(self._wildcards.match(name) or self._has_listed_part(name) for name in names):
             return None
@@ -133,6 +135,8 @@ class ModelOpt(Scheme):
     def files(self, amendments: Options) -> dict[str, bytes]:
         """Some engines read only this file, so it is written even where the source has none."""
         file = dict(self._in_file or self._file_from(self._in_config or {}))
+        if self._algorithm.encoding is _NVFP4:  # vLLM needs every field, even a null.
+            file["quantization"] = self._file_from({})["quantization"] | file["quantization"]
         if "ignore" in amendments:
             file["quantization"] = {**file["quantization"], "exclude_modules": amendments["ignore"]}
         return {FILE: (json.dumps(file, indent=4) + "\n").encode()}

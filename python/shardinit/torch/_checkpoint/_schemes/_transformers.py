@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shardinit.torch._checkpoint import _families
 from shardinit.torch._checkpoint._encodings import (
     FP8_WITHOUT_BLOCKS,
     MXFP4,
@@ -62,6 +63,7 @@ class Fp8(Scheme):
         self._is_kept_wide = _matcher(field, list(model._keep_in_fp32_modules or ()))
         self._float32 = _scheme.float32_modules(model)
         self._is_static = options.get("activation_scheme") == "static"
+        self._scales = _families.of(model.config).fp8_scales or "weight_scale_inv"
         self._dense, self._experts = self._encodings("weight_block_size" in declared)
 
     def _encodings(self, names_block: bool) -> tuple[Quantized, Quantized]:
@@ -91,7 +93,7 @@ class Fp8(Scheme):
         if has_fp4:
             scales = BlockScales("scale")
             return Quantized(blocks, scales), Quantized(MXFP4, scales, codes_dtype=torch.int8)
-        encoding = Quantized(blocks, BlockScales("weight_scale_inv", torch.float32))
+        encoding = Quantized(blocks, BlockScales(self._scales, torch.float32))
         return encoding, encoding
 
     def encoding_of(self, layer: Layer) -> Encoding | None:
