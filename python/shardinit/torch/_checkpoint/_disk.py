@@ -21,17 +21,15 @@ from shardinit.torch._checkpoint._buffers import Buffers
 Parts = Sequence[tuple[int, memoryview]]
 """What was computed together. Each part has its position in the file."""
 
-# With two, the disk has the next piece as soon as it has finished one.
-_THREADS = 2
 # So much may wait for the disk, which lets the caller go on during a flush.
 _MOST_WAITING_BYTES = 2**26
 _MOST_WAITING_PIECES = 16
-# A disk may hold writes in a cache of its own. If it is told to flush that as the file grows, it
-# works while the caller computes, and not only in the final sync.
+# A disk may hold writes in a cache of its own. When it has time it is told to flush so much, and
+# then works while the caller computes, and not only in the final sync.
 _FLUSHED_BYTES = 2**26
 # A direct write waits for the disk, so smaller parts are better gathered in the cache.
 _LEAST_DIRECT_BYTES = 2**17
-_BUFFER_BYTES = 2**22
+_BUFFER_BYTES = 2**23
 
 
 def write_file(
@@ -49,16 +47,18 @@ def write_file(
         cached = stack.enter_context(path.open("xb", buffering=0)).fileno()
         os.ftruncate(cached, size)  # Writes that lengthen a file run one at a time.
         file = _File(cached, stack.enter_context(path.open("r+b", buffering=0)).fileno())
-        threads = stack.enter_context(ThreadPoolExecutor(_THREADS))
-        unflushed = 0
+        # A second writer would spin on the file's lock, and take a processor from the caller.
+        writer, flusher = (stack.enter_context(ThreadPoolExecutor(1)) for _ in range(2))
+        flush, unflushed = flusher.submit(lambda: None), 0
         for parts in pieces:
             while waiting and waiting[0][0].done():
                 await_first()
-            if unflushed >= _FLUSHED_BYTES and len(waiting) <= 1:  # The disk has time to spare.
-                waiting.append((threads.submit(os.fdatasync, cached), 0))
-                unflushed = 0
+            has_time = len(waiting) <= 1 and flush.done()
+            if has_time and unflushed >= _FLUSHED_BYTES:
+                flush.result()  # The system reports an error only once.
+                flush, unflushed = flusher.submit(os.fdatasync, cached), 0
             count = sum(len(data) for _, data in parts)
-            waiting.append((threads.submit(file.write, parts), count))
+            waiting.append((writer.submit(file.write, parts), count))
             unflushed += count
             while (
                 len(waiting) > _MOST_WAITING_PIECES
@@ -67,6 +67,7 @@ def write_file(
                 await_first()
         while waiting:
             await_first()
+        flush.result()
         os.fsync(cached)
 
 

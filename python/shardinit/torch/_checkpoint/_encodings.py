@@ -5,6 +5,7 @@ docs/values.md defines the quantized bits, which are frozen. None depends on the
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -141,7 +142,9 @@ class Quantized:
         codes, *scales = self.stored(tensor)
         tensor_scale = Once(functools.partial(self._tensor_scale, tensor, values))
 
-        def whole_scale(form: TensorScale) -> Piece:
+        def whole_scale() -> Piece:
+            if (form := self.tensor_scale) is None:
+                return []
             value = 1 / tensor_scale() if form.is_reciprocal else tensor_scale()
             return [(scales[-1].name, torch.tensor(value, dtype=form.dtype))]
 
@@ -157,9 +160,7 @@ class Quantized:
         for matrix in (tensor, *self.peers) if self.tensor_scale else ():
             yield from values.measure(matrix)
         reads = values.in_bands(tensor, self.format.block[0])
-        yield from (functools.partial(rows_of, read) for read in reads)
-        if self.tensor_scale:
-            yield functools.partial(whole_scale, self.tensor_scale)
+        yield from _ending_with((functools.partial(rows_of, read) for read in reads), whole_scale)
 
     def _tensor_scale(self, tensor: Stored, values: Values) -> float:
         """The scale of one block that holds what must fit e4m3: the greatest element, or in NVFP4
@@ -214,11 +215,22 @@ class WithConstants:
         return (*self.inner.stored(tensor), *(constant for constant, _ in self.constants))
 
     def tasks(self, tensor: Stored, values: Values) -> Tasks:
-        yield from self.inner.tasks(tensor, values)
-        yield lambda: [
-            (constant.name, torch.tensor(elements, dtype=constant.dtype))
-            for constant, elements in self.constants
-        ]
+        def constants() -> Piece:
+            return [
+                (constant.name, torch.tensor(elements, dtype=constant.dtype))
+                for constant, elements in self.constants
+            ]
+
+        return _ending_with(self.inner.tasks(tensor, values), constants)
+
+
+def _ending_with(tasks: Tasks, small: Callable[[], Piece]) -> Tasks:
+    """The last task does this too. As a task of its own, it would take a place in each queue."""
+    last: Callable[[], Piece] = next(tasks, list)
+    for task in tasks:
+        yield last
+        last = task
+    yield lambda: [*last(), *small()]
 
 
 def _check_inputs(tensor: Stored, inputs: int, multiple: int) -> None:
