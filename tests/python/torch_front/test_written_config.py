@@ -11,6 +11,7 @@ from write_command import make_folder, saved_config, settings
 
 DEEPSEEK = SIZES | {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
 DEEPSEEK |= {"n_routed_experts": 8, "moe_intermediate_size": 16, "q_lora_rank": 16}
+DEEPSEEK |= {"num_key_value_heads": 4, "moe_layer_freq": 1, "topk_method": "noaux_tc"}
 HYBRID = SIZES | {"model_type": "nemotron_h", "mamba_num_heads": 8, "moe_intermediate_size": 16}
 HYBRID |= {"moe_shared_expert_intermediate_size": 16}
 del HYBRID["num_hidden_layers"]
@@ -25,11 +26,12 @@ def test_the_config_is_the_users_own(write):
 
 def test_the_changes_that_make_it_true_are_printed(write):
     printed = write(DEEPSEEK | {"num_nextn_predict_layers": 1, "auto_map": {"AutoConfig": "a.B"}})
-    assert saved_config() == DEEPSEEK | {"num_nextn_predict_layers": 0}
+    assert saved_config() == DEEPSEEK | {"num_nextn_predict_layers": 0, "scoring_func": "sigmoid"}
     assert printed.splitlines()[:-1] == [
         "Changed in config.json:",
         '  auto_map: {"AutoConfig": "a.B"} -> (none)',
         "  num_nextn_predict_layers: 1 -> 0",
+        '  scoring_func: (none) -> "sigmoid"',
     ]
 
 
