@@ -116,7 +116,7 @@ class _File:
             return data
         copy = self._buffers.bytes(_BUFFER_BYTES)[: len(data)]
         copy[:] = source  # NumPy lets other threads run meanwhile.
-        return memoryview(copy)
+        return copy.data
 
 
 def _write_all(descriptor: int, position: int, data: memoryview) -> None:
