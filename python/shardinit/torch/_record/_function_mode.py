@@ -1,29 +1,27 @@
 """A function mode under which recorded tensors pass for real ones.
 
 PyTorch, timm and transformers all skip their initialization for a tensor that says it is on meta.
+The calls that need more than passing on have handlers, in `_device_functions`, `_memory_functions`
+and `_value_functions`.
 """
 
-import copy
 import weakref
 from collections.abc import Callable
-from types import EllipsisType, NoneType
 from typing import Any
 
-import numpy as np
 import torch
-from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from shardinit import _arrays, _callers
-from shardinit.torch._compat import _aten, _frames, _modes, _tensors
-from shardinit.torch._fill import _init, _kernels
-from shardinit.torch._record import _edit_keys, _places, _published, _subclass, _too_early
+from shardinit import _callers
+from shardinit.torch._compat import _modes, _tensors
+from shardinit.torch._fill import _kernels
+from shardinit.torch._record import _places, _subclass
 from shardinit.torch._record._identities import Identity, identity_of, set_identity
 from shardinit.torch._record._operator_mode import OperatorMode
 from shardinit.torch._record._places import CPU, DEFAULT_CPU, META, Place
 from shardinit.torch._record._subclass import DeferredTensor
 from shardinit.torch._record._write_counts import Writes
-from shardinit.torch._sharding import _layouts, _shards, _wrappers
+from shardinit.torch._sharding import _wrappers
 from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._sharding._shards import layout_of
 from shardinit.torch._tape import _operators
@@ -205,7 +203,7 @@ class FunctionMode(TorchFunctionMode):
             return self.storages.place_of(_wrappers.leaves(tensor)[0])
 
     def values(self, tensor: torch.Tensor) -> torch.Tensor:
-        if _has_inner_tensors(tensor):
+        if _wrappers.has_inner_tensors(tensor):
             return tensor
         with _modes.without_modes():
             real = self.storages.real_behind(tensor)
@@ -297,191 +295,3 @@ class FunctionMode(TorchFunctionMode):
             and {*map(type, sizes)} <= {int}
             and _modes.is_only_mode(self.operators)
         )
-
-
-def _has_inner_tensors(tensor: torch.Tensor) -> bool:
-    return _tensors.is_dtensor(tensor) or _wrappers.is_wrapper(tensor)
-
-
-@handles(SET_DATA, in_plain_code=True)
-def _assign_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> None:
-    old = self.storages.find(args[0])
-    self.set_data(*args)
-    if old is not None and _edit_keys.Provenance.of(old).is_in_model:
-        _edit_keys.note_weights(args[:1])
-
-
-@handles(GET_DATA)
-def _data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """`detach` shares autograd's count of writes, which shows those of other threads."""
-    return args[0].detach() if args[0].is_meta and not is_lazy(args[0]) else func(*args)
-
-
-@handles(_aten.CAN_TAKE_DATA)
-def _can_take_data(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> bool:
-    """Answers as for plain tensors, or a cast would replace a parameter and undo its ties."""
-    if all(_subclass.has_own_memory(type(tensor)) for tensor in args):
-        args = map(_subclass.plain_alias, args)
-    return bool(func(*args))
-
-
-@handles(*_aten.SOBOL_FUNCTIONS)
-def _on_exported(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    with _modes.without_modes():
-        real_args = _operators.replace(args, torch.Tensor, self.storages.export)
-        result = func(*real_args, **kwargs)
-        if result is real_args[0]:
-            return args[0]
-        return _operators.replace(result, torch.Tensor, lambda t: self.storages.constant(t.clone()))
-
-
-@handles(torch.tensor_split, T.tensor_split)
-def _split_at(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """PyTorch reads the positions where no mode sees it."""
-    rest, kwargs = _operators.replace(
-        (args[1:], kwargs), torch.Tensor, lambda tensor: self.values(tensor).tolist()
-    )
-    return func(args[0], *rest, **kwargs)
-
-
-@handles(
-    torch.sparse_coo_tensor, torch.sparse_csr_tensor, torch.sparse_csc_tensor,
-    torch.sparse_bsr_tensor, torch.sparse_bsc_tensor, torch.sparse_compressed_tensor,
-)  # fmt: skip
-def _on_values(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """A sparse tensor is real, since its parts are tensors whose storages we never meet."""
-    place = _places.of_result(
-        (tensor, self.place_of(tensor)) for tensor in _operators.tensors_in(args)
-    )
-    device = kwargs.get("device") or place.device or _modes.default_device() or CPU
-    args, kwargs = _operators.replace((args, kwargs), torch.Tensor, self.values)
-    with _modes.without_modes():
-        return func(*args, **kwargs).to(CPU if device == META else device)
-
-
-@handles(
-    T.matmul, T.__matmul__, T.mm, T.bmm, T.addmm, torch.matmul, torch.mm, torch.bmm, torch.addmm,
-    torch.nn.functional.linear, in_plain_code=True,
-)  # fmt: skip
-def _product(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """Autocast passes meta tensors by, so its casts are made here. Other steps are refused."""
-    device = self.device_of(_operators.tensors_in([*args, *kwargs.values()])[0]).type
-    if (
-        self.operators.is_autocasting
-        and torch.is_autocast_enabled(device)
-        and kwargs.get("out") is None
-    ):
-
-        def cast(tensor: torch.Tensor) -> torch.Tensor:
-            is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64
-            return tensor.to(torch.get_autocast_dtype(device)) if is_cast else tensor
-
-        args, kwargs = _operators.replace((args, kwargs), torch.Tensor, cast)
-    self.operators.is_autocasting = False
-    return func(*args, **kwargs)
-
-
-@handles(T.data_ptr, in_plain_code=True)
-def _address(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> int:
-    address: int = func(*args)
-    memory = self.storages.find(args[0]) if args[0].is_meta else None
-    if memory is not None and _frames.is_writing_a_checkpoint():
-        raise _too_early.UsedTooEarlyError("a checkpoint is being saved")
-    return (
-        address if memory is None else address + _published.fake_address(args[0].untyped_storage())
-    )
-
-
-@handles(
-    T.tolist, T.item, T.__bool__, T.__int__, T.__float__, T.__complex__, T.__index__,
-    T.__repr__, T.__format__, T.__reduce_ex__,
-)  # fmt: skip
-def _look(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    values = self.values(args[0])
-    if _has_inner_tensors(values):
-        return func(*args, **kwargs)
-    with _modes.without_modes():
-        return func(values, *args[1:], **kwargs)
-
-
-@handles(T.numpy, T.__array__, T.__dlpack__, T.__dlpack_device__, _arrays.export_own_memory)
-def _export(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    with _modes.without_modes():
-        return func(self.storages.export(args[0]), *args[1:], **kwargs)
-
-
-@handles(T.untyped_storage)
-def _storage(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """Most callers only compare storages, but one that is being saved needs its bytes."""
-    return _export(self, func, args, kwargs) if _frames.is_saving_a_tensor() else func(*args)
-
-
-@handles(T.apply_, T.map_, T.map2_)
-def _run_python(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    _export(self, func, (args[0], *_operators.replace(args[1:], torch.Tensor, self.values)), kwargs)
-    return args[0]
-
-
-@handles(_init.fill_now, in_plain_code=True)
-def _fill(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> None:
-    self.operators.fill(*args)
-
-
-@handles(T.__getitem__, T.__setitem__, in_plain_code=True)
-def _subscript(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """A list of indices would go to meta with the tensor, and lose its values."""
-
-    def as_tensor(entry: Any) -> Any:
-        if not isinstance(entry, list | range | tuple | np.ndarray):
-            return entry
-        indices = torch.tensor(_operators.replace(entry, torch.Tensor, self.values), device=CPU)
-        return indices if indices.dtype in (torch.bool, torch.uint8) else indices.long()
-
-    index = args[1]
-    # PyTorch reads a short list that has such entries as a tuple.
-    spans_dimensions = (slice, list, tuple, torch.Tensor, EllipsisType, NoneType)
-    if isinstance(index, list) and len(index) < 32:
-        index = (
-            tuple(index) if any(isinstance(entry, spans_dimensions) for entry in index) else index
-        )
-    index = tuple(map(as_tensor, index)) if isinstance(index, tuple) else as_tensor(index)
-    return func(args[0], index, *args[2:])
-
-
-@handles(T.__deepcopy__, in_plain_code=True)
-def _deepcopy(self: FunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """PyTorch copies a real tensor through its storage, which no mode sees, and a meta one apart
-    from the other views of its storage."""
-    tensor, memo = args
-    source = self.in_place_of(tensor)
-    if _has_inner_tensors(source):
-        with self:  # PyTorch copies them while this mode is off, unless they are in the memo.
-            for leaf in _wrappers.leaves(source):
-                copy.deepcopy(leaf, memo)
-    is_ours = type(source) is torch.Tensor or isinstance(source, DeferredTensor)
-    if not is_ours or source.layout != torch.strided or not tensor.is_leaf:
-        return func(source, memo)
-    if isinstance(tensor, torch.nn.Parameter):
-        made = source.detach().clone()  # Eagerly too, a parameter's copy has memory of its own.
-    else:
-        made = _on_copied_storage(source.detach(), memo)
-    if source.shape != _shards.local_of(tensor).shape or _tensors.is_dtensor(tensor):
-        # The copy is of the whole that stands in for a shard, so it gets none of its marks.
-        made = torch.nn.Parameter(made, False) if isinstance(tensor, torch.nn.Parameter) else made
-        return made.requires_grad_(tensor.requires_grad)
-    if isinstance(tensor, DeferredTensor):
-        made = self.as_recorded(made)
-        made.__class__ = type(tensor)
-    vars(made).update(copy.deepcopy(vars(tensor), memo))
-    return made.requires_grad_(tensor.requires_grad)
-
-
-def _on_copied_storage(tensor: torch.Tensor, memo: dict[Any, Any]) -> torch.Tensor:
-    storage = tensor.untyped_storage()
-    key = "storage", id(storage), tensor.dtype
-    count = storage.nbytes() // tensor.itemsize
-    if key not in memo:
-        is_all = count == tensor.numel() and _layouts.is_nested(layout_of(tensor))
-        copied = (tensor if is_all else tensor.as_strided((count,), (1,), 0)).clone()
-        memo[key] = copied, storage  # Keeping the storage keeps its id.
-    return _shards.at(memo[key][0], layout_of(tensor)).detach()

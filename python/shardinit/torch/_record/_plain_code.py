@@ -19,9 +19,11 @@ from shardinit.torch._record import (
     _edit_keys,
     _function_mode,
     _holders,
+    _memory_functions,  # noqa: F401 (its handlers)
     _places,
     _subclass,
     _too_early,
+    _value_functions,  # noqa: F401 (its handlers)
 )
 from shardinit.torch._record._edit_keys import Provenance, Source
 from shardinit.torch._record._function_mode import GET_DATA, SET_DATA, FunctionMode

@@ -29,6 +29,10 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
         return tensor.layout == torch.strided and not _tensors.is_device_class(kind)
 
 
+def has_inner_tensors(tensor: torch.Tensor) -> bool:
+    return _tensors.is_dtensor(tensor) or is_wrapper(tensor)
+
+
 def inner_tensors(wrapper: Any) -> dict[str, torch.Tensor]:
     names, _ = wrapper.__tensor_flatten__()
     found = {name: getattr(wrapper, name) for name in names}
