@@ -30,6 +30,7 @@ PRIVATE_NAMES = (
     "utils._python_dispatch._push_mode", "_C._dynamo.eval_frame._FrameAction",
     "_C._dynamo.eval_frame._FrameExecStrategy", "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._get_dispatch_stack_at", "_C._dispatch_tls_is_dispatch_key_excluded",
+    "_C._set_grad_enabled",
 )  # fmt: skip
 
 

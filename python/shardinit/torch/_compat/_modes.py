@@ -17,6 +17,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 without_subclass_functions: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 without_function_hooks: Callable[[], Any] = torch._C.DisableTorchFunction
 without_dispatch_hooks: Callable[[], Any] = torch._C._DisableTorchDispatch
+SET_GRAD_MODE = torch._C._set_grad_enabled
+"""`no_grad` calls it twice, and function modes see that."""
 
 
 class _Thread(threading.local):

@@ -80,6 +80,25 @@ paused_collector = ProcessWide(_CollectorPause())
 heap for garbage, again and again."""
 
 
+class _CollectorSlowdown:
+    _YOUNG_OBJECTS = 50_000
+    _before: int | None = None
+
+    def apply(self) -> None:
+        if 0 < (before := gc.get_threshold()[0]) < self._YOUNG_OBJECTS:
+            self._before = before
+            gc.set_threshold(self._YOUNG_OBJECTS)
+
+    def undo(self) -> None:
+        if self._before is not None and gc.get_threshold()[0] == self._YOUNG_OBJECTS:
+            gc.set_threshold(self._before)
+        self._before = None
+
+
+slower_collector = _CollectorSlowdown()
+"""The same for the user's code, which may run for long and leave garbage."""
+
+
 def _call_hook(*args: Any, _hook: Callable[..., Any], **kwargs: Any) -> Any:
     return _hook(*args, **kwargs)
 

@@ -222,6 +222,7 @@ class Construction:
             name, local = slots[0].path, _wrappers.unwrap(tensor)
             recipe = self._recipe_of(tensor, time)
             assert recipe is not None
+            recipe.keep()
             # A weight has the draws that it would have if nothing had wrapped it.
             key_name = name if slots[0].wrapping is None else slots[0].wrapping.path
             recipes.append((key_name, recipe))

@@ -184,7 +184,7 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
             value = attributes[name]
             if isinstance(value, torch.Tensor):
                 add(value, path, module, name, Kind.ATTRIBUTE)
-            elif type(value) not in _SCALARS:
+            elif type(value) not in _SCALARS and not _is_tuple_of_scalars(value):
                 for at, nested in _nested(value, name, seen, _DEEPEST, entered):
                     is_waiting = nested.is_meta if record is None else _is_recorded(nested)
                     is_wanted = search_all or at in recorded or is_waiting
@@ -199,6 +199,11 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
             if tensor is not None and id(tensor) not in found:
                 add(tensor, path, module, name, Kind.ATTRIBUTE)
     return found
+
+
+def _is_tuple_of_scalars(value: object) -> bool:
+    """As a convolution's sizes and strides are."""
+    return type(value) is tuple and _SCALARS.issuperset(map(type, value))
 
 
 def _is_recorded(tensor: torch.Tensor) -> bool:

@@ -25,13 +25,14 @@ from shardinit.torch._sharding import _wrappers
 from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._sharding._shards import layout_of
 from shardinit.torch._tape import _operators
-from shardinit.torch._tape._steps import Memory
+from shardinit.torch._tape._steps import Fill, Memory
 
 T: Any = torch.Tensor
 GET_DATA, SET_DATA = T.data.__get__, T.data.__set__
 Handler = Callable[["FunctionMode", Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _FACTORIES = _modes.factories()
+_FIRST_VALUES: dict[Any, int | None] = {torch.empty: None, torch.zeros: 0, torch.ones: 1}
 _handlers: dict[Any, Handler] = {}
 
 needed_in_plain_code: set[Any] = set()
@@ -88,6 +89,8 @@ class FunctionMode(TorchFunctionMode):
         if args and type(args[0]) in _STOCK_CLASSES:
             if func in _DESCRIPTIONS and not self.stand_ins:
                 return func(*args, **kwargs)
+        elif func is _modes.SET_GRAD_MODE:
+            return func(*args, **kwargs)
         elif args and _wrappers.is_wrapper(args[0]):
             self._move_to_meta(args[0])
         is_stock = _STOCK_CLASSES.issuperset(types)
@@ -257,11 +260,13 @@ class FunctionMode(TorchFunctionMode):
 
     def _make(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = kwargs.get("device")
-        if func is torch.empty and self._is_plain_request(args, kwargs):
-            # The commonest call by far. The dispatch mode would do the same, in thrice the time.
+        if device is None and func in _FIRST_VALUES and self._is_plain_request(args, kwargs):
+            # The commonest calls by far. The dispatch mode would do the same, in thrice the time.
             with _modes.without_dispatch_hooks():
-                result = func(*args, dtype=kwargs.get("dtype"), device=META)
-            self.storages.add(result)
+                result = torch.empty(*args, dtype=kwargs.get("dtype"), device=META)
+            view = self.storages.add(result)
+            if (value := _FIRST_VALUES[func]) is not None:
+                self.storages.commit(Fill(view, value))
             return result
         asked = _modes.default_device() if device is None else device
         if (out := kwargs.get("out")) is not None:
@@ -290,7 +295,6 @@ class FunctionMode(TorchFunctionMode):
         dtype = kwargs.get("dtype")
         return (
             kwargs.keys() <= {"device", "dtype"}
-            and kwargs.get("device") is None
             and (dtype is None or dtype in _kernels.DRAWN_DTYPES)
             and {*map(type, sizes)} <= {int}
             and _modes.is_only_mode(self.operators)

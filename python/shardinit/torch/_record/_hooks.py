@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from shardinit.torch._compat import _aten, _modes, _modules, _tensors
-from shardinit.torch._compat._process import Override, ProcessWide, Redirect
+from shardinit.torch._compat._process import Override, ProcessWide, Redirect, slower_collector
 from shardinit.torch._fill import _init
 from shardinit.torch._record import _edit_keys
 from shardinit.torch._record._identities import RECORD
@@ -218,5 +218,6 @@ while_deferred = ProcessWide(
     is_still_needed=lambda: bool(published),
 )
 while_recording = ProcessWide(
-    Override(torch.nn.Parameter, "data", property(_data_of_parameter, _DATA.__set__))
+    Override(torch.nn.Parameter, "data", property(_data_of_parameter, _DATA.__set__)),
+    slower_collector,
 )

@@ -96,6 +96,11 @@ class OperatorMode(DrawMode):
             view = self.storages.view(args[0], is_write=True)
             self.draw(view, lambda: distribution(_PLAIN_DRAWS[name], *numbers), None)
             return args[0]
+        if name in ("zero_", "fill_") and not kwargs and _is_drawn_plainly(args[0]):
+            value = args[1] if args[1:] else 0
+            if type(value) in (int, float):
+                self.storages.commit(Fill(self.storages.view(args[0], is_write=True), value))
+                return args[0]
         if described.is_composite:
             with self:
                 return _aten.decompose(func, args, kwargs)
@@ -202,8 +207,9 @@ class OperatorMode(DrawMode):
             return Place(CPU, is_pinned=True)
         if device is not None and device != META:
             return UNNAMED if device.type == "cpu" else Place(_places.with_index(device))
-        tensors = tensors_in(args)
-        self.has_lost_a_device |= not tensors
+        if not (tensors := tensors_in(args)):
+            self.has_lost_a_device = True
+            return UNNAMED
         return _places.of_result((tensor, self.storages.place_of(tensor)) for tensor in tensors)
 
     def _moved(self, func: Any, args: Args, kwargs: Kwargs) -> torch.Tensor | None:

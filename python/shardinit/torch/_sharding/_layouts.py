@@ -135,6 +135,7 @@ def chunks(walk: Walk, most: int) -> Iterator[Walk]:
         yield from chunks(tuple(layout.narrow(dim, start, stop) for layout in walk), most)
 
 
+@functools.lru_cache(maxsize=1024)
 def merged(walk: Walk) -> Walk:
     """The same elements in the fewest dimensions, but at least one, in the last layout's order."""
     shape = walk[0].shape
@@ -228,7 +229,19 @@ def divide(
         return [], [walk]
     if not images and holds(frame, positions):
         return [walk], []
+    try:
+        inside, outside = _divide_in_few(walk, frame, tuple(images), min(most, _FEW_PARTS))
+    except TooManyPartsError:
+        if most <= _FEW_PARTS:
+            raise
+        return _divide(walk, frame, images, most)
+    return inside.copy(), outside.copy()
 
+
+def _divide(
+    walk: Walk, frame: Layout, images: Sequence[Layout], most: float
+) -> tuple[list[Walk], list[Walk]]:
+    positions = walk[0]
     levels, given = _levels(frame, images), len(walk)
     zeros = (0,) * len(positions.shape)
     # A position is read as a number whose digits are the frame's coordinates. The last layout of
@@ -276,6 +289,11 @@ def divide(
         ]
         pending.append((depth + 1, (*part[:given], *moved, remainders)))
     return inside, outside
+
+
+# A model repeats its layers, and so these divisions. Only the small ones are worth their memory.
+_FEW_PARTS = 8
+_divide_in_few = functools.lru_cache(maxsize=1024)(_divide)
 
 
 def translate(walk: Walk, frame: Layout, image: Layout, most: float = math.inf) -> list[Walk]:

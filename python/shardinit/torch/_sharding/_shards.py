@@ -76,6 +76,11 @@ def at(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     return tensor.as_strided(layout.shape, layout.strides, layout.offset)
 
 
+def part_at(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """As `at`, but it may be the tensor itself. Each operator hands Python to another thread."""
+    return tensor if layout == layout_of(tensor) else at(tensor, layout)
+
+
 def pieces(local: torch.Tensor, shard: Shard) -> list[tuple[torch.Tensor, Layout]]:
     """Views that together are the local tensor, each with its global row-major indices."""
     local, order = local.detach() if local.requires_grad else local, row_major(shard.local_shape)

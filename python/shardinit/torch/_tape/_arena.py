@@ -9,7 +9,7 @@ import torch
 from shardinit.torch._compat import _casts, _modes, _tensors
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk
-from shardinit.torch._sharding._shards import at
+from shardinit.torch._sharding._shards import at, part_at
 from shardinit.torch._tape import _blocks, _operators, _samplers, _team
 from shardinit.torch._tape._blocks import Block
 from shardinit.torch._tape._recipe import Recipe
@@ -44,7 +44,7 @@ class Arena:
     """Real memory for some steps, each storage kept only until its last use."""
 
     def __init__(self, steps: Sequence[Step], results: Sequence[View]) -> None:
-        self._storages: dict[Memory, torch.UntypedStorage] = {}
+        self._tensors: dict[Memory, dict[torch.dtype, torch.Tensor]] = {}
         uses: list[tuple[Step | None, View]] = [
             (step, view) for step in steps for view in (*step.reads, *step.writes)
         ]
@@ -56,17 +56,18 @@ class Arena:
             self._freed_by.setdefault(user, []).append(memory)
 
     def tensor(self, view: View) -> torch.Tensor:
-        if view.memory not in self._storages:
-            self._storages[view.memory] = torch.UntypedStorage(self._sizes[view.memory])
-        shape, strides, offset = view.layout
-        tensor = torch.empty(0, dtype=view.dtype)
-        tensor.set_(self._storages[view.memory], offset if view.layout.count else 0, shape, strides)
+        typed = self._tensors.setdefault(view.memory, {})
+        if (base := typed.get(view.dtype)) is None:
+            known = (other.untyped_storage() for other in typed.values())
+            storage = next(known) if typed else torch.UntypedStorage(self._sizes[view.memory])
+            base = typed[view.dtype] = torch.empty(0, dtype=view.dtype).set_(storage)
+        tensor = at(base, view.layout if view.layout.count else view.layout._replace(offset=0))
         tensor = tensor.conj() if view.is_conj else tensor
         return _tensors.negated_view(tensor) if view.is_neg else tensor
 
     def release(self, step: Step) -> None:
         for memory in self._freed_by.get(step, ()):
-            self._storages.pop(memory, None)
+            self._tensors.pop(memory, None)
 
     def peak_bytes(self, steps: Sequence[Step]) -> int:
         """Without what an operator allocates for its own work."""
@@ -174,7 +175,7 @@ def laid_out_as(
     count = moved.last + 1 if layout.count else 0
     with torch.inference_mode(False):  # The next recipe may be written outside that mode.
         if spare is None:
-            return at(torch.empty(count, dtype=dtype, device="cpu"), moved)
+            return part_at(torch.empty(count, dtype=dtype, device="cpu"), moved)
         return at(torch.empty(0, dtype=dtype, device="cpu").set_(spare, 0, (count,), (1,)), moved)
 
 

@@ -1,11 +1,13 @@
 """An exact step on parts of its operands, with the bits that the whole has on the CPU."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from shardinit.torch._compat._aten import aten
 from shardinit.torch._tape import _accelerators, _operators
 from shardinit.torch._tape._steps import Call, View
 
@@ -17,6 +19,7 @@ _PORTABLE = frozenset({
     "logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or", "bitwise_not",
 })  # fmt: skip
 CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max"})
+_HAVE_A_FORM_IN_PLACE = CLAMPS | {"add", "sub", "mul", "div", "neg", "round", "floor", "ceil"}
 
 
 class Unary(NamedTuple):
@@ -28,7 +31,7 @@ class Unary(NamedTuple):
 
     def compute(self, values: torch.Tensor) -> torch.Tensor:
         """It may overwrite the values."""
-        return compute(self.step, self.constants | {self.operand: values})
+        return compute(self.step, self.constants | {self.operand: values}, self.operand)
 
 
 Tail = tuple[Unary | torch.dtype, ...]
@@ -105,13 +108,29 @@ def _is_portable(step: Call) -> bool:
     )
 
 
-def compute(step: Call, tensors: Mapping[View, torch.Tensor]) -> torch.Tensor:
+def compute(
+    step: Call, tensors: Mapping[View, torch.Tensor], spare: View | None = None
+) -> torch.Tensor:
     """Operands of one element may be on the CPU while the others are on a device that `can_run`
-    the step. A step in place may or may not write its operand."""
+    the step. A step in place may or may not write its operand. Any step may write the `spare` one,
+    which has the result's shape: that keeps a piece in the processor's cache."""
     if not all(tensor.is_cpu for tensor in tensors.values()):
         return _on_device(step, tensors)
-    result: torch.Tensor = _operators.invoke(step.invocation, tensors.__getitem__)
+    invocation = step.invocation
+    if spare is not None and spare == invocation.args[0] and spare.dtype == step.writes[0].dtype:
+        invocation = invocation._replace(operator=_in_place(invocation.operator))
+    result: torch.Tensor = _operators.invoke(invocation, tensors.__getitem__)
     return result
+
+
+@functools.cache
+def _in_place(operator: Any) -> Any:
+    """Its form that writes the first operand, or else itself."""
+    name = _operators.describe(operator).name
+    if operator.namespace != "aten" or name not in _HAVE_A_FORM_IN_PLACE:
+        return operator
+    packet, overload = getattr(aten, f"{name}_"), operator.__name__.partition(".")[2]
+    return getattr(packet, overload) if overload in packet.overloads() else operator
 
 
 def _on_device(step: Call, tensors: Mapping[View, torch.Tensor]) -> torch.Tensor:

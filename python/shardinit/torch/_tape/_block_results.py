@@ -9,7 +9,7 @@ from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._tape import _arena, _whole
 from shardinit.torch._tape._block_cache import BlockCache, Written
 from shardinit.torch._tape._blocks import Block
-from shardinit.torch._tape._steps import Moment, Step, View, Write
+from shardinit.torch._tape._steps import Call, Moment, Step, View, Write
 from shardinit.torch._tape._whole import Schedule
 
 FillOperand = Callable[[Moment, Layout, torch.Tensor], None]
@@ -74,6 +74,33 @@ class BlockResults:
                 tensor = tensor.fill_(1).narrow(0, skipped, needed.count)
             fill_operand(Moment(view, step.time), positions, tensor)
         written = _arena.run_block(step, block, tensor_of, self._source)
+        for sibling in self._siblings(step) if wanted is None else ():
+            (operand,) = step.reads
+            first = block.numbers.offset
+            for its in self._schedule.in_blocks[sibling].cut(range(first, first + 1)):
+                if its.layouts[operand] == layouts[operand] and not self._cache.get(sibling, its):
+                    results = _arena.run_block(sibling, its, tensor_of, self._source)
+                    self._cache.add(sibling, its, results)
         in_use = {tensor.untyped_storage() for tensor in written.values()}
         self._spare += {tensor.untyped_storage() for tensor in tensors.values()} - in_use
         return written
+
+    def _siblings(self, step: Step) -> list[Step]:
+        """The other summaries of the same values, as each row's greatest is to its least. They are
+        computed while the operand is at hand."""
+        summaries = self._schedule.summaries
+        if step not in summaries or (values := _only_operand(step)) is None:
+            return []
+        return [
+            other for other in summaries if other is not step and _only_operand(other) == values
+        ]
+
+
+def _only_operand(step: Step) -> tuple[View, Write | None] | None:
+    """For a step from one tensor to new ones: that, and the last write to its memory."""
+    if not isinstance(step, Call) or len(step.reads) != 1 or step.updates:
+        return None
+    (view,) = step.reads
+    if not view.layout.shape or tuple(step.writes) != step.invocation.results:
+        return None
+    return view, next(view.memory.writes_before(step.time, view.layout), None)

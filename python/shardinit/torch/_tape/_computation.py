@@ -40,8 +40,9 @@ class Computation:
         self.recipe, self.results, self.draws = recipe, results, draws
         schedule = self.schedule = Schedule(recipe, live, set(results))
         self._kept: set[Step] = set()
-        if following is not None and (schedule.whole or results):
-            self._kept = Schedule(following, live, {*results, *schedule.whole}).reused
+        known = {*results, *schedule.whole}
+        if following is not None and known and not known.isdisjoint(following.steps):
+            self._kept = Schedule(following, live, known).reused
         for step in results.keys() - schedule.reused - self._kept:
             del results[step]
         self._parts = Parts(schedule, draws, results, blocks)
@@ -89,7 +90,7 @@ class Computation:
     def _evaluate(
         self, user: Step | None, moment: Moment, walk: Walk, out: torch.Tensor, tail: Tail = ()
     ) -> None:
-        """Exact steps use PyTorch's threads. A block has one, so with any blocks each thread
+        """Exact steps use PyTorch's threads. A block has one, so with many blocks each thread
         computes its own share of the walk. The moment is an operand of `user`, or the result."""
         count = walk[0].count
         blocks = int(self.schedule.blocks_behind(user) * count / moment.view.layout.count)

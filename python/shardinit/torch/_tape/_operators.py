@@ -34,7 +34,7 @@ _REDUCTIONS = frozenset({
 # These work along `dim`, and keep it.
 _ALONG_A_DIMENSION = frozenset({"cumsum", "cumprod", "logcumsumexp", "sort", *_aten.SOFTMAXES})
 
-_NUMBERS = frozenset({int, float, bool, type(None)})
+_SIMPLE = frozenset({int, float, bool, str, type(None), torch.dtype, torch.layout, torch.Size})
 
 
 class Operator(NamedTuple):
@@ -88,7 +88,7 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
     """Of a value, or of lists and tuples of values."""
     found = []
     for value in values if isinstance(values, (list, tuple)) else (values,):
-        if type(value) in _NUMBERS:  # as most arguments are, and this test is the quicker
+        if type(value) in _SIMPLE:  # as most arguments are, and this test is the quicker
             continue
         if isinstance(value, torch.Tensor):
             found.append(value)
@@ -99,13 +99,13 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
 
 def replace(value: Any, kind: type, by: Callable[[Any], Any]) -> Any:
     """An argument, with `by` applied to whatever in it is of this kind."""
-    if isinstance(value, kind):
-        return by(value)
-    if type(value) is list or type(value) is tuple:
-        return type(value)([x if type(x) in _NUMBERS else replace(x, kind, by) for x in value])
-    if type(value) is dict:
-        return {name: replace(item, kind, by) for name, item in value.items()}
-    return value
+    container = type(value)
+    if container is list or container is tuple:
+        return container([x if type(x) in _SIMPLE else replace(x, kind, by) for x in value])
+    if container is dict:
+        items = value.items()
+        return {name: x if type(x) in _SIMPLE else replace(x, kind, by) for name, x in items}
+    return by(value) if isinstance(value, kind) else value
 
 
 def is_exact(name: str, arguments: dict[str, Any], result: View, reads: Sequence[View]) -> bool:

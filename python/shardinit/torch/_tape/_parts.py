@@ -17,7 +17,7 @@ from shardinit._finish import Finish
 from shardinit.torch._fill import _pieces
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, TooManyPartsError, Walk, row_major
-from shardinit.torch._sharding._shards import at, layout_of
+from shardinit.torch._sharding._shards import layout_of, part_at
 from shardinit.torch._tape import _accelerators, _arena, _arithmetic, _steps, _whole
 from shardinit.torch._tape._accelerators import CPU
 from shardinit.torch._tape._arithmetic import Tail, Unary
@@ -43,12 +43,13 @@ _ELEMENTS_A_PART = 2**18
 _MOST_COVERS = 2
 _MOST_HELD_BYTES = 2**30
 
-# An operand that is broadcast costs as much to follow for a few rows as for many. So each time that
-# more of it is needed, this many times as much is computed, up to a limit in elements.
+# An operand that is broadcast costs as much to follow for a few rows as for many. So it is computed
+# for all pieces of a result at once, and this many times as much each time that more is needed, up
+# to a limit in elements.
 _READ_AHEAD, _MOST_AHEAD = 4, 2**17
 
-# A step that waits for an operand holds at most this many buffers of a piece's size.
-_BUFFERS_A_STEP = 5
+# The step that is running holds at most this many buffers of a piece's size, beside its operands.
+_WORKING_BUFFERS = 4
 
 
 class Draws(_arena.Source, Protocol):
@@ -70,11 +71,16 @@ class Parts:
         self._held: dict[Moment, torch.Tensor] = {}
         self._ahead: dict[Moment, tuple[Layout, torch.Tensor]] = {}
         self._blocks = BlockResults(schedule, draws, blocks)
+        self._result_count = 0
         self.has_overflowed = False
         """Whether it has written NaN or infinity in float8."""
 
     def evaluate(self, moment: Moment, walk: Walk, out: torch.Tensor, tail: Tail = ()) -> None:
         """The tail must end in the dtype of `out`."""
+        self._result_count = walk[0].count
+        self._evaluate(moment, walk, out, tail)
+
+    def _evaluate(self, moment: Moment, walk: Walk, out: torch.Tensor, tail: Tail = ()) -> None:
         positions, layout = walk[0], moment.view.layout
         if positions.without_repeats().shape != positions.shape:
             return self._spread(moment, walk, out, tail)
@@ -88,7 +94,7 @@ class Parts:
 
     def _fill_operand(self, moment: Moment, positions: Layout, out: torch.Tensor) -> None:
         """Into a tensor of their shape, which repeats its elements where they do."""
-        self.evaluate(moment, (positions.without_repeats(), layout_of(out).without_repeats()), out)
+        self._evaluate(moment, (positions.without_repeats(), layout_of(out).without_repeats()), out)
 
     def _follow(
         self, moment: Moment, walk: Walk, out: torch.Tensor, tail: Tail, most: float
@@ -112,7 +118,7 @@ class Parts:
             return self._in_pieces(produce, view.dtype, walk, out, tail, updates)
 
         if not is_written:
-            self._fill(0, view.dtype, at(out, walk[1]), tail)
+            self._fill(0, view.dtype, part_at(out, walk[1]), tail)
         for write, part in found:
             step = write.step
             if not isinstance(step, Call) or step not in updates:
@@ -130,7 +136,7 @@ class Parts:
         if step in self._results:
             return self.take(self._results[step][write.view], frame, walk, out, tail, most)
         if step not in self._schedule.live:
-            return self._fill(0, dtype, at(out, walk[1]), tail)
+            return self._fill(0, dtype, part_at(out, walk[1]), tail)
         if step in self._schedule.in_blocks:
             for values, block in self._blocks.touching(write, walk[0], self._fill_operand, most):
                 self.take(values.to(dtype) if tail else values, block, walk, out, tail, most)
@@ -140,7 +146,7 @@ class Parts:
             drawn = dtype if finish is None else getattr(torch, finish.dtype)
             self._through(produce, drawn, walk, out, rest)
         elif isinstance(step, Fill):
-            self._fill(step.value, dtype, at(out, walk[1]), tail)
+            self._fill(step.value, dtype, part_at(out, walk[1]), tail)
         elif isinstance(step, Values):
             self.take(step.values, frame, walk, out, tail, most)
         elif isinstance(step, Copy):
@@ -171,7 +177,7 @@ class Parts:
             parts = _layouts.translate(walk, stretch, row_major(stretch.shape))
             values = self._stretch(moment, stretch, out.dtype, out.device, tail) if parts else out
             for picked, destination in parts:
-                at(out, destination).copy_(at(values, picked))
+                part_at(out, destination).copy_(part_at(values, picked))
 
     def _stretch(
         self, moment: Moment, stretch: Layout, dtype: torch.dtype, device: torch.device, tail: Tail
@@ -189,17 +195,17 @@ class Parts:
             (distinct, destination._replace(shape=distinct.shape)), device
         ):
             values = torch.empty(part.shape, dtype=out.dtype, device=device)
-            self.evaluate(moment, (part, row_major(part.shape)), values, tail)
+            self._evaluate(moment, (part, row_major(part.shape)), values, tail)
             sizes = zip(part.shape, source.shape, source.strides, strict=True)
             shape = tuple(size if stride else full for size, full, stride in sizes)
-            self._store(at(out, place._replace(shape=shape)), values)
+            self._store(part_at(out, place._replace(shape=shape)), values)
 
     def _copy(
         self, source: Moment, written: View, walk: Walk, out: torch.Tensor, tail: Tail, most: float
     ) -> None:
         tail = tail if source.view.dtype == written.dtype else (written.dtype, *tail)
         for part in _layouts.translate(walk, written.layout, source.view.layout, most):
-            self.evaluate(source, part, out, tail)
+            self._evaluate(source, part, out, tail)
 
     def _call(self, step: Call, walk: Walk, out: torch.Tensor, tail: Tail, most: float) -> None:
         """Runs an exact step. An update finds the earlier values in `out`, and has no tail."""
@@ -208,15 +214,22 @@ class Parts:
         device = self._device_for(out, written.dtype, (step, *tail))
         for _, place, *operands in _layouts.divide(walk, written.layout, images, most)[0]:
             for *parts, destination in self._pieces(_layouts.merged((*operands, place)), device):
-                target = at(out, destination)
+                target = part_at(out, destination)
                 tensors = {written: target} if step.updates else {}
+                spare = None
                 for read, positions in zip(step.reads, parts, strict=True):
                     if read in tensors:
                         continue
                     # Type promotion tells a tensor of no dimensions from one of one element.
                     where = (positions, device) if read.layout.shape else (read.layout, CPU)
-                    tensors[read] = self._operand(Moment(read, step.time), *where)
-                result = _arithmetic.compute(step, tensors)
+                    operand = self._operand(Moment(read, step.time), *where)
+                    if spare is None and read.layout.shape and 0 not in positions.strides:
+                        spare = read
+                    elif spare is None and read.layout.shape:
+                        # Once the result has its shape, PyTorch would only cast the repeats too.
+                        operand = operand.expand(positions.shape)
+                    tensors[read] = operand
+                result = _arithmetic.compute(step, tensors, spare)
                 if result is not target:
                     self._end(result, target, tail)
 
@@ -234,7 +247,7 @@ class Parts:
         def produce(part: Walk, out: torch.Tensor) -> None:
             pieces = [part] if held.device == out.device else self._pieces(part, CPU)
             for positions, destination in pieces:
-                self._store(at(out, destination), at(held, positions))
+                self._store(part_at(out, destination), part_at(held, positions))
 
         for part in _layouts.translate(walk, frame, layout_of(held), most):
             self._through(produce, held.dtype, part, out, tail)
@@ -264,7 +277,7 @@ class Parts:
         for positions, destination in self._pieces(_layouts.merged(walk), device):
             values = torch.empty(positions.shape, dtype=dtype, device=device)
             produce((positions, row_major(positions.shape)), values)
-            self._end(values, at(out, destination), tail)
+            self._end(values, part_at(out, destination), tail)
 
     def _end(self, values: torch.Tensor, out: torch.Tensor, tail: Tail) -> None:
         ends_in_cast = bool(tail) and isinstance(tail[-1], torch.dtype)
@@ -287,28 +300,32 @@ class Parts:
             self.has_overflowed |= not _is_finite_float8(values)
 
     def _operand(self, moment: Moment, positions: Layout, device: torch.device) -> torch.Tensor:
+        """It has each element once. Without repeats it is the caller's to overwrite."""
         distinct = positions.without_repeats()
         is_broadcast = 1 < distinct.count < positions.count
-        if is_broadcast and (values := self._read_ahead(moment, distinct)) is not None:
-            return values.expand(positions.shape)
+        if is_broadcast and (values := self._read_ahead(moment, positions)) is not None:
+            return values
         scratch = torch.empty(distinct.shape, dtype=moment.view.dtype, device=device)
         if distinct.count:
-            self.evaluate(moment, (distinct, row_major(distinct.shape)), scratch)
-        return scratch.expand(positions.shape)
+            self._evaluate(moment, (distinct, row_major(distinct.shape)), scratch)
+        return scratch
 
-    def _read_ahead(self, moment: Moment, positions: Layout) -> torch.Tensor | None:
+    def _read_ahead(self, moment: Moment, piece: Layout) -> torch.Tensor | None:
         """For a recipe with summaries, which runs on the CPU. None if it does not apply."""
+        positions = piece.without_repeats()
         everything, first = moment.view.layout.without_repeats(), positions.offset
         count = positions.last - first + 1
         if not self._schedule.summaries or count > _MOST_AHEAD or not _layouts.is_dense(everything):
             return None
         stretch, values = self._ahead.get(moment, (Layout((0,), (1,)), None))
         if values is None or first < stretch.offset or positions.last > stretch.last:
-            ahead = min(_READ_AHEAD * stretch.count, _MOST_AHEAD, everything.last + 1 - first)
+            for_all = count * self._result_count // max(piece.count, self._piece_size(CPU) // 2)
+            ahead = max(for_all, _READ_AHEAD * stretch.count)
+            ahead = min(ahead, _MOST_AHEAD, everything.last + 1 - first)
             stretch = Layout((max(count, ahead),), (1,), first)
             values = self._stretch(moment, stretch, moment.view.dtype, CPU, ())
             self._ahead[moment] = stretch, values
-        return at(values, positions._replace(offset=first - stretch.offset))
+        return part_at(values, positions._replace(offset=first - stretch.offset))
 
     def _as_update(self, step: Step) -> Call | None:
         return step if isinstance(step, Call) and self._schedule.updates(step) else None
@@ -347,8 +364,11 @@ class Parts:
         return out.device
 
     def _pieces(self, walk: Walk, device: torch.device) -> Iterable[Walk]:
-        buffers = _BUFFERS_A_STEP * self._schedule.depth
-        return _layouts.chunks(walk, _accelerators.piece_size(device, buffers * self._itemsize))
+        return _layouts.chunks(walk, self._piece_size(device))
+
+    def _piece_size(self, device: torch.device) -> int:
+        buffers = _WORKING_BUFFERS + math.ceil(self._schedule.buffers)
+        return _accelerators.piece_size(device, buffers * self._itemsize)
 
     @functools.cached_property
     def _itemsize(self) -> int:

@@ -46,11 +46,21 @@ class Recipe:
                 self.is_one_fill = isinstance(step, (Draw, Fill))
                 self.random: list[Random] = [step] if isinstance(step, Random) else []
                 return
-        if skip is None and (copy := _last_copy(Moment(view, time))) is not None:
+        kept_last, kept = view.memory.attachments.get(Recipe, (None, None))
+        if kept and kept_last is last and kept.view == view and kept.time <= time and not skip:
+            self.steps, self.origin = kept.steps, kept.origin
+            self.blanks, self.is_written = kept.blanks, kept.is_written
+        elif skip is None and (copy := _last_copy(Moment(view, time))) is not None:
             self._follow_copies(copy)
         else:
             self._trace(skip)
         self.random = [step for step in self.origin if isinstance(step, Random)]
+
+    def keep(self) -> None:
+        """Spares tracing this view again, for as long as nothing else writes its memory."""
+        memory = self.view.memory
+        if len(self.steps) > 1 and memory.writes[-1].step.time < self.time:
+            memory.attachments[Recipe] = memory.writes[-1], self
 
     def _follow_copies(self, last: Copy) -> None:
         original = Recipe(*_chain_of(last).start)

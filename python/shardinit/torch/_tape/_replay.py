@@ -12,7 +12,7 @@ from shardinit._finish import Finish
 from shardinit.torch._fill import _kernels
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk, row_major
-from shardinit.torch._sharding._shards import Shard, at, layout_of
+from shardinit.torch._sharding._shards import Shard, layout_of, part_at
 from shardinit.torch._tape import _accelerators, _folding, _recipe
 from shardinit.torch._tape._accelerators import CPU
 from shardinit.torch._tape._arithmetic import Tail
@@ -86,7 +86,7 @@ def values(recipe: Recipe, keys: Keys) -> torch.Tensor:
 def _write_directly(
     recipe: Recipe, pieces: Sequence[tuple[torch.Tensor, Layout]], replay: "Replay"
 ) -> bool:
-    """The short way, for a tensor that is one draw or one constant, perhaps cast, as most are."""
+    """The short way, for a tensor that is one draw or constant, perhaps cast, as most are."""
     casts: tuple[torch.dtype, ...] = ()
     if len(recipe.steps) > 1 and isinstance(recipe.steps[-1], Copy):
         original, casts = _recipe.before_casts(Moment(recipe.view, recipe.time))
@@ -118,9 +118,12 @@ class Replay:
             value = torch.empty(1, dtype=view.dtype, device=CPU).fill_(step.value)
             _accelerators.fill(out, functools.reduce(torch.Tensor.to, casts, value))
             return True
+        shape = view.layout.shape
+        if isinstance(step, Values) and out.is_cpu and not casts and index == row_major(shape):
+            out.copy_(step.values)
+            return True
         if not isinstance(step, Draw) or self._keys.shard is not None:
             return False
-        shape = view.layout.shape
         if step.numbering != (view.layout, row_major(shape), shape):
             return False
         finish, rest = self.fold(step, casts) if casts else (None, ())
@@ -136,7 +139,7 @@ class Replay:
         assert isinstance(step, Values)
         frame = step.writes[0].layout
         for held, positions in _layouts.translate(walk, frame, layout_of(step.values)):
-            at(out, positions).copy_(at(step.values, held))
+            part_at(out, positions).copy_(part_at(step.values, held))
 
     def seed(self, step: Random) -> int:
         """PyTorch's generator knows no global indices, so each shard needs a seed of its own."""
@@ -150,7 +153,7 @@ class Replay:
         out = torch.empty(positions.shape, dtype=torch.uint32, device=CPU)
         key, shape = self._keys.of(step), self._shape_of(step)
         for indices, part in self._indices_of(step, (positions, layout_of(out))):
-            _kernels.fill(at(out, part), indices, shape, key, _BITS, "philox")
+            _kernels.fill(part_at(out, part), indices, shape, key, _BITS, "philox")
         return out
 
     def fold(self, step: Draw, tail: Tail) -> tuple[Finish | None, Tail]:
@@ -170,7 +173,9 @@ class Replay:
         key, algorithm = self._keys.of(step), step.algorithm or self._keys.algorithm
         shape = self._shape_of(step)
         for indices, positions in self._indices_of(step, walk, most):
-            _kernels.fill(at(out, positions), indices, shape, key, step.dist, algorithm, finish)
+            _kernels.fill(
+                part_at(out, positions), indices, shape, key, step.dist, algorithm, finish
+            )
 
     def _indices_of(self, step: Random, walk: Walk, most: float = math.inf) -> list[Walk]:
         """The walk, moved from the step's positions to their global row-major indices."""

@@ -14,8 +14,9 @@ from shardinit.torch._tape._parts import Draws, Results
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Step
 
-# Smaller whole steps spend their time in Python, where threads take turns.
-_WORTH_A_THREAD_BYTES = 2**20
+# Whole steps that hold less, for each so many of them, spend their time in Python, where threads
+# take turns.
+_WORTH_A_THREAD_BYTES, _WORTH_A_THREAD_STEPS = 2**20, 64
 
 # The most that the whole steps of several recipes hold together.
 _SIDE_BY_SIDE_BYTES = 2**30
@@ -83,7 +84,7 @@ class Shared:
         return own
 
     def _side_by_side_with(self, own: Computation) -> Iterator[Computation]:
-        if own.schedule.peak_bytes < _WORTH_A_THREAD_BYTES or torch.get_num_threads() == 1:
+        if not _is_worth_a_thread(own) or torch.get_num_threads() == 1:
             return
         held = sum(computation.schedule.peak_bytes for computation in (own, *self._ready.values()))
         room = _SIDE_BY_SIDE_BYTES - held
@@ -93,11 +94,12 @@ class Shared:
         while wanted and self._unseen < len(self._recipes):
             recipe, *rest = self._recipes[self._unseen : self._unseen + 2]
             step = _whole.largest_inexact_step(recipe)
-            if step is not None and step not in self._claimed:
+            is_new = step is not None and step not in self._claimed
+            if is_new and _whole.may_exceed(recipe, _WORTH_A_THREAD_BYTES - 1):
                 following = rest[0] if rest else None
                 later = Computation(recipe, following, own.draws, self._live, {}, BlockCache())
                 size = later.schedule.peak_bytes
-                if size >= _WORTH_A_THREAD_BYTES and self._claimed.isdisjoint(later.whole_steps):
+                if _is_worth_a_thread(later) and self._claimed.isdisjoint(later.whole_steps):
                     if size > room:
                         return
                     self._claimed |= later.whole_steps
@@ -108,3 +110,8 @@ class Shared:
     @functools.cached_property
     def _places(self) -> dict[Recipe, int]:
         return {recipe: place for place, recipe in enumerate(self._recipes)}
+
+
+def _is_worth_a_thread(computation: Computation) -> bool:
+    groups = max(1, len(computation.whole_steps) / _WORTH_A_THREAD_STEPS)
+    return computation.schedule.peak_bytes >= groups * _WORTH_A_THREAD_BYTES

@@ -43,6 +43,9 @@ _MOST_REPEATS = 16
 # Computing this many elements takes about as long as following one piece.
 _ELEMENTS_A_PIECE = 2**14
 
+# Few pieces have fewer elements, so a smaller view counts as only a part of a piece's buffer.
+_SMALL_PIECE = 2**15
+
 # Whole steps have copies of their operands, where the recorded code may have used less memory.
 _MOST_EXTRA_MEMORY = 1.25
 
@@ -59,6 +62,7 @@ class _Cost(NamedTuple):
     depth: int = 0
     pieces: float = 1
     elements: float = 0
+    buffers: float = 0
 
 
 class _InseparableError(Exception):
@@ -92,7 +96,8 @@ class Schedule:
         """The known steps that it needs."""
         self.as_written: Recipe | None = None
         """Set if, instead, all of this recipe runs whole."""
-        self.depth = 1
+        self.buffers = 0.0
+        """The most buffers of a piece's size that steps hold while they wait for operands."""
         self.peak_bytes = 0
         self._costs: dict[Step, _Cost] = {}
         self._sources: dict[Step | None, dict[Moment, list[_Source]]] = {}
@@ -128,10 +133,11 @@ class Schedule:
         return source if is_whole and sources[0].count == view.layout.count else None
 
     def blocks_behind(self, user: Step | None) -> float:
-        """About how many blocks of one step lie behind a whole step, or with None, the result."""
-        if not self.in_blocks:
+        """About how many blocks of one step lie behind a whole step, or with None, the result.
+        A summary's do not count: most of their work is the exact steps that make their operands."""
+        counts = [rows.count for step, rows in self.in_blocks.items() if step not in self.summaries]
+        if not (largest := max(counts, default=0)):
             return 0
-        largest = max(rows.count for rows in self.in_blocks.values())
         return min(largest, self._cost(user, 0).elements) / _blocks.BLOCK
 
     def _plan(self, recipe: Recipe) -> None:
@@ -199,7 +205,7 @@ class Schedule:
             )
             if is_costly and self.updates(step):
                 raise _InseparableError
-            self.depth = max(self.depth, cost.depth)
+            self.buffers = max(self.buffers, cost.buffers)
             if step not in self.reused and (
                 is_costly or step in across or not self._divide(step, cost)
             ):
@@ -242,14 +248,16 @@ class Schedule:
         return True
 
     def _cost(self, step: Step | None, count: int) -> _Cost:
-        depth, pieces, elements = 0, 1.0, float(count)
+        depth, pieces, elements, buffers = 0, 1.0, float(count), 0.0
         for sources in self._sources[step].values():
             for write, taken in sources:
                 cost, share = self._costs[write.step], taken / write.view.layout.count
-                depth = max(depth, cost.depth)
+                depth, buffers = max(depth, cost.depth), max(buffers, cost.buffers)
                 pieces += max(1, cost.pieces * share)
                 elements += cost.elements * share
-        return _Cost(depth + 1, pieces, elements)
+        for view in () if step is None else (*step.reads, *step.writes):
+            buffers += min(1, view.layout.without_repeats().count / _SMALL_PIECE)
+        return _Cost(depth + 1, pieces, elements, buffers)
 
     def _free_after_last_use(self, steps: list[Step], whole: set[Step]) -> None:
         last_uses: dict[Step, float] = {}
