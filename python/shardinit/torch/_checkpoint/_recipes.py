@@ -15,7 +15,7 @@ from shardinit.torch._model._entry import TensorEntry, is_dense
 from shardinit.torch._model._job import Job, Request
 from shardinit.torch._model._slots import Kind, Slot
 from shardinit.torch._record import _initial_values, _session
-from shardinit.torch._sharding._layouts import Layout, row_major
+from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._sharding._shards import layout_of
 from shardinit.torch._tape import _detach, _steps, _whole
 from shardinit.torch._tape._recipe import Recipe
@@ -154,11 +154,7 @@ class Reader:
         """For going through all of one tensor. The function gives a task for each part, which any
         thread may run. What depends on a whole step is computed before the task is given."""
         schedule = _whole.Schedule(recipe, self._live)
-        if schedule.as_written is not None:
-            # Nothing of such a recipe is kept between reads, so each would compute all of it again.
-            values = self.read(name, recipe, row_major(recipe.view.layout.shape))
-            return lambda index: _task_for(values.as_strided(*index))
-        if schedule.whole:
+        if schedule.whole or schedule.as_written is not None:
             return lambda index: _task_for(self.read(name, recipe, index))
         # Each task has a `Shared` of its own, so the threads share nothing that changes.
         return lambda index: functools.partial(
