@@ -153,3 +153,19 @@ def test_what_pytorch_refuses_is_an_error(sample):
     model = recorded(lambda: sample(torch.zeros(SHAPE)))
     with refused(model, "while computing 'w'", RuntimeError):
         st.materialize(model, 0)
+
+
+def test_bernoulli_with_a_number_needs_only_the_shape_of_its_tensor():
+    expected = torch.from_numpy(units() < 0.2).float()
+    assert_same_bits(values_of(lambda: torch.bernoulli(torch.empty(SHAPE), 0.2)), expected)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize(("training", "slopes"), [(True, (0.25, 0.5)), (False, (0.375, 0.375))])
+def test_rrelu_does_not_read_the_noise_that_it_writes(training, slopes, inplace):
+    def compute():
+        return torch.nn.functional.rrelu(-torch.ones(SHAPE), 0.25, 0.5, training, inplace)
+
+    assert [bound.item() for bound in (-values_of(compute)).aminmax()] == pytest.approx(
+        slopes, 0.02
+    )

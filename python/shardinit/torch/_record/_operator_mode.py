@@ -308,9 +308,13 @@ class OperatorMode(DrawMode):
         place = self._place(args, kwargs)
         results = tuple(self.storages.add(tensor, place) for tensor in outputs)
         writes = [*views.values(), *results]
-        if described.ignores_first and not written and results:
+        # The values of these operands do not matter, but where there are any, they decide keys.
+        is_blank_shape = func is aten.bernoulli.p and self._is_blank(args[0])
+        if (described.ignores_first or is_blank_shape) and not written and results:
             args = (results[0], *args[1:])
-        skipped = {"self"} if updates or described.ignores_first else set()
+        skipped = {"self"} if updates or described.ignores_first or is_blank_shape else set()
+        if described.name.rstrip("_") == "rrelu_with_noise" and self._is_blank(given["noise"]):
+            skipped.add("noise")
         skipped |= {name for name in described.signature.written if name in kwargs}
 
         def view_of(tensor: torch.Tensor) -> View:
@@ -339,6 +343,9 @@ class OperatorMode(DrawMode):
             for view in results if self.is_autocasting and _may_be_autocast(step) else ():
                 self.storages.commit(Unknown(view, Fault.AUTOCAST))
         return returned
+
+    def _is_blank(self, tensor: torch.Tensor) -> bool:
+        return (memory := self.storages.find(tensor)) is not None and not memory.writes
 
     def _run_now(self, func: Any, described: Operator, args: Args, kwargs: Kwargs) -> Any:
         """For an operator whose shapes depend on values: its results become constants."""
