@@ -97,3 +97,9 @@ def test_every_warning_has_a_public_kind():
             is_warning = isinstance(node, ast.Call) and ast.unparse(node.func) == "warnings.warn"
             if is_warning and name != "shardinit._warnings":
                 assert node.args[1:] and ast.unparse(node.args[1]) in kinds, name
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_numpy_knows_our_narrow_dtypes_by_name(name):
+    code = f"import numpy, shardinit; print(numpy.empty(1, {name!r}).dtype)"
+    assert run_python("-W", "error", "-c", code).strip() == name
