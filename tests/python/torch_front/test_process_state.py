@@ -212,3 +212,18 @@ def test_pytorchs_functions_stay_themselves_and_are_restored_once_no_model_is_de
     """
     said = run_code(WATCH_PYTORCH + steps).splitlines()
     assert said == ["materialized True", "drawn again True", "failed True", "dropped True"]
+
+
+@pytest.mark.parametrize("set_by_build", [None, 123])
+def test_the_collectors_thresholds_stay_as_the_program_sets_them(set_by_build):
+    def build():
+        if set_by_build:
+            gc.set_threshold(set_by_build)
+        return layers()
+
+    before = gc.get_threshold()
+    try:
+        st.deferred(build)
+        assert gc.get_threshold() == (set_by_build or before[0], *before[1:])
+    finally:
+        gc.set_threshold(*before)

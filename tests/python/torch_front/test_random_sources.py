@@ -299,3 +299,11 @@ def test_reseeding_that_decides_no_weight_is_harmless(between):
 
 def test_a_seed_after_the_last_draw_is_harmless():
     assert_same_model(made(lambda: (pair(), torch.manual_seed(7))[0]), made(pair))
+
+
+def test_a_gaussian_that_pythons_generator_had_in_store_is_noticed():
+    random.seed(3)
+    random.gauss(0, 1)  # It makes two, and the second does not advance the generator.
+    model = st.deferred(lambda: nn.ParameterList([torch.full((2,), random.gauss(0, 1))]))
+    with refused(model, "may have values from Python's"):
+        st.materialize(model, 0)

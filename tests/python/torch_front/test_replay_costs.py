@@ -157,3 +157,32 @@ def test_reading_a_real_tensor_again_keeps_no_further_copy():
     sizes = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in kept}
     assert sum(sizes.values()) < 2 * real.nbytes
     assert_same_bits(st.materialize(model, 0)[3], real[3:5])
+
+
+def test_the_least_and_the_greatest_of_each_row_come_from_one_draw(work):
+    def build(summaries):
+        table = torch.randn(4096, 512)
+        return nn.ParameterList([sum(summary(table, 1) for summary in summaries)])
+
+    one = work(build, [torch.amin]).count("fill")
+    assert work(build, [torch.amin, torch.amax]).count("fill") == one
+
+
+def test_summaries_from_before_and_after_an_edit_have_their_own_operands():
+    def compute(table):
+        least = table.amin(1)
+        return least + table.add_(1).amax(1)
+
+    model = st.deferred(lambda: nn.ParameterList([compute(torch.randn(4096, 512))]))
+    table = si.generate(si.key(0).fold_in("0"), si.Normal(), (4096, 512))
+    assert torch.equal(st.materialize(model, 0)[0], compute(torch.from_numpy(table)))
+
+
+def test_a_recipe_is_traced_once_unless_its_tensor_is_edited(work):
+    def build(count):
+        return nn.ParameterList([nn.init.sparse_(torch.empty(8, count), 0.5)])
+
+    assert work(build, 100).count("history") < 10
+    model, expected = st.deferred(build, 100), st.materialize(st.deferred(build, 100), 0)[0] * 2
+    model[0].data.mul_(2)
+    assert torch.equal(st.materialize(model, 0)[0], expected)
