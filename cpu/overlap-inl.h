@@ -37,11 +37,14 @@ SHARDINIT_PORTABLE void put_in_turn(FloatVector values, int i, Floats& pack, Out
 
 /// Makes each step's words while it takes the step before through the stages, a vector at a time.
 template <class Stages, class Tag, class Output, class Source, class Start>
-void generate_in_stages(const KernelSpec& spec, Key key, Start start, Destination destination) {
+HWY_NOINLINE std::size_t generate_in_stages(const KernelSpec& spec, Key key, Start start,
+                                            Destination destination, Frame frame) {
+  alignas(kCacheLine) std::uint32_t buffers[2][kStep];
+  if (const std::size_t descent = wanted_descent(frame, buffers, destination.data)) return descent;
+
   const Coefficients c = spec.coefficients;
   Output out(spec, destination);
   Source source(key, start);
-  alignas(kCacheLine) std::uint32_t buffers[2][kStep];
   std::uint32_t* words = buffers[0];
   std::uint32_t* next_words = buffers[1];
 
@@ -59,4 +62,5 @@ void generate_in_stages(const KernelSpec& spec, Key key, Start start, Destinatio
     std::swap(words, next_words);
   }
   transform_words<Tag, Output>(spec, words, out.next(kStep));
+  return 0;
 }

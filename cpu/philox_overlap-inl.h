@@ -117,11 +117,20 @@ class Fractions {
 
 /// Makes each step's words while it starts the step before and completes the one before that.
 template <class Tag, class Output, class Source, class Start>
-void generate_normal(const KernelSpec& spec, Key key, Start start, Destination destination) {
+HWY_NOINLINE std::size_t generate_normal(const KernelSpec& spec, Key key, Start start,
+                                         Destination destination, Frame frame) {
+  // Together, so that one place suits all the arrays.
+  struct Arrays {
+    SHARDINIT_PORTABLE explicit Arrays(const Coefficients& c) : fractions(c) {}
+
+    alignas(kCacheLine) std::uint32_t buffers[2][kStep];
+    Fractions<Tag::kFormula> fractions;
+  } arrays(spec.coefficients);
+  if (const std::size_t descent = wanted_descent(frame, &arrays, destination.data)) return descent;
+
   Source source(key, start);
-  alignas(kCacheLine) std::uint32_t buffers[2][kStep];
-  std::uint32_t* words = buffers[0];
-  std::uint32_t* next_words = buffers[1];
+  std::uint32_t* words = arrays.buffers[0];
+  std::uint32_t* next_words = arrays.buffers[1];
 
   static_assert(kLeastOverlappedNormals >= 2 * kStep);
   if (destination.count < kLeastOverlappedNormals) {
@@ -131,12 +140,12 @@ void generate_normal(const KernelSpec& spec, Key key, Start start, Destination d
           spec, words,
           {destination.data + done * size_of(spec.dtype), kStep, destination.streaming});
     }
-    return;
+    return 0;
   }
 
   const Coefficients c = spec.coefficients;
   Output out(spec, destination);
-  Fractions<Tag::kFormula> fractions(c);
+  auto& fractions = arrays.fractions;
   call_next(source, words);
   fractions.start_all(words, spec.coefficients);
   call_next(source, words);
@@ -158,4 +167,5 @@ void generate_normal(const KernelSpec& spec, Key key, Start start, Destination d
   for (std::int64_t i = 0; i < kPacks; ++i) out.put(packs[i], i);
   out.flush();
   transform_words<Tag, Output>(spec, words, out.next(kStep));
+  return 0;
 }

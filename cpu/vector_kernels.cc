@@ -154,6 +154,7 @@ HWY_NOINLINE void transform_words(const KernelSpec& spec, const std::uint32_t* w
 #include "cpu/table-inl.h"
 
 #if HWY_TARGET == HWY_AVX3
+#include "cpu/frames-inl.h"
 #include "cpu/overlap-inl.h"
 #include "cpu/philox_overlap-inl.h"
 #include "cpu/threefry_overlap-inl.h"
@@ -164,13 +165,14 @@ template <class Tag, class Output, class Source, class Start>
 constexpr auto fastest_generate() {
 #if HWY_TARGET == HWY_AVX3
   if constexpr (Tag::kFormula == Formula::kUniform)
-    return generate_in_stages<UniformStages<Tag>, Tag, Output, Source, Start>;
+    return in_placed_frame<generate_in_stages<UniformStages<Tag>, Tag, Output, Source, Start>,
+                           Start>;
   else if constexpr (Tag::kFormula == Formula::kNormal || Tag::kFormula == Formula::kCentralNormal)
-    return generate_normal<Tag, Output, Source, Start>;
+    return in_placed_frame<generate_normal<Tag, Output, Source, Start>, Start>;
   else if constexpr (Tag::kFormula == Formula::kJaxUniform && Tag::kDType == DType::kFloat32)
-    return generate_in_stages<JaxUniformStages, Tag, Output, Source, Start>;
+    return in_placed_frame<generate_in_stages<JaxUniformStages, Tag, Output, Source, Start>, Start>;
   else if constexpr (Tag::kFormula == Formula::kJaxNormal && Tag::kDType == DType::kFloat32)
-    return generate_in_stages<JaxNormalStages, Tag, Output, Source, Start>;
+    return in_placed_frame<generate_in_stages<JaxNormalStages, Tag, Output, Source, Start>, Start>;
   else
     return generate<Tag, Output, Source, Start>;
 #else
