@@ -13,6 +13,7 @@ void run_plans(std::span<const detail::BoundPlan> plans, int threads, Instructio
       const TaskSet tasks(bound, call, set);
       for (std::int64_t task = 0; task < tasks.task_count(); ++task) tasks.run(task);
     }
+    if (call.may_stream()) flush_streaming();
     return;
   }
   TaskQueue queue(plans, call, set);

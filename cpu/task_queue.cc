@@ -26,6 +26,7 @@ void TaskQueue::drain() {
       sets_[set].run(task - (ends_[set] - sets_[set].task_count()));
     }
   }
+  flush_streaming();
 }
 
 }  // namespace shardinit::cpu

@@ -50,8 +50,7 @@ TaskSet::TaskSet(const detail::BoundPlan& bound, CallSize call, InstructionSet s
       table_(table_for(bound.plan.spec, bound.plan.layout.count * bound.copies, set)),
       kernels_(kernels_for(bound.plan.spec, set,
                            table_.empty() ? Values::kComputed : Values::kFromTable)),
-      streaming_(call.bytes >= kLeastStreamingBytes &&
-                 bound.bytes_in_copy() >= kLeastBytesInStreamingCopy),
+      streaming_(call.may_stream() && bound.bytes_in_copy() >= kLeastBytesInStreamingCopy),
       cut_(cut_for(bound)),
       task_size_(elements_in_task(call.elements)) {
   const detail::Layout& layout = bound.plan.layout;
@@ -122,7 +121,6 @@ void TaskSet::with_writer(const detail::Plan& plan, Work work) const {
   const detail::StandardFloatMode mode;
   Writer writer(plan, kernels_, table_.data(), streaming_);
   work(writer);
-  if (streaming_) flush_streaming();
 }
 
 }  // namespace shardinit::cpu

@@ -20,6 +20,8 @@ struct CallSize {
   [[nodiscard]] std::int64_t threads_worth_using() const {
     return elements / kElementsWorthAThread;
   }
+
+  [[nodiscard]] bool may_stream() const { return bytes >= kLeastStreamingBytes; }
 };
 
 /// A plan cut into tasks that write disjoint memory. Any threads may run them, in any order: OpenMP
@@ -33,6 +35,7 @@ class TaskSet {
 
   [[nodiscard]] std::int64_t task_count() const { return task_count_; }
 
+  /// If the call `may_stream`, a thread must call `flush_streaming` after its last task.
   void run(std::int64_t task) const;
 
  private:

@@ -69,7 +69,7 @@ inline constexpr std::int64_t kMostElementsAcrossKeys = 32;
 /// waste.
 inline constexpr std::int64_t kLeastStreamingBytes = std::int64_t{32} << 20;
 
-/// Each task that streams ends with a fence, which a smaller output would not repay.
+/// To stream, a run must reach a cache line, by an edge that a smaller output would not repay.
 inline constexpr std::int64_t kLeastBytesInStreamingCopy = 16384;
 
 // The threads.

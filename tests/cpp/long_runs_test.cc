@@ -59,6 +59,7 @@ Bytes filled(Request request, cpu::InstructionSet set, bool streaming = false,
   if (streaming) call.bytes = cpu::kLeastStreamingBytes;
   const cpu::TaskSet tasks(bound, call, set);
   for (std::int64_t task = 0; task < tasks.task_count(); ++task) tasks.run(task);
+  cpu::flush_streaming();
 
   Bytes output(first, first + size);
   std::fill_n(first, size, std::byte{});
