@@ -43,6 +43,7 @@ add_library(shardinit STATIC
   core/resolve.cc
   core/rounding.cc
   core/shard.cc
+  core/summary.cc
   core/value_range.cc
   core/philox/normal_mass.cc
   core/philox/planning.cc
@@ -55,6 +56,7 @@ add_library(shardinit STATIC
   cpu/quantize.cc
   cpu/scalar_kernels.cc
   cpu/schedule.cc
+  cpu/summary.cc
   cpu/table.cc
   cpu/task_queue.cc
   cpu/task_set.cc
@@ -83,7 +85,8 @@ endif()
 
 if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
   # It warns of each `omp simd` loop that it leaves scalar, as it does all of them under a sanitizer.
-  set_source_files_properties(cpu/quantize.cc PROPERTIES COMPILE_OPTIONS -Wno-pass-failed)
+  set_source_files_properties(cpu/quantize.cc cpu/summary.cc PROPERTIES
+    COMPILE_OPTIONS -Wno-pass-failed)
 endif()
 
 # Without the instruction, each multiply-add is a call to libm.

@@ -1,7 +1,7 @@
 add_executable(shardinit_tests
   accuracy_test.cc backends.cc batch_test.cc cuda_body_test.cc errors_test.cc golden_test.cc
   host_grid.cc key_test.cc kernel_list_test.cc layout_test.cc model_test.cc process_test.cc
-  long_runs_test.cc quantize_test.cc random_request.cc shard_test.cc weight_test.cc)
+  long_runs_test.cc quantize_test.cc random_request.cc shard_test.cc summary_test.cc weight_test.cc)
 shardinit_configure(shardinit_tests)
 target_compile_definitions(shardinit_tests PRIVATE
   SHARDINIT_GOLDEN="${PROJECT_SOURCE_DIR}/tests/golden.txt" SHARDINIT_HAS_CUDA=$<BOOL:${SHARDINIT_HAS_CUDA}>)
