@@ -43,7 +43,7 @@ def pin_to_one_core() -> None:
 
 def interfaces() -> Samples:
     samples = python_script("interfaces.py", "recipes", preexec_fn=pin_to_one_core)
-    for group in ("steps", "tensors", "jax"):
+    for group in ("steps", "tensors", "jax", "summaries"):
         samples |= python_script("interfaces.py", group)
     return samples
 

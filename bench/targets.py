@@ -46,6 +46,7 @@ INTERFACES = {
     "accelerate, bits": 4,
     "accelerate, bernoulli": 4,
     "accelerate, randint": 4,
+    "/ PyTorch and SHA-256": 3,
 }
 """The required ratio of each case whose label has these words."""
 

@@ -21,7 +21,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" jaxlib_version "${jaxlib_version}"
 
 pybind11_add_module(_core NO_EXTRAS
   binding/arguments.cc binding/arrays.cc binding/distributions.cc binding/fills.cc
-  binding/module.cc binding/quantizing.cc binding/tables.cc
+  binding/module.cc binding/quantizing.cc binding/summaries.cc binding/tables.cc
   xla/cpu_handlers.cc xla/cuda_handlers.cc xla/first_contact.cc xla/request.cc)
 shardinit_configure(_core)
 target_include_directories(_core SYSTEM PRIVATE ${jaxlib_package}/include ${dlpack_headers})

@@ -16,6 +16,7 @@
 #include "python/binding/distributions.h"
 #include "python/binding/fills.h"
 #include "python/binding/quantizing.h"
+#include "python/binding/summaries.h"
 #include "python/binding/tables.h"
 #include "python/xla/first_contact.h"
 #include "python/xla/handlers.h"
@@ -109,6 +110,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("cuda_fallback_reason") = SHARDINIT_CUDA_FALLBACK_REASON;
   export_tables(module);
   export_quantizing(module);
+  export_summaries(module);
 
   module.def("fold_in_number", [](Words words, py::handle n) {
     return Key{words}.fold_in(to_integer(n, "fold_in's number")).words;

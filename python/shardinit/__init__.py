@@ -19,6 +19,9 @@ from shardinit._fill import Algorithm, Fill, fill, fill_batch, generate
 from shardinit._info import info
 from shardinit._key import Key, key
 from shardinit._model_plan import ModelPlan, TensorPlan
+from shardinit._summary.arrays import summary
+from shardinit._summary.report import Summary
+from shardinit._summary.tensor import TensorSummary
 from shardinit._warnings import (
     JaxVersionWarning,
     KernelMismatchWarning,
@@ -44,7 +47,9 @@ __all__ = [
     "NotAcceleratedWarning",
     "QuantizationWarning",
     "ShardinitWarning",
+    "Summary",
     "TensorPlan",
+    "TensorSummary",
     "TruncatedNormal",
     "Uniform",
     "VarianceScaling",
@@ -55,6 +60,7 @@ __all__ = [
     "generate",
     "info",
     "key",
+    "summary",
 ]
 
 _info.warn_of_missing_kernels()

@@ -60,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", dest="command")
     _add_check(commands)
     _add_write(commands)
+    _add_summary(commands)
     return parser
 
 
@@ -152,10 +153,44 @@ def _add_write(commands: Any) -> None:
         add(flag, action="store_true", help=text)
 
 
+def _add_summary(commands: Any) -> None:
+    summary = commands.add_parser(
+        "summary",
+        help="print a checkpoint's statistics and digest",
+        description="Reads a safetensors checkpoint piece by piece, and prints what needs a look, "
+        "the statistics of its tensors, and its digest.",
+    )
+    add = summary.add_argument
+    add("folder", metavar="FOLDER", type=Path, help="a folder, its index, or one file")
+    add("--plot", type=Path, metavar="FILE", help="also draw the weights, as PNG, SVG or PDF")
+    add("--json", type=Path, metavar="FILE", help="also write the summary as JSON")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
+    if options.command == "summary":
+        return _summary(options)
     return _write(options) if options.command == "write" else _check(parser, options)
+
+
+def _summary(options: argparse.Namespace) -> int:
+    try:
+        # A slip such as `--json out/*.json` must not cost the user a file of the model.
+        if options.json and options.json.is_file() and options.json.stat().st_size:
+            with options.json.open("rb") as file:
+                if not file.read(16).startswith(b'{"digest"'):
+                    raise FileExistsError(f"{options.json} exists, and is not a summary")
+        found = shardinit.summary(options.folder)
+        print(found, flush=True)
+        if options.json:
+            options.json.write_text(found.to_json())
+        if options.plot:
+            found.plot().savefig(options.plot)
+    except (ImportError, OSError, TypeError, ValueError) as error:
+        print(f"shardinit summary: error: {error}", file=sys.stderr)
+        return 1
+    return 0
 
 
 def _write(options: argparse.Namespace) -> int:

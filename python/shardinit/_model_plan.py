@@ -37,6 +37,7 @@ class TensorPlan:
         drawn_shape: The shape that the fans come from, such as one layer's of a stack. None stands
             for `global_shape`.
         initializer: The function that a rule gives a JAX array, if it has one.
+        layer_names: For a JAX array, the name that keys each of its stacked layers, or its own.
     """
 
     name: str
@@ -49,6 +50,7 @@ class TensorPlan:
     device: str | None = field(default=None, compare=False)
     drawn_shape: tuple[int, ...] | None = field(default=None, compare=False)
     initializer: Callable[..., Any] | None = None
+    layer_names: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def std(self) -> float | None:
@@ -99,11 +101,19 @@ def _std_and_bounds(tensor: TensorPlan) -> list[str]:
     return [f"{std:.4g}", f"[{bounds[0]:.4g}, {bounds[1]:.4g}]"]
 
 
+def layer_numbers(name: str) -> list[int]:
+    return list(map(int, _LAYER_NUMBER.findall(name)))
+
+
+def without_layer_numbers(name: str) -> str:
+    return _LAYER_NUMBER.sub("#", name)
+
+
 def equal_layers(tensors: Iterable[TensorPlan]) -> list[list[TensorPlan]]:
     """Groups those that differ only in the numbers of their layers."""
     groups: dict[str, list[TensorPlan]] = {}
     for tensor in tensors:
-        unnumbered = replace(tensor, name=_LAYER_NUMBER.sub("#", tensor.name))
+        unnumbered = replace(tensor, name=without_layer_numbers(tensor.name))
         groups.setdefault(repr(unnumbered), []).append(tensor)
     return list(groups.values())
 
@@ -119,14 +129,14 @@ def folded_names(names: Iterable[str]) -> str:
     """Such as "layers.[0-3].gate, layers.[0-3].up"."""
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(_LAYER_NUMBER.sub("#", name), []).append(name)
+        groups.setdefault(without_layer_numbers(name), []).append(name)
     return ", ".join(map(_with_ranges, groups.values()))
 
 
 def _with_ranges(names: list[str]) -> str:
     """One name for several that differ only in the numbers of their layers."""
-    columns = zip(*map(_LAYER_NUMBER.findall, names), strict=True)
-    texts = iter([_as_ranges(sorted(set(map(int, numbers)))) for numbers in columns])
+    columns = zip(*map(layer_numbers, names), strict=True)
+    texts = iter([_as_ranges(sorted(set(numbers))) for numbers in columns])
     return _LAYER_NUMBER.sub(lambda _: next(texts), names[0])
 
 
@@ -187,7 +197,7 @@ class ModelPlan(tuple[TensorPlan, ...]):
 
 
 def aligned(rows: list[list[str]]) -> str:
-    """A table whose last column, of bytes, is aligned to the right."""
+    """A table whose last column is aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows

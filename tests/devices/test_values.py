@@ -14,6 +14,7 @@ from bitwise import assert_same_bits
 from dtypes import FLOATS
 from edits import compare, programs
 from edits.programs import Draws, Program, Statement
+from shardinit._summary import reading
 from torch_models import GPT, Eccentric
 
 VIEWS = {
@@ -43,6 +44,17 @@ def test_a_marked_shard_has_the_cpus_bits():
         return st.xavier_uniform_(shard, key=1, algorithm="threefry")
 
     assert_same_bits(filled(TYPE), filled(CPU))
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, "int8", "bool"])
+def test_a_summary_reads_the_device_in_pieces_and_has_the_cpus_digest(dtype, monkeypatch):
+    def summary_on(device):
+        tensor = st.normal_(torch.empty(37, 21), std=9, key=0).to(getattr(torch, dtype)).to(device)
+        return st.summary({name: view(tensor) for name, view in VIEWS.items()})
+
+    expected = summary_on(CPU)
+    monkeypatch.setattr(reading, "_WINDOW_ELEMENTS", 100)
+    assert summary_on(TYPE) == expected
 
 
 def test_a_bad_fill_writes_nothing():

@@ -181,6 +181,12 @@ def megatron(run, folder):
         checkpoint.add(pieces)
     assert abs(checkpoint.tensors["embedding.word_embeddings.weight"].std() / 0.02 - 1) < 0.05
 
+    summary = st.summary(model)
+    assert not summary.findings
+    digests = {tensor.digest for tensor in summary.values()}
+    for key in ("embedding.word_embeddings.weight", "decoder.layers.2.mlp.linear_fc1.weight"):
+        assert si.summary({key: checkpoint.tensors[key]})[key].digest in digests, key
+
     # The same model, now real. A single fill knows a shard by its attributes alone.
     weight = model.decoder.layers[0].mlp.linear_fc1.weight
     whole = torch.from_numpy(si.generate(1, si.Uniform(), (96, 32))).view(2, split, -1, 32)
@@ -218,6 +224,7 @@ def zero3(run, folder):
     # None of these has changed a weight.
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         weights = as_the_plain_llama(gathered(model))
+    assert st.summary(model) == st.summary(st.materialize(st.deferred(type(model), LLAMA), KEY))
     st.normal_(model.lm_head.weight, std=0.02, key=1)
     with deepspeed.zero.GatheredParameters([model.lm_head.weight]):
         expected = st.normal_(nn.Parameter(torch.empty(101, 32)), std=0.02, key=1)

@@ -10,6 +10,7 @@ from shardinit.jax._accelerate._accelerated import Accelerated, accelerate
 from shardinit.jax._accelerate._report import Call, Report
 from shardinit.jax._materialize import materialize, plan
 from shardinit.jax._samplers import bits, normal, truncated_normal, uniform
+from shardinit.jax._summary import summary
 
 __all__ = [
     "Accelerated",
@@ -21,6 +22,7 @@ __all__ = [
     "materialize",
     "normal",
     "plan",
+    "summary",
     "truncated_normal",
     "uniform",
 ]

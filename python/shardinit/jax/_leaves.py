@@ -47,6 +47,14 @@ def to_draw(
     return drawn
 
 
+def named_arrays(tree: Any, stacked: Stacked, aliases: Aliases | None) -> list[Leaf]:
+    """The leaves that have a shape and are not the state of a generator, with their names."""
+    leaves = _leaves_of(tree)
+    _check_paths(stacked, leaves)
+    _name(leaves, stacked, {} if aliases is None else aliases)
+    return [leaf for leaf in leaves if _is_like_an_array(leaf.value) and not leaf.is_rng_state]
+
+
 def _source(value: Any) -> Any:
     """A class, such as `Normal` without its parentheses, is callable but is no initializer."""
     return InitializerRule(value) if callable(value) and not isinstance(value, type) else value

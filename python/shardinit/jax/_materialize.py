@@ -75,13 +75,18 @@ def _describe(leaf: Leaf) -> Iterator[TensorPlan]:
             source if isinstance(source, Distribution) else None,
             drawn_shape=leaf.drawn_shape,
             initializer=source.function if isinstance(source, InitializerRule) else None,
+            layer_names=_layer_names(leaf, block),
         )
+
+
+def _layer_names(leaf: Leaf, block: Block) -> tuple[str, ...]:
+    names = np.array(leaf.layer_names, object).reshape(leaf.layer_counts)
+    return tuple(np.ravel(names[block.slices]).tolist())
 
 
 def _name_in_plan(leaf: Leaf, block: Block, is_whole: bool) -> str:
     if leaf.layer_names != leaf.own_names:
-        names = np.array(leaf.layer_names, object).reshape(leaf.layer_counts)
-        return folded_names(np.ravel(names[block.slices])) if block.layers else leaf.layer_names[0]
+        return folded_names(_layer_names(leaf, block)) if block.layers else leaf.layer_names[0]
     ranges = ", ".join(f"{numbers.start}:{numbers.stop}" for numbers in block.layers)
     return leaf.name if is_whole else f"{leaf.name}[{ranges}]"
 

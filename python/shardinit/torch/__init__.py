@@ -23,6 +23,7 @@ from shardinit.torch._model._deferred import deferred
 from shardinit.torch._model._materialize import materialize, plan
 from shardinit.torch._record._session import ignore_generators
 from shardinit.torch._sharding._shards import mark_shard
+from shardinit.torch._summary import summary
 
 __all__ = [
     "deferred",
@@ -36,6 +37,7 @@ __all__ = [
     "normal_",
     "plan",
     "save_checkpoint",
+    "summary",
     "trunc_normal_",
     "uniform_",
     "xavier_normal_",

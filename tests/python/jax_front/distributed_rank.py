@@ -30,4 +30,17 @@ for array in (jitted, *by_rule):
     for shard in array.addressable_shards:
         assert_same_bits(shard.data, si.generate(key, si.Normal(), (64, 96), index=shard.index))
         print("checked")
+
+whole = si.generate(key, si.Normal(), (64, 96))
+assert sj.summary({"w": jitted}) == si.summary({"w": whole})
+# Each process has both halves, and the second's last device has another bit.
+halves = NamedSharding(sharding.mesh, PartitionSpec("y"))
+copies = np.split(whole, 2)
+copies[1].view("uint32")[0, 0] ^= rank
+shards = list(map(jax.device_put, copies, jax.local_devices()))
+planted = jax.make_array_from_single_device_arrays(whole.shape, halves, shards)
+first, second = (device.id for device in sharding.mesh.devices[:, 1])
+assert sj.summary({"w": planted, "v": 2 * jitted}).findings == [
+    f"replicas disagree: w (device {first} against device {second})"
+]
 jax.distributed.shutdown()

@@ -11,7 +11,7 @@ sharding = jax.NamedSharding(meshes.mesh_of(), jax.P("y", "x"))
 """
 
 
-def test_two_processes_each_fill_their_own_shards():
+def test_two_processes_fill_their_own_shards_and_find_a_planted_difference():
     flags = "--xla_force_host_platform_device_count=2"
     outputs = run_ranks(
         Path(__file__).with_name("distributed_rank.py"), 2, XLA_FLAGS=flags, JAX_PLATFORMS="cpu"

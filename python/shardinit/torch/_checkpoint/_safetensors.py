@@ -10,17 +10,10 @@ from typing import NamedTuple
 
 import torch
 
+from shardinit._safetensors_dtypes import DTYPE_CODES
 from shardinit.torch._checkpoint import _disk, _workers
 from shardinit.torch._fill._kernels import dtype_name
 from shardinit.torch._tape._detach import bytes_of
-
-_DTYPE_CODES = {
-    "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ", "float8_e8m0fnu": "F8_E8M0", "bool": "BOOL",
-    "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8",
-    "uint64": "U64", "uint32": "U32", "uint16": "U16", "uint8": "U8",
-}  # fmt: skip
 
 # A tensor that starts on a page goes to the disk without a copy.
 _PAGE = 4096
@@ -28,9 +21,9 @@ _MOST_UNPADDED_BYTES = 2**20
 
 
 def dtype_code(name: str, dtype: torch.dtype) -> str:
-    if dtype_name(dtype) not in _DTYPE_CODES:
+    if dtype_name(dtype) not in DTYPE_CODES:
         raise TypeError(f"{name!r} is {dtype_name(dtype)}, which safetensors does not have")
-    return _DTYPE_CODES[dtype_name(dtype)]
+    return DTYPE_CODES[dtype_name(dtype)]
 
 
 class Stored(NamedTuple):

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
@@ -55,6 +55,39 @@ def offloaded_shards(module: Any) -> list[tuple[torch.Tensor, bool]]:
         ]
     except AttributeError:
         raise UnsupportedPyTorchError("FSDP2 notes its offloading otherwise") from None
+
+
+class Flattened(NamedTuple):
+    """What this rank has of a parameter in FSDP1's flat one: its elements from `offset` on."""
+
+    owner: Module
+    attribute: str
+    shape: tuple[int, ...]
+    offset: int
+    local: torch.Tensor
+
+
+def flattened_parameters(module: Any) -> list[Flattened]:
+    """Those of a unit of FSDP1, and none for any other module."""
+    if _wrapped_attribute(type(module)) != _WRAPPERS["FullyShardedDataParallel"]:  # type: ignore[arg-type]
+        return []
+    try:
+        if (flat := module._flat_param) is None:
+            return []
+        own = getattr(flat, "_local_shard", flat).detach()  # The first forward pass sets that.
+        described = zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
+        return [
+            Flattened(
+                info.module,
+                info.param_name,
+                tuple(shape),
+                part.intra_param_start_idx or 0,
+                own.narrow(0, part.offset_in_shard or 0, part.numel_in_shard or 0),
+            )
+            for info, shape, part in described
+        ]
+    except AttributeError:
+        raise UnsupportedPyTorchError("FSDP1 describes its flat parameter otherwise") from None
 
 
 def parameters(module: Module) -> dict[str, Any]:
