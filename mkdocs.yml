@@ -33,6 +33,7 @@ nav:
       - PyTorch tutorial: docs/tutorial-pytorch.md
       - JAX tutorial: docs/tutorial-jax.md
       - Checkpoint tutorial: docs/tutorial-checkpoint.md
+      - Summaries: docs/summaries.md
       - Troubleshooting: docs/troubleshooting.md
   - PyTorch:
       - Models and shards: docs/pytorch.md

@@ -78,12 +78,15 @@ def main() -> None:
 
     saved = options.folder and options.folder / "state"
     state = resume(saved, key, shardings) if saved and saved.exists() else start(key, shardings)
+    initial = sj.summary(state.params) if state.step == 0 else None
     for _ in range(2):
         state, loss = train_step(state)
         print(f"step {state.step}: loss {loss:.2f}")
     if saved:
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(saved, state, force=True)
+    if initial:
+        print(f"digest of the initial weights: {initial.digest}")
 
 
 if __name__ == "__main__":

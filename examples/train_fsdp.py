@@ -43,8 +43,11 @@ def main(folder: Path) -> None:
     for layer in model.model.layers:
         fully_shard(layer, mesh=mesh)
     fully_shard(model, mesh=mesh)
-    say(f"rank 0 will hold {st.plan(model).nbytes:,} bytes")
+    plan = st.plan(model)
+    say(f"rank 0 will hold {plan.nbytes:,} bytes")
     st.materialize(model, key=42)
+    initial = st.summary(model, plan=plan)
+    assert not initial.findings, initial
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     step = 0
@@ -69,6 +72,7 @@ def main(folder: Path) -> None:
     weights, moments = get_state_dict(model, optimizer)
     state = {"model": weights, "optimizer": moments, "step": step}
     dcp.save(state, checkpoint_id=folder / f"step-{step:06}")
+    say(f"digest of the initial weights: {initial.digest}")
     dist.destroy_process_group()
 
 

@@ -33,7 +33,7 @@ def blocks(page, language):
 def test_a_pages_python_examples_run_and_print_what_it_shows(page):
     output = run_code("\n".join([*blocks(page, "python"), "print('done')"]), XLA_FLAGS="")
     assert output.endswith("done\n")
-    for shown in blocks(page, "text") if page.name == "README.md" else ():
+    for shown in blocks(page, "text") if page.name in ("README.md", "summaries.md") else ():
         assert shown in output
 
 
@@ -57,7 +57,10 @@ def test_the_jax_tutorial_resumes_on_another_mesh_and_has_the_losses_of_plain_ja
     assert run_python(program, tmp_path, "--tensor", 4, XLA_FLAGS="") == second
     plain = program.read_text().replace("jax.jit(accelerated,", "jax.jit(create_state,")
     assert plain != program.read_text()
-    assert run_code(plain.replace("range(2)", "range(4)"), XLA_FLAGS="") == first + second
+    *steps, digest = first.splitlines()
+    ran = run_code(plain.replace("range(2)", "range(4)"), XLA_FLAGS="")
+    assert ran.splitlines()[:-1] == steps + second.splitlines()
+    assert run_python(program, "--tensor", 4, XLA_FLAGS="").splitlines()[-1] == digest
 
 
 @pytest.mark.parametrize(
@@ -114,7 +117,7 @@ def test_troubleshooting_has_each_kind_of_warning_and_quotes_real_messages():
         assert any(words in text for text in texts), words
 
 
-@pytest.mark.parametrize("command", ["check", "write"])
+@pytest.mark.parametrize("command", ["check", "write", "summary"])
 def test_the_reference_has_each_option_of_a_command(command, capsys):
     with pytest.raises(SystemExit):
         _command.main([command, "--help"])
