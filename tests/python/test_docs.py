@@ -113,7 +113,9 @@ def test_troubleshooting_has_each_kind_of_warning_and_quotes_real_messages():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     ]
-    for words in re.findall(r"^\| `(.+?)` \|", errors, re.M):
+    first_column = "".join(re.findall(r"^\| (`.+?`) \|", errors, re.M))
+    assert first_column
+    for words in re.findall(r"`(.+?)`", first_column):
         assert any(words in text for text in texts), words
 
 

@@ -4,6 +4,16 @@
 
 LIBRARY is another build of the kernels, such as a wheel's extension.
 It needs cuobjdump and nvdisasm, from the toolkit or from NVIDIA's Python packages.
+
+A count is of the hot loop's common path. Narrow rows, as in a column shard, run that loop too if
+each is whole 16-byte vectors; ragged rows are set up one by one. The counts leave out:
+
+- a thread's setup, and the table that each block makes in a 16-bit `threefry` kernel;
+- the normal's tail, which one element in 500, and so one warp iteration in four, needs;
+- one more block of words for each store, where a shard's counter and address disagree on alignment.
+
+The last column is what a finish adds. Its kernel runs every step without a branch, so a short
+finish costs as much as the longest. A 16-bit `threefry` kernel has its finish in the table.
 """
 
 import os

@@ -1,7 +1,9 @@
 // Shows that the GPU's short division is exact wherever a transform uses its result. Each numerator
-// and denominator are polynomials in one float, so this tries every float in that one's range.
+// and denominator are polynomials in one float, so this tries every float in that one's range: 1.2
+// billion in all.
 //
-// It also shows that a finish's division by a constant is exact, for every pair of mantissas.
+// It also shows that a finish's division by a constant is exact, for every pair of mantissas. It
+// could err only very near the midpoint of two floats, so this tries those 70 million pairs.
 
 #include <bit>
 #include <cmath>

@@ -1,4 +1,8 @@
-"""Runs random programs eagerly, recorded and sharded: python -m edits.compare [COUNT [FIRST]]"""
+"""Runs random programs eagerly, recorded and sharded: python -m edits.compare [COUNT [FIRST]]
+
+Each program is split among `build`, plain code, a second `deferred` and `init_fn`. Some load parts,
+use other threads, or read on one rank.
+"""
 
 import contextlib
 import re

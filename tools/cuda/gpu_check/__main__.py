@@ -3,7 +3,8 @@
     python3 tools/cuda/gpu_check DEPENDENCIES [--results FOLDER]
 
 DEPENDENCIES is a folder from `./dev gpu-deps`, so no network is needed. JAX, PyTorch and CuPy are
-those of the Python that runs this. Without a GPU it rehearses all that needs none.
+those of the Python that runs this. Without a GPU it rehearses all that needs none. A step that
+fails or hangs does not stop the others, and a second run reuses the build.
 """
 
 import argparse
