@@ -1,11 +1,11 @@
 # The C++ tests, the CUDA example and the Python extension, linked again with a stand-in for CUDA.
 # `./dev ptx` builds them, from the objects of the ordinary build.
 #
-# The stand-in runs the library's PTX, translated to C. A kernel that is never launched, a misaligned
-# or out-of-bounds access, or an unknown instruction fails the run. The frozen digests must hold with
-# each approximate instruction off by one ulp either way, and faults planted in the PTX must be
-# caught. tests/ptx also runs the Llama example on it, JAX's first contact with good, old and faulty
-# GPUs, and `shardinit check` through a stub for CuPy.
+# The stand-in runs the library's PTX, translated to C. A kernel that is never launched, a
+# misaligned or out-of-bounds access, or an unknown instruction fails the run. The frozen digests
+# must hold with each approximate instruction off by one ulp either way, and faults planted in the
+# PTX must be caught. tests/ptx also runs the Llama example on it, JAX's first contact with good,
+# old and faulty GPUs, and `shardinit check` through a stub for CuPy.
 if(NOT SHARDINIT_HAS_CUDA)
   return()
 endif()
