@@ -3,17 +3,16 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from shardinit import _arrays, _core, _dtype_names, _index, _key
+from shardinit import _arrays, _core, _index, _key
 from shardinit._distributions import Bits, Distribution, fields_of
 from shardinit._finish import Finish
 
 Algorithm = Literal["philox", "threefry"]
 Array = TypeVar("Array")
-
-_dtype_names.register()
 
 
 def fill(

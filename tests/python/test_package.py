@@ -103,3 +103,9 @@ def test_every_warning_has_a_public_kind():
 def test_numpy_knows_our_narrow_dtypes_by_name(name):
     code = f"import numpy, shardinit; print(numpy.empty(1, {name!r}).dtype)"
     assert run_python("-W", "error", "-c", code).strip() == name
+
+
+def test_numpys_table_of_types_has_only_real_ones():
+    kinds = "{issubclass(kind, np.generic) for kind in np.sctypeDict.values()}"
+    code = f"import numpy as np, shardinit; print({kinds})"
+    assert run_python("-c", code).strip() == "{True}"
