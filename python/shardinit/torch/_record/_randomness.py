@@ -9,7 +9,7 @@ import functools
 import pickle
 import random
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -32,20 +32,12 @@ _RESEEDED = Doubt(
 )
 
 
-_OWNERS = ("NumPy's", "Python's")
-
-_PYTHONS: Any = random.getstate.__self__  # type: ignore[attr-defined]
-_PYTHONS_BYTES = random.Random.__base__.__basicsize__ - object.__basicsize__  # type: ignore[union-attr]
-
-
-def _host_generators() -> tuple[object, object]:
-    """Their states, for each of `_OWNERS`. Asking the usual generators for them takes longer than
-    a step takes to record, so their memory is read."""
-    pythons = ctypes.string_at(id(_PYTHONS) + object.__basicsize__, _PYTHONS_BYTES)
-    return _numpy_state(), (pythons, _PYTHONS.gauss_next)
+def _host_generators() -> dict[str, object]:
+    return {"NumPy's": _numpy_state(), "Python's": random.getstate()}
 
 
 def _numpy_state() -> bytes:
+    """The usual generator takes longer to hand out its state than a step takes to record."""
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is np.random.MT19937:
         return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
@@ -80,13 +72,10 @@ class OutsideNumbers:
     def watch(self, step: Step) -> None:
         if step.doubt is not None or _is_everyday(step):
             return
-        states = self._at_start if self.doubt else _host_generators()
-        if not self.doubt and states == self._at_start:
-            return
         if _callers.is_inside("torch", "reset_parameters", within=31):
             return  # It is a stock layer's own step.
-        for owner, state, at_start in zip(_OWNERS, states, self._at_start, strict=True):
-            if state != at_start:
+        for owner, state in {} if self.doubt else _host_generators().items():
+            if state != self._at_start[owner]:
                 self.doubt = Doubt(
                     f"may have values from {owner} global generator, which the model's code or "
                     "another thread used before it, and which may differ between ranks: draw with "
