@@ -12,6 +12,7 @@ from bitwise import assert_same_bits
 from replay_steps import by_pytorch, recorded
 from shardinit.torch._fill import _kernels
 from shardinit.torch._record._published import recorded_view
+from shardinit.torch._sharding import _layouts
 from shardinit.torch._tape import _arena, _block_cache, _blocks, _steps
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Values
@@ -186,3 +187,19 @@ def test_a_recipe_is_traced_once_unless_its_tensor_is_edited(work):
     model, expected = st.deferred(build, 100), st.materialize(st.deferred(build, 100), 0)[0] * 2
     model[0].data.mul_(2)
     assert torch.equal(st.materialize(model, 0)[0], expected)
+
+
+def test_writes_that_read_their_own_columns_are_traced_without_dividing_the_tensor(monkeypatch):
+    def build():
+        table = torch.randn(8, 100)
+        for column in range(100):
+            table[torch.tensor([column % 8]), column] = 0
+        return nn.ParameterList([table])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_layouts, "_divide", None)
+        patch.setattr(_layouts, "_divide_in_few", None)
+        model = st.deferred(build)
+    expected = torch.from_numpy(si.generate(si.key(0).fold_in("0"), si.Normal(), (8, 100)))
+    expected[torch.arange(100) % 8, torch.arange(100)] = 0
+    assert_same_bits(st.materialize(model, 0)[0], expected)

@@ -74,7 +74,8 @@ class Recipe:
         self.blanks = tuple(dict.fromkeys(blank + original.blanks))
 
     def _trace(self, skip: Callable[[Step], bool] | None) -> None:
-        pending, self.is_written = _sources(self.view, self.time)
+        edits = _edits_of_parts(self.view, self.time) if skip is None else None
+        pending, self.is_written = (edits, True) if edits else _sources(self.view, self.time)
         found: dict[Step, None] = {}
         blanks: dict[Memory, None] = {}
         while pending:
@@ -159,3 +160,18 @@ def everything_in(view: View) -> Walk:
 def _sources(view: View, time: int) -> tuple[list[Step], bool]:
     found, is_written = _steps.history(view.memory, time, everything_in(view))
     return [write.step for write, _ in found], is_written
+
+
+def _edits_of_parts(view: View, time: int) -> list[Step] | None:
+    """The last write to all of the view and those since, if each of these reads the part that it
+    writes, as `sparse_` does to each column. None then hides another, so no part is worked out."""
+    steps = []
+    for step, written in view.memory.writes_before(time, view.layout):
+        if not written.layout.count or not _layouts.holds(view.footprint, written.footprint):
+            break
+        steps.append(step)
+        if written == view and not step.updates:
+            return steps
+        if written not in step.reads:
+            break
+    return None
