@@ -227,3 +227,15 @@ def test_the_collectors_thresholds_stay_as_the_program_sets_them(set_by_build):
         assert gc.get_threshold() == (set_by_build or before[0], *before[1:])
     finally:
         gc.set_threshold(*before)
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_the_collector_is_as_it_was_after_a_build_that_fails(error):
+    def build():
+        layers()
+        raise error
+
+    before = gc.isenabled(), gc.get_threshold()
+    with pytest.raises(error):
+        st.deferred(build)
+    assert (gc.isenabled(), gc.get_threshold()) == before

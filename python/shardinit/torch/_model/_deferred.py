@@ -1,6 +1,7 @@
 """Builds a model on meta, with all that its constructor does recorded."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -91,12 +92,6 @@ def _record(build: Callable[[], Model]) -> Model:
     return _session.then_always(lambda: construction.run(build), construction.close)
 
 
-def _meet_module(module: Module) -> None:
-    """Runs whenever the code that is recorded sets an attribute of a module."""
-    _transformer_engine.refuse_quantized(module)
-    _megatron.draw_shared_embedding(module)
-
-
 class Construction:
     """One recording, from the call of `build` to the naming of its tensors."""
 
@@ -105,7 +100,8 @@ class Construction:
         self._looks: Looks = Looks(self.session)
         self._storages = self.session.storages
         self._storages.before_outside_write = self._looks.refuse_draw_into_real_tensor
-        self.session.on_attach = _meet_module
+        self.session.on_attach = self._meet_module
+        self._shares_embedding = functools.cache(lambda kind: hasattr(kind, _megatron.SHARE))
         self.session.functions.carries_over = True
         self.session.functions.is_loading = _hugging_face.is_loading
         self._recording = Recording()
@@ -136,6 +132,12 @@ class Construction:
     def close(self) -> None:
         self.session.close()
         paused_collector.release(self)
+
+    def _meet_module(self, module: Module) -> None:
+        """Runs whenever the code that is recorded sets an attribute of a module."""
+        _transformer_engine.refuse_quantized(module)
+        if self._shares_embedding(type(module)):
+            _megatron.draw_shared_embedding(module)
 
     def _finish(self, model: Module) -> None:
         """Ties the tensors to the tape, and names them."""

@@ -185,10 +185,9 @@ def refuse_init_fn_on_copies(entries: Sequence[TensorEntry]) -> None:
 
 
 def draw_shared_embedding(model: Module) -> None:
-    """For a module that is being recorded: has a later stage draw a shared embedding as the first
+    """For a recorded module with `SHARE`: has a later stage draw a shared embedding as the first
     one does. Megatron would send it the values, which nobody has before the key is known."""
-    if hasattr(type(model), SHARE):
-        vars(model).setdefault(SHARE, functools.partial(_share_by_drawing, model))
+    vars(model).setdefault(SHARE, functools.partial(_share_by_drawing, model))
 
 
 def _share_by_drawing(model: Any) -> None:

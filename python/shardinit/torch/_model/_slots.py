@@ -164,7 +164,8 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
 
     def add(tensor: torch.Tensor, path: str, module: Module, name: str, kind: Kind) -> None:
         slot = Slot(join(path, name), module, name, kind)
-        for part, its_slot in _opened(tensor, slot):
+        is_plain = type(tensor) in _wrappers.PLAIN_CLASSES
+        for part, its_slot in ((tensor, slot),) if is_plain else _opened(tensor, slot):
             found.setdefault(id(part), Held(part, [])).slots.append(its_slot)
 
     for kind, store in ((Kind.PARAMETER, _modules.parameters), (Kind.BUFFER, _modules.buffers)):
@@ -181,10 +182,11 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
         entered = object if search_all or recorded else Module if record is None else None
         inner: list[tuple[str, torch.Tensor | None]] = []
         for name in sorted(attributes.keys() - _NOT_ATTRIBUTES):
-            value = attributes[name]
+            if type(value := attributes[name]) in _SCALARS or _is_tuple_of_scalars(value):
+                continue
             if isinstance(value, torch.Tensor):
                 add(value, path, module, name, Kind.ATTRIBUTE)
-            elif type(value) not in _SCALARS and not _is_tuple_of_scalars(value):
+            else:
                 for at, nested in _nested(value, name, seen, _DEEPEST, entered):
                     is_waiting = nested.is_meta if record is None else _is_recorded(nested)
                     is_wanted = search_all or at in recorded or is_waiting
@@ -193,8 +195,8 @@ def tensors(named: Sequence[tuple[str, Module]], search_all: bool = False) -> di
         for name, parameter in _modules.parameters(module).items():
             if search_all and parameter is not None and parameter.is_leaf:
                 inner.append((f"{name}.grad", parameter.grad))
-            if isinstance(parameter, DeferredTensor):
-                inner += [(f"{name}.{at}", tensor) for at, tensor in attached_to(parameter)]
+            if isinstance(parameter, DeferredTensor) and (attached := attached_to(parameter)):
+                inner += [(f"{name}.{at}", tensor) for at, tensor in attached]
         for name, tensor in inner:
             if tensor is not None and id(tensor) not in found:
                 add(tensor, path, module, name, Kind.ATTRIBUTE)
@@ -212,8 +214,7 @@ def _is_recorded(tensor: torch.Tensor) -> bool:
 
 
 def _opened(tensor: torch.Tensor, slot: Slot) -> list[tuple[torch.Tensor, Slot]]:
-    is_plain = type(tensor) in _wrappers.PLAIN_CLASSES
-    if is_plain or not _wrappers.is_wrapper(wrapper := _wrappers.unwrap(tensor)):
+    if not _wrappers.is_wrapper(wrapper := _wrappers.unwrap(tensor)):
         return [(tensor, slot)]
     record = record_of(slot.module)
     remembered = () if record is None else record.tensors

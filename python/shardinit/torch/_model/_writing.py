@@ -30,6 +30,7 @@ class Writer:
             groups.setdefault(step or entry, []).append(entry)
         self.entries = [entry for group in groups.values() for entry in group]
         self._keys, self._batch = keys, _kernels.Batch()
+        self._batched = _replay.Replay(keys, self._batch)
         # A tensor that was recorded as a shard numbers its draws otherwise, so it shares nothing.
         self._recipes = {
             entry: entry.recipe
@@ -45,6 +46,8 @@ class Writer:
         """`fresh` is its new memory, if any, and `is_alone` says that no other tensor shares it."""
         recipe, keys = entry.recipe, self._keys
         if recipe is None:
+            return
+        if fresh is not None and is_alone and self._add_to_batch(entry, recipe, fresh):
             return
         shared = self._shared if entry in self._recipes else None
         local = entry.local.detach() if fresh is None else fresh
@@ -64,6 +67,19 @@ class Writer:
         with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
             replay(*request)
         torch.autograd.graph.increment_version(entry.tensor)
+
+    def _add_to_batch(self, entry: TensorEntry, recipe: Recipe, fresh: torch.Tensor) -> bool:
+        """The short way for an unsharded tensor that is one draw. Says whether it applies."""
+        _, dtype, (shape, _, _), _, _ = recipe.view
+        return (
+            recipe.is_one_fill
+            and bool(recipe.random)
+            and entry.shard is None
+            and fresh.is_cpu
+            and fresh.is_contiguous()
+            and (fresh.dtype, fresh.shape) == (dtype, shape)
+            and self._batched.write_directly(recipe.steps[0], (), fresh, row_major(shape))
+        )
 
     def finish(self) -> None:
         self._batch.run()

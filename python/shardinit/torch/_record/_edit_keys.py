@@ -31,7 +31,7 @@ class Source(NamedTuple):
     is_draw: bool = False
 
 
-@dataclass
+@dataclass(slots=True)
 class Provenance(Attachment):
     identity: Identity | None = None  # the tensor whose name keys plain code's draws into it
     backs_named_tensor: bool = False  # It is that very tensor's memory, or a shard of it.
@@ -100,8 +100,9 @@ def _count(identity: Identity, time: int, is_draw: bool) -> None:
 
 def settle(recipes: Sequence[Recipe]) -> None:
     """For the tensors of a model: gives plain code's draws their labels."""
-    enter_model(view.memory for recipe in recipes for step in recipe.steps for view in step.writes)
-    for step in (step for recipe in recipes for step in recipe.random):
+    steps = [step for recipe in recipes for step in recipe.steps]
+    enter_model([view.memory for step in steps for view in step.writes])
+    for step in [step for recipe in recipes for step in recipe.random]:
         if step.edit is not None:
             identity, count = step.edit
             # A DTensor's identity has the global shape, and a marked shard's has its own.

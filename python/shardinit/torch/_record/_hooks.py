@@ -115,10 +115,14 @@ def _skipping_meta(original: Original, tensor: torch.Tensor, *args: Any, **kwarg
 
 
 def _both_fans(original: Original, tensor: torch.Tensor) -> Any:
-    if (operators := _operators_for(tensor)) is not None:
-        with _modes.without_function_hooks():
-            memory = operators.storages.find(_wrappers.unwrap(tensor))
-        _modes.thread.fans = memory and Fans(memory, tuple(tensor.shape), ("fan_in", "fan_out"))
+    if (operators := _operators_for(tensor)) is None:
+        return original(tensor)
+    shape = tuple(tensor.shape)
+    with _modes.without_function_hooks():
+        memory = operators.storages.find(_wrappers.unwrap(tensor))
+        _modes.thread.fans = memory and Fans(memory, shape, ("fan_in", "fan_out"))
+        if type(tensor) in _wrappers.PLAIN_CLASSES and tensor.shape == shape:
+            return original(tensor)  # It asks for each size, and no mode has another answer.
     return original(tensor)
 
 

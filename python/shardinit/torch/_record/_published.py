@@ -1,12 +1,13 @@
 """Ties the storages of all deferred models to the tape. Call it with PyTorch's hooks off."""
 
+import functools
 import weakref
 
 import torch
 
 from shardinit.torch._compat import _frames
 from shardinit.torch._record._identities import identity_of
-from shardinit.torch._sharding._shards import layout_of
+from shardinit.torch._sharding._layouts import Layout
 from shardinit.torch._tape import _steps
 from shardinit.torch._tape._steps import Memory, Moment, View
 
@@ -28,10 +29,20 @@ def recorded_view(tensor: torch.Tensor) -> View | None:
 
 
 def view_in(memory: Memory, tensor: torch.Tensor) -> View:
-    view = View(memory, tensor.dtype, layout_of(tensor), tensor.is_conj(), tensor.is_neg())
-    if view.dtype != memory.dtype or view.is_conj or view.is_neg:
+    dtype, is_conj, is_neg = tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    if dtype != memory.dtype or is_conj or is_neg:
         memory.is_reinterpreted = True
-    return view
+    return View(memory, dtype, shared_layout_of(tensor), is_conj, is_neg)
+
+
+def shared_layout_of(tensor: torch.Tensor) -> Layout:
+    """A model has few layouts. One object for each is quicker to get, to compare and to keep."""
+    return _layout(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(shape: torch.Size, strides: tuple[int, ...], offset: int) -> Layout:
+    return Layout(tuple(shape), strides, offset)
 
 
 def note_emptied(real: torch.Tensor, recorded: torch.Tensor) -> None:

@@ -9,7 +9,7 @@ from shardinit.torch._compat import _modes, _tensors
 from shardinit.torch._record import _left_behind, _places, _twins
 from shardinit.torch._record._mirrors import Mirror
 from shardinit.torch._record._places import META, UNNAMED, Place
-from shardinit.torch._record._published import published, view_in
+from shardinit.torch._record._published import published, shared_layout_of, view_in
 from shardinit.torch._record._write_counts import Writes
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import row_major
@@ -115,7 +115,7 @@ class Storages:
         storage = tensor.untyped_storage()
         if (memory := self._memory_of(storage)) is not None:
             return view_in(memory, tensor)
-        layout = layout_of(tensor)
+        layout = shared_layout_of(tensor)
         memory = self._memories[storage] = Memory(tensor.dtype, layout)
         if place != UNNAMED:
             _places.set_place(tensor, place)
@@ -239,6 +239,10 @@ class Storages:
         if memory in self.before_use:
             self.before_use[memory](is_write)
         return view_in(memory, tensor)
+
+    def may_compute(self, memory: Memory) -> bool:
+        """Whether `view` or `commit` may run operators for a write to it."""
+        return bool(self._mirrors or self._outside) or memory in self.before_use
 
     def commit(self, step: Step) -> None:
         """Puts a step on the tape, and shows its writes to whatever holds their real memory."""

@@ -4,27 +4,25 @@ Autograd counts each tensor's writes, and views share the count. We keep the cou
 recorded writes explain, so any other count means a write that we missed.
 """
 
-from dataclasses import dataclass, field
-
 import torch
 
 from shardinit.torch._compat import _tensors
 from shardinit.torch._tape._steps import Attachment, Memory
 
 
-@dataclass
 class Writes(Attachment):
-    counts: set[int] = field(default_factory=lambda: {0})
-    is_checked: bool = True
-    last_in_plain_code: int = -1
+    __slots__ = ("counts", "is_checked", "last_in_plain_code")
+
+    def __init__(self) -> None:
+        self.counts, self.is_checked, self.last_in_plain_code = {0}, True, -1
 
     def explain(self, tensor: torch.Tensor) -> bool:
         return not self.is_checked or _tensors.version(tensor) in self.counts
 
     def expect(self, tensor: torch.Tensor) -> None:
         """Before a recorded write."""
-        if self.explain(tensor):
-            self.counts.add(_tensors.version(tensor) + 1)
+        if (count := _tensors.version(tensor)) in self.counts or not self.is_checked:
+            self.counts.add(count + 1)
 
     def admit(self, tensor: torch.Tensor, old: Memory | None = None) -> None:
         """For a tensor that brings a count of its own, which must not pass for another's. If it

@@ -88,6 +88,8 @@ def move_to_inner_device(tensor: torch.Tensor) -> None:
 
     The objects stay. Call this with PyTorch's hooks off.
     """
+    if type(tensor) in PLAIN_CLASSES:
+        return
     local = _tensors.unwrap_dtensor(tensor)
     if is_wrapper(local):
         inner = list(inner_tensors(local).values())

@@ -5,6 +5,7 @@ never searched.
 """
 
 import bisect
+import functools
 import itertools
 import math
 import operator
@@ -88,6 +89,8 @@ class Memory:
 class Attachment:
     """The base of what another module keeps about a memory, for as long as the memory lives."""
 
+    __slots__ = ()
+
     @classmethod
     def of(cls, memory: Memory) -> Self:
         attached: Self = memory.attachments.get(cls) or memory.attachments.setdefault(cls, cls())
@@ -147,8 +150,7 @@ class Write(NamedTuple):
     view: View
 
 
-def _time_of(write: Write) -> int:
-    return write.step.time
+_time_of: Callable[[Write], int] = operator.attrgetter("step.time")
 
 
 def append(step: Step) -> None:
@@ -276,9 +278,10 @@ class Numbering(NamedTuple):
     index: Layout  # type: ignore[assignment]
     shape: tuple[int, ...]
 
-    @classmethod
-    def of(cls, frame: Layout) -> "Numbering":
-        return cls(frame, _layouts.row_major(frame.shape), frame.shape)
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def of(frame: Layout) -> "Numbering":
+        return Numbering(frame, _layouts.row_major(frame.shape), frame.shape)
 
 
 class Fans(NamedTuple):

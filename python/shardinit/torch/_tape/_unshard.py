@@ -107,7 +107,7 @@ def _as_it_was_cut(local: Moment, shard: Shard) -> Moment | None:
 
 def before_sharding(view: View) -> list[View]:
     """Where the same tensor was, each time that it was cut."""
-    source = Sharding.of(view.memory).cut_from
+    source = Sharding.of(view.memory).cut_from if Sharding in view.memory.attachments else None
     if source is None or source.layout.shape != view.layout.shape:
         return []
     return [source, *before_sharding(source)]

@@ -366,6 +366,8 @@ def peak_bytes(recipe: Recipe) -> int:
 def may_exceed(recipe: Recipe, nbytes: int) -> bool:
     """Quick, and false only if `peak_bytes` is at most that. Whole steps never hold much more than
     all of the memory that the code used."""
+    if recipe.is_one_fill:
+        return is_opaque(recipe.view)
     views = [view for step in recipe.origin for view in (*step.reads, *step.writes)]
     if len(recipe.origin) == 1 and isinstance(recipe.origin[0], (Draw, Fill)):
         return is_opaque(recipe.view) or any(map(is_opaque, views))
