@@ -101,7 +101,9 @@ class Construction:
         self._storages = self.session.storages
         self._storages.before_outside_write = self._looks.refuse_draw_into_real_tensor
         self.session.on_attach = self._meet_module
-        self._shares_embedding = functools.cache(lambda kind: hasattr(kind, _megatron.SHARE))
+        self._shares_embedding: Callable[[type], bool] = functools.cache(
+            lambda kind: hasattr(kind, _megatron.SHARE)
+        )
         self.session.functions.carries_over = True
         self.session.functions.is_loading = _hugging_face.is_loading
         self._recording = Recording()

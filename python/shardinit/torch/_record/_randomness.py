@@ -4,22 +4,17 @@ It only casts doubt on steps. `materialize` refuses a tensor that depends on suc
 that draws or reseeds for another purpose does no harm.
 """
 
-import ctypes
 import functools
-import pickle
-import random
 from collections.abc import Iterable
 from typing import ClassVar
 
-import numpy as np
 import torch
 
 from shardinit import Distribution, _callers
+from shardinit.torch._record import _host_generators
 from shardinit.torch._tape._faults import Doubt
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Copy, Draw, Fill, Random, Step
-
-_MT19937_BYTES = 4 * 625  # its words, and its position among them
 
 _TO_IGNORE = (
     "If that is no loss, put the code inside `with shardinit.torch.ignore_generators():`. If its "
@@ -30,18 +25,6 @@ _RESEEDED = Doubt(
     "was drawn after the model's code called torch.manual_seed, fork_rng or set_rng_state, which "
     f"have no effect here: the key and the name decide. {_TO_IGNORE}"
 )
-
-
-def _host_generators() -> dict[str, object]:
-    return {"NumPy's": _numpy_state(), "Python's": random.getstate()}
-
-
-def _numpy_state() -> bytes:
-    """The usual generator takes longer to hand out its state than a step takes to record."""
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(generator) is np.random.MT19937:
-        return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
-    return pickle.dumps(generator.state)
 
 
 @functools.lru_cache(maxsize=256)
@@ -66,15 +49,18 @@ class OutsideNumbers:
     before the key is known. No recording can follow them, so any later step may have them."""
 
     def __init__(self) -> None:
-        self._at_start = _host_generators()
+        self._at_start = _host_generators.states()
         self.doubt: Doubt | None = None
 
     def watch(self, step: Step) -> None:
         if step.doubt is not None or _is_everyday(step):
             return
+        states = self._at_start if self.doubt else _host_generators.states()
+        if not self.doubt and states == self._at_start:
+            return
         if _callers.is_inside("torch", "reset_parameters", within=31):
             return  # It is a stock layer's own step.
-        for owner, state in {} if self.doubt else _host_generators().items():
+        for owner, state in states.items():
             if state != self._at_start[owner]:
                 self.doubt = Doubt(
                     f"may have values from {owner} global generator, which the model's code or "
