@@ -11,6 +11,7 @@ namespace shardinit::cpu {
 namespace {
 
 constexpr std::int64_t kHugePage = std::int64_t{2} << 20;
+constexpr std::int64_t kLeastAdvisedBytes = 2 * kHugePage;
 
 bool is_enabled() {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): read once, under a static's guard.
@@ -21,14 +22,17 @@ bool is_enabled() {
 }  // namespace
 
 void advise_huge_pages(const detail::BoundPlan& bound) {
-  static const bool enabled = is_enabled();
-  const detail::Layout& layout = bound.plan.layout;
   const std::int64_t bytes = bound.bytes_in_copy() * bound.copies;
-  if (!enabled || bytes < 2 * kHugePage) return;
+  if (bytes < kLeastAdvisedBytes) return;
+  const auto [begin, end] = detail::byte_range(bound.plan.layout, size_of(bound.plan.spec.dtype));
+  if (static_cast<std::int64_t>(end - begin) + bound.offset_of(bound.copies - 1) == bytes)
+    advise_huge_pages(begin, bytes);
+}
 
-  const auto [begin, end] = detail::byte_range(layout, size_of(bound.plan.spec.dtype));
-  // Only pages that the fill covers whole, so that the advice never adds to resident memory.
-  if (static_cast<std::int64_t>(end - begin) + bound.offset_of(bound.copies - 1) != bytes) return;
+void advise_huge_pages(std::uintptr_t begin, std::int64_t bytes) {
+  static const bool enabled = is_enabled();
+  if (!enabled || bytes < kLeastAdvisedBytes) return;
+  // Only pages that are covered whole, so that the advice never adds to resident memory.
   const auto skipped = static_cast<std::int64_t>(-begin % kHugePage);
 #ifdef MADV_HUGEPAGE
   // A system without huge pages refuses, and the fill goes on without them.

@@ -15,6 +15,7 @@
 #include "core/batch.h"
 #include "core/refuse.h"
 #include "cpu/dispatch.h"
+#include "cpu/huge_pages.h"
 #include "cpu/integers.h"
 #include "cpu/schedule.h"
 #include "cuda/launch.h"
@@ -121,6 +122,8 @@ void export_fills(py::module_& module) {
   module.def("fill", fill, "array"_a, "words"_a, "fields"_a, "global_shape"_a, "offset"_a, "step"_a,
              "algorithm"_a, "threads"_a, "stream"_a, "finish"_a = py::none());
   module.def("fill_batch", fill_batch);
+  module.def("advise_huge_pages",
+             py::overload_cast<std::uintptr_t, std::int64_t>(cpu::advise_huge_pages));
   // A conversion would change a copy.
   module.def("words_to_integers", words_to_integers, "words"_a.noconvert(), "count"_a, "low"_a);
 }

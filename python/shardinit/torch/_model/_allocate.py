@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-import shardinit
+from shardinit import _core
 from shardinit.torch._compat import _modules, _tensors
 from shardinit.torch._model._entry import TensorEntry
 from shardinit.torch._record import _subclass
@@ -72,11 +72,9 @@ class Allocator:
 
 
 def _ask_for_huge_pages(fresh: torch.Tensor, recipe: Recipe | None) -> None:
-    """Our kernels ask for them, and PyTorch's copies do not. So where PyTorch is to write new
-    memory, zeroing it with a kernel first is quicker than the page faults that it saves."""
+    """Our kernels ask for them, and PyTorch's copies do not."""
     if fresh.is_cpu and fresh.is_contiguous() and recipe and _whole.largest_inexact_step(recipe):
-        memory = fresh.view(-1).view(torch.uint8).view(torch.float8_e5m2)
-        shardinit.fill(memory, 0, shardinit.Constant(0))
+        _core.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
 
 
 def _options(entry: TensorEntry) -> dict[str, Any]:
