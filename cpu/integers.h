@@ -12,4 +12,16 @@ namespace shardinit::cpu {
 void words_to_integers(std::span<std::uint32_t> words, std::uint32_t count, std::uint32_t low,
                        InstructionSet set);
 
+/// `randint`'s integers from `low` to below `low + count`, from `philox`'s words.
+struct Integers {
+  Key key;
+  std::int64_t low = 0;
+  std::uint32_t count = 1;
+};
+
+/// Writes those of consecutive indices from `first` on, with all threads. `Element` is an
+/// unsigned type, and gets their low bytes.
+template <class Element>
+void fill_integers(std::span<Element> out, Integers integers, std::int64_t first);
+
 }  // namespace shardinit::cpu

@@ -115,6 +115,14 @@ void words_to_integers(py::array_t<std::uint32_t, py::array::c_style> words, std
                          cpu::chosen_instruction_set());
 }
 
+template <class Element>
+void fill_integers(py::array_t<Element, py::array::c_style> out, Words words, std::int64_t low,
+                   std::uint32_t count, std::int64_t first) {
+  const std::span all(out.mutable_data(), static_cast<std::size_t>(out.size()));
+  const py::gil_scoped_release unlocked;
+  cpu::fill_integers(all, {{words}, low, count}, first);
+}
+
 }  // namespace
 
 void export_fills(py::module_& module) {
@@ -126,6 +134,13 @@ void export_fills(py::module_& module) {
              py::overload_cast<std::uintptr_t, std::int64_t>(cpu::advise_huge_pages));
   // A conversion would change a copy.
   module.def("words_to_integers", words_to_integers, "words"_a.noconvert(), "count"_a, "low"_a);
+  const auto export_integers = [&](auto... overloads) {
+    (module.def("fill_integers", overloads, "out"_a.noconvert(), "words"_a, "low"_a, "count"_a,
+                "first"_a),
+     ...);
+  };
+  export_integers(&fill_integers<std::uint64_t>, &fill_integers<std::uint32_t>,
+                  &fill_integers<std::uint16_t>, &fill_integers<std::uint8_t>);
 }
 
 }  // namespace shardinit::python

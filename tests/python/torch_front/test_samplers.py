@@ -61,6 +61,7 @@ def test_bernoulli_takes_a_tensor_of_probabilities(sample):
 def test_an_integer_is_the_upper_half_of_a_product(sample, low, high):
     expected = torch.from_numpy(low + (words() * (high - low) >> 32)).to(sample().dtype)
     assert_same_bits(values_of(sample).contiguous(), expected)
+    assert_same_bits(values_of(lambda: sample().flip(0)).contiguous(), expected.flip(0))
 
 
 @pytest.mark.parametrize(
@@ -104,6 +105,18 @@ def test_a_mask_has_other_words_than_the_draw_that_it_thins():
 def test_a_shard_of_a_billion_rows_is_sampled_alone():
     model = recorded(lambda: torch.randint(1000, (10**9, 40)), (slice(1, 5), slice(None)))
     assert_same_bits(st.materialize(model, 0).w, torch.from_numpy(words() * 1000 >> 32)[1:5])
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8], ids=str
+)
+@pytest.mark.parametrize("index", [np.s_[:, :], np.s_[3:, :], np.s_[:, 5:]], ids=str)
+def test_large_shards_of_integers_have_their_definition(dtype, index):
+    shape, low = (1100, 1001), -7 if dtype.is_signed else 7
+    model = recorded(lambda: torch.randint(low, 100, shape, dtype=dtype), index)
+    all_words = drawn("w", si.Bits(), shape).numpy().astype(np.int64)
+    expected = torch.from_numpy(low + (all_words * (100 - low) >> 32)).to(dtype)
+    assert_same_bits(st.materialize(model, 0).w, expected[index].contiguous())
 
 
 def lower_half(sample):

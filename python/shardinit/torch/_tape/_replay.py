@@ -13,7 +13,7 @@ from shardinit.torch._fill import _kernels
 from shardinit.torch._sharding import _layouts
 from shardinit.torch._sharding._layouts import Layout, Walk, row_major
 from shardinit.torch._sharding._shards import Shard, layout_of, part_at
-from shardinit.torch._tape import _accelerators, _folding, _recipe
+from shardinit.torch._tape import _accelerators, _folding, _recipe, _samplers
 from shardinit.torch._tape._accelerators import CPU
 from shardinit.torch._tape._arithmetic import Tail
 from shardinit.torch._tape._recipe import Recipe
@@ -122,10 +122,15 @@ class Replay:
         if isinstance(step, Values) and out.is_cpu and not casts and index == row_major(shape):
             out.copy_(step.values)
             return True
-        if not isinstance(step, Draw) or self._keys.shard is not None:
+        if not isinstance(step, Random) or self._keys.shard is not None:
             return False
         if step.numbering != (view.layout, row_major(shape), shape):
             return False
+        if not isinstance(step, Draw):
+            sampler = None if casts else _samplers.sampler_of(step)
+            if not isinstance(sampler, _samplers.Integers):
+                return False
+            return sampler.fill(out, index, self._keys.of(step))
         finish, rest = self.fold(step, casts) if casts else (None, ())
         if not rest:
             key, algorithm = self._keys.of(step), step.algorithm or self._keys.algorithm

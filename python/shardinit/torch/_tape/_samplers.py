@@ -5,11 +5,13 @@ A request that is not taken here, such as an invalid one, goes to PyTorch with a
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from shardinit import _core
+from shardinit import Key, _core
+from shardinit.torch._sharding._layouts import Layout, row_major
 from shardinit.torch._tape import _operators
 from shardinit.torch._tape._steps import Draw, Foreign, Step, View
 
@@ -19,6 +21,30 @@ still to be cast."""
 
 # Beyond this, one word would favour some integers more than PyTorch does, which then takes two.
 _MOST_INTEGERS = 2**28
+
+
+@dataclass(frozen=True)
+class Integers:
+    """The sampler of `randint`."""
+
+    low: int
+    high: int
+
+    def __call__(self, words: torch.Tensor, _: object) -> torch.Tensor:
+        fits_words = self.low >= -(2**31) and self.high <= 2**31
+        _core.words_to_integers(words.numpy(), self.high - self.low, self.low if fits_words else 0)
+        integers = words.view(torch.int32)
+        return integers if fits_words else integers.long().add_(self.low)
+
+    def fill(self, out: torch.Tensor, index: Layout, key: Key) -> bool:
+        """Tries to write the values at these row-major indices in one pass. Says if it could."""
+        is_plain = out.is_cpu and not out.is_floating_point() and not out.is_neg()
+        is_one_run = out.is_contiguous() and index.strides == row_major(index.shape).strides
+        if not (is_plain and is_one_run):
+            return False
+        memory = out.numpy().view(f"u{out.itemsize}")
+        _core.fill_integers(memory, key.words, self.low, self.high - self.low, index.offset)
+        return True
 
 
 def uses_our_words(step: Step) -> bool:
@@ -80,14 +106,7 @@ def _integers(low: int, high: Any, dtype: torch.dtype) -> Sampler | None:
     if low < least or high - 1 > greatest:
         return None
 
-    fits_words = low >= -(2**31) and high <= 2**31
-
-    def sample(words: torch.Tensor, _: object) -> torch.Tensor:
-        _core.words_to_integers(words.numpy(), high - low, low if fits_words else 0)
-        integers = words.view(torch.int32)
-        return integers if fits_words else integers.long().add_(low)
-
-    return sample
+    return Integers(low, high)
 
 
 def _quantile(name: str, given: dict[str, Any]) -> Callable[[torch.Tensor], torch.Tensor] | None:
