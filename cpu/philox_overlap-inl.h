@@ -25,6 +25,30 @@ class UniformStages {
   Floats pack_;
 };
 
+/// A bit for each vector of a step's words that may have a lane in a tail of `normal`. It looks
+/// only at each word's high half, which as a signed number is near zero in both tails.
+SHARDINIT_PORTABLE unsigned vectors_near_tails(const std::uint32_t* words) {
+  constexpr std::uint8_t kReach = 0x41;
+  constexpr double kGreatestOtherVariable = 1 - kReach * 0x1p-15;
+  static_assert(1 - kGreatestOtherVariable * kGreatestOtherVariable > 1.01 * 0x1p-8);
+  // Saturated to bytes, two vectors fit in one. Each 16 bytes have 8 of the first, then 8 of the
+  // second, and the odd ones are high halves.
+  constexpr std::uint64_t kOfFirst = 0x00aa00aa00aa00aa;
+  const hn::Repartition<std::uint8_t, WordTag> bytes;
+  unsigned vectors = 0;
+  SHARDINIT_UNROLL
+  for (int i = 0; i < kVectorsInStep; i += 2) {
+    const ByteVector halves{_mm512_packs_epi16(hn::Load(WordTag(), words + i * kLanes).raw,
+                                               hn::Load(WordTag(), words + (i + 1) * kLanes).raw)};
+    const std::uint64_t near =
+        hn::Lt(hn::Add(halves, hn::Set(bytes, kReach)), hn::Set(bytes, 2 * kReach)).raw;
+    vectors |= unsigned{(near & kOfFirst) != 0} << i;
+    vectors |= unsigned{(near & kOfFirst << 8) != 0} << (i + 1);
+  }
+  asm volatile("" : "+r"(vectors));  // Or GCC would put this work off until its use.
+  return vectors;
+}
+
 /// The operations of `normal` or `central_normal` for a step, in two halves. Between them, each
 /// standard normal is held as factor * (top / bottom).
 template <Formula kFormula>
@@ -32,14 +56,20 @@ class Fractions {
  public:
   SHARDINIT_PORTABLE explicit Fractions(const Coefficients& c) : clamps_(can_clamp(c)) {}
 
-  /// The first half for vector `i` of the step's words. It only notes which lanes are in a tail.
+  /// The vectors that `mend_tails` must visit. One step in four has some, so the processor often
+  /// guesses that branch wrongly. If they were found long before it, that costs little: earlier
+  /// instructions are still waiting, and keep the pipelines busy.
+  static SHARDINIT_PORTABLE unsigned find_tails(const std::uint32_t* words) {
+    return kHasTails ? vectors_near_tails(words) : 0;
+  }
+
+  /// The first half for vector `i` of the step's words. Lanes in a tail come out wrong.
   SHARDINIT_PORTABLE void start(const std::uint32_t* words, int i, const Coefficients& c) {
     const single::Words word = single::load(words + i * kLanes);
     const single::Floats x = kHasTails ? normal_variable(word) : apply(c.inner, centred(word));
     const single::Floats t = neg_mul_add(x, x, 1.0F);
     factors_[i] = x.v[0];
     if constexpr (kHasTails) {
-      tails_[i] = in_tail(t).v[0];
       tops_[i] = polynomial(t, SHARDINIT_BODY_TOP).v[0];
       bottoms_[i] = monic(t, SHARDINIT_BODY_BOTTOM).v[0];
     } else {
@@ -50,19 +80,13 @@ class Fractions {
 
   /// Once every vector has been started, makes each fraction in a tail its quantile * (1 / 1).
   /// Between steps, no round's state is in the registers that this needs.
-  SHARDINIT_PORTABLE void mend_tails(const std::uint32_t* words) {
+  SHARDINIT_PORTABLE void mend_tails(const std::uint32_t* words, unsigned vectors) {
     // Without this, GCC carries some of the arrays in registers and stores them twice.
     asm("" : "+m"(*this));
-    if constexpr (kHasTails) {
-      // With a bit for each vector, a tail costs one wrong prediction wherever it lies.
-      unsigned mixed = 0;
-      SHARDINIT_UNROLL
-      for (int i = 0; i < kVectorsInStep; ++i) mixed |= unsigned{tails_[i].raw != 0} << i;
-      while (mixed != 0) [[unlikely]] {
-          mend_vector(words, std::countr_zero(mixed));
-          mixed &= mixed - 1;
-        }
-    }
+    while (vectors != 0) [[unlikely]] {
+        mend_vector(words, std::countr_zero(vectors));
+        vectors &= vectors - 1;
+      }
   }
 
   /// The second half, which gives the values of vector `i`.
@@ -81,7 +105,7 @@ class Fractions {
   HWY_NOINLINE void start_all(const std::uint32_t* words, const Coefficients& c) {
     SHARDINIT_NO_UNROLL
     for (int i = 0; i < kVectorsInStep; ++i) start(words, i, c);
-    mend_tails(words);
+    mend_tails(words, find_tails(words));
   }
 
   HWY_NOINLINE void complete_all(Floats (&packs)[kPacks], const Coefficients& c) const {
@@ -101,17 +125,18 @@ class Fractions {
 
   SHARDINIT_PORTABLE void mend_vector(const std::uint32_t* words, int i) {
     const single::Words word = single::load(words + i * kLanes);
-    const single::Floats z = tail_quantile(normal_variable(word), mass_beyond(word));
+    const single::Floats x = normal_variable(word);
+    const single::Floats z = tail_quantile(x, mass_beyond(word));
+    const hn::Mask<FloatTag> tail = in_tail(neg_mul_add(x, x, 1.0F)).v[0];
     const FloatVector one = hn::Set(FloatTag(), 1);
-    factors_[i] = hn::IfThenElse(tails_[i], z.v[0], factors_[i]);
-    tops_[i] = hn::IfThenElse(tails_[i], one, tops_[i]);
-    bottoms_[i] = hn::IfThenElse(tails_[i], one, bottoms_[i]);
+    factors_[i] = hn::IfThenElse(tail, z.v[0], factors_[i]);
+    tops_[i] = hn::IfThenElse(tail, one, tops_[i]);
+    bottoms_[i] = hn::IfThenElse(tail, one, bottoms_[i]);
   }
 
   FloatVector factors_[kVectorsInStep];
   FloatVector tops_[kVectorsInStep];
   FloatVector bottoms_[kVectorsInStep];
-  hn::Mask<FloatTag> tails_[kVectorsInStep];
   bool clamps_;
 };
 
@@ -152,12 +177,15 @@ HWY_NOINLINE std::size_t generate_normal(const KernelSpec& spec, Key key, Start 
 
   for (std::int64_t made = 2 * kStep; made < destination.count; made += kStep) {
     Floats pack;
+    unsigned to_mend = 0;
     source.next(next_words, [&](int i) SHARDINIT_INLINE_LAMBDA {
+      // In the first turn, the last of these words would only just have been stored.
+      if (i == 1) to_mend = fractions.find_tails(words);
       put_in_turn(fractions.complete(i, c), i, pack, out);
       fractions.start(words, i, c);
     });
     out.flush();
-    fractions.mend_tails(words);
+    fractions.mend_tails(words, to_mend);
     std::swap(words, next_words);
   }
 

@@ -3,8 +3,8 @@
 // The numbers that decide the CPU back end's speed and nothing else: any of them gives the same
 // values. They were chosen on AMD's Zen 3 with AVX2, and Zen 4 with AVX2 and AVX-512. On Intel's
 // Skylake only kPacksInStep was varied, with AVX2. Emerald Rapids decided the loops that overlap
-// steps on AVX-512, and Zen 5 and Ice Lake the tables and Threefry's loops. On
-// NEON nothing was timed.
+// steps on AVX-512, and Zen 5 and Ice Lake the tables and Threefry's loops. Zen 5 alone decided
+// when the normal looks for its tails. On NEON nothing was timed.
 
 #include <cstdint>
 

@@ -113,6 +113,12 @@ TEST(LongRuns, ANormalHasItsTailsInARunOfAnyLength) {
   }
 }
 
+TEST(LongRuns, ANormalHasEvenTheTailsThatAreNearestToItsBody) {
+  // One word in a million is in a tail although it is more than 2^22 from the nearer end.
+  const Shard shard = Shard::whole({1, 1 << 23});
+  expect_plain_values(request_for(Normal{}, DType::kFloat32, shard, Algorithm::kPhilox));
+}
+
 TEST(LongRuns, RowsOfWholeStepsHaveTheirValuesAcrossTheCarry) {
   const std::int64_t rows_to_carry = (std::int64_t{1} << 32) / 1000;
   const Shard shard = Shard::block({2 * rows_to_carry, 1000}, {rows_to_carry - 70, 200}, {99, 384});
