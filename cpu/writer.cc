@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "core/dtypes.h"
-#include "core/portable.h"
+#include "cpu/scatter.h"
 
 namespace shardinit::cpu {
 namespace {
@@ -53,44 +53,6 @@ void for_each_rows(Cursor& cursor, std::int64_t count, Visit visit) {
     visit(rows);
     count -= rows.length * rows.count;
   }
-}
-
-constexpr std::int64_t kLeastColumnHeight = 8;
-
-/// Copies the first element of each row to consecutive memory.
-template <std::size_t kSize>
-void copy_column(const std::byte* from, const Rows& rows, std::byte* to) {
-  constexpr std::int64_t kBytes = kSize;
-  const std::int64_t pitch = rows.length * kBytes;
-  const std::int64_t height = rows.count;
-  std::int64_t row = 0;
-  for (; row + kLeastColumnHeight <= height; row += kLeastColumnHeight) {
-    SHARDINIT_UNROLL
-    for (std::int64_t i = row; i < row + kLeastColumnHeight; ++i)
-      std::memcpy(to + i * kBytes, from + i * pitch, kSize);
-  }
-  for (; row < height; ++row) std::memcpy(to + row * kBytes, from + row * pitch, kSize);
-}
-
-template <std::size_t kSize>
-const std::byte* scatter(const std::byte* from, const Rows& rows, const detail::Layout& layout) {
-  const std::int64_t stride = layout.run().byte_stride;
-  if (layout.rows().byte_stride == kSize && rows.count >= kLeastColumnHeight) {
-    for (std::int64_t column = 0; column < rows.length; ++column)
-      copy_column<kSize>(from + column * std::int64_t{kSize}, rows, rows.address + column * stride);
-    return from + rows.count * rows.length * std::int64_t{kSize};
-  }
-  for (std::int64_t row = 0; row < rows.count; ++row) {
-    std::byte* to = rows.address + row * layout.rows().byte_stride;
-    if (stride == kSize && rows.length > kQuad) {
-      std::memcpy(to, from, static_cast<std::size_t>(rows.length) * kSize);
-      from += rows.length * stride;
-    } else {
-      for (std::int64_t i = 0; i < rows.length; ++i, from += kSize)
-        std::memcpy(to + i * stride, from, kSize);
-    }
-  }
-  return from;
 }
 
 }  // namespace

@@ -134,7 +134,8 @@ TEST(LongRuns, AChannelsLastWeightHasTheValuesOfARowMajorOne) {
   constexpr std::int64_t kFirst = (std::int64_t{1} << 32) / (kChannels * 9) - 29;
   const Shard shard =
       Shard::block({2 * kFirst, kChannels, 9}, {kFirst, 0, 0}, {kFilters, kChannels, 9});
-  for (const DType dtype : {DType::kFloat32, DType::kBfloat16, DType::kFloat64}) {
+  for (const DType dtype :
+       {DType::kFloat32, DType::kBfloat16, DType::kFloat64, DType::kFloat8E5m2}) {
     const std::int64_t size = size_of(dtype);
     Request request = request_for(Normal{}, dtype, shard, Algorithm::kPhilox);
     Bytes row_major = bytes_for(shard.size(), dtype);
