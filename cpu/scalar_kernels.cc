@@ -4,6 +4,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "core/portable.h"
 #include "core/scalar.h"
 #include "core/words.h"
 #include "cpu/kernels.h"
@@ -23,8 +24,13 @@ void store(float value, std::byte* first, std::int64_t position) {
 
 template <class Tag>
 void transform(const KernelSpec& spec, const std::uint32_t* words, Destination out) {
-  for (std::int64_t i = 0; i < out.count; ++i)
-    store<Tag::kDType>(detail::scalar::transform<Tag>(words[i], spec.coefficients), out.data, i);
+  // A uniform's work is so short that a turn of the loop for each element would show.
+  constexpr std::int64_t kAtATime = Tag::kFormula == detail::Formula::kUniform ? kQuad : 1;
+  for (std::int64_t first = 0; first < out.count; first += kAtATime) {
+    SHARDINIT_UNROLL
+    for (std::int64_t i = first; i < first + kAtATime; ++i)
+      store<Tag::kDType>(detail::scalar::transform<Tag>(words[i], spec.coefficients), out.data, i);
+  }
 }
 
 template <DType kWorking, DType kStored>
