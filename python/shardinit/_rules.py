@@ -74,7 +74,8 @@ def first_rules(
         raise ValueError(
             f"unused rules: {listed(misspelt)}. Each matches no tensor, or only tensors that an "
             "earlier rule took, or that have values and are kept unless only_missing=False. Use "
-            "the names that plan prints, where a tied tensor has only its first name"
+            "the names that plan prints, where a tied tensor has only its first name. Under JAX's "
+            "stacked=, the layer's number follows the stacked path, as in 'layers.*.kernel'"
         )
     return matched
 

@@ -104,21 +104,27 @@ def check_shared_names(leaves: Sequence[Leaf], drawn: Sequence[Leaf], may_tie: b
 def check_rules_of_own_names(
     rules: Sequence[Rule], matched: Mapping[str, Rule], drawn: Sequence[Leaf]
 ) -> None:
-    """A rule that was written for a leaf's own name must not lose it to a later one unnoticed."""
+    """A rule that was written for a leaf's own name must not lose it to a later one unnoticed.
+
+    An alias renames a leaf, and so does `stacked=`, which puts each layer's number in the name.
+    """
     own_names = {name for leaf in drawn for name in leaf.own_names}
-    renamed = {
-        own_name: name
+    renamed = [
+        (written, name)
         for leaf in drawn
         for own_name, name in zip(leaf.own_names, leaf.layer_names, strict=True)
-        if name not in own_names
-    }
-    missed = _rules.first_rules(rules, renamed, (), lambda pattern: True, SOURCE_KINDS)
+        if name == own_name or name not in own_names  # A tie is meant to get the other's rule.
+        for written in (own_name, leaf.name)
+        if written != name
+    ]
+    meant = _rules.first_rules(rules, dict(renamed), (), lambda pattern: True, SOURCE_KINDS)
     position = {rule.pattern: i for i, rule in reversed(list(enumerate(rules)))}
-    for own_name, rule in missed.items():
-        taken = matched[renamed[own_name]]
+    for written, name in renamed:
+        taken = matched[name]
+        rule = meant.get(written, taken)
         if position[rule.pattern] < position[taken.pattern] and rule.dist != taken.dist:
             raise ValueError(
-                f"the rule {rule.pattern!r} matches {own_name!r}, but rules go by aliases, and its "
-                f"alias {renamed[own_name]!r} would get the later rule {taken.pattern!r}: put a "
-                f"rule for that name before {rule.pattern!r}"
+                f"the rule {rule.pattern!r} matches {written!r}, but rules go by aliases and by "
+                f"stacked layers' numbered names, and {name!r} would get the later rule "
+                f"{taken.pattern!r}: put a rule for that name before {rule.pattern!r}"
             )

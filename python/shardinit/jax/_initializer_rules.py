@@ -1,6 +1,7 @@
 """Rules that are functions `f(key, shape, dtype)`, and the checks of what they give."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,18 +11,13 @@ import numpy as np
 from jax.extend.core import Literal
 
 from shardinit import VarianceScaling
-from shardinit.jax import _constant_rules, _jaxprs, _keys, _shardings
+from shardinit.jax import _jaxprs, _keys, _rounding, _shardings
 from shardinit.jax._jaxprs import Program
 from shardinit.jax._primitive._fill import fill_p
-from shardinit.jax._watched_shape import WatchedShape
+from shardinit.jax._primitive._fill_spec import FillSpec
+from shardinit.jax._stock_calls import StockCalls
 
 Function = Callable[[jax.Array, tuple[int, ...], Any], Any]
-
-# For messages. A shape alone does not tell a convolution from split heads.
-FAN_AXES_OF_ALIASES = (
-    "in_axis=1, out_axis=0 for PyTorch's (out, in) and its convolutions, or in_axis=2, "
-    "out_axis=(0, 1) for (heads, depth, in)"
-)
 
 
 @dataclass(eq=False)
@@ -33,51 +29,47 @@ class InitializerRule:
     """
 
     function: Function
-    _checked: dict[Any, list[VarianceScaling]] = field(default_factory=dict, repr=False)
+    _calls: dict[Any, StockCalls] = field(default_factory=dict, repr=False)
+    _numbers: dict[Any, list[bytes | int]] = field(default_factory=dict, repr=False)
 
-    def check(
-        self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype[Any]
-    ) -> list[VarianceScaling]:
-        """Raises unless it gives the tensor from the key, for a leaf that has `axes` of it.
-
-        Returns:
-            The modes and the axes with which it takes fans of the shape.
-        """
-        if (shape, axes, dtype) in self._checked:
-            return self._checked[shape, axes, dtype]
-        watched = WatchedShape(shape)
-        program = self._trace(watched, dtype)
-        numbers = _numbers(program)
-        if numbers != _numbers(self._trace(shape, dtype)):
+    def check(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        """Raises unless it gives such a tensor from the key."""
+        if (shape, dtype) in self._calls:
+            return
+        calls = StockCalls(shape)
+        program = self._trace(shape, dtype, calls)
+        if _numbers_of(program) != self.numbers(shape, dtype):
             raise ValueError(
                 "its initializer gives other values at each call, so they do not follow the key: "
                 "draw from the key that it is given, and not with NumPy's or Python's generator"
             )
-        if not _uses_key(program):
-            if not watched.reached_constant:
-                _constant_rules.check_no_table(_constants(program))
-            _constant_rules.check_casts(program, dtype, lambda: self._in_float64(shape))
-        leaf_shape = tuple(shape[axis] for axis in axes)
-        if leaf_shape != shape and numbers != _numbers(self._trace(leaf_shape, dtype)):
-            raise ValueError(
-                "its initializer depends on the order of the axes, and may take the wrong fans of "
-                f"its alias, whose shape is {shape} and not {leaf_shape}: use a distribution, such "
-                f"as VarianceScaling with {FAN_AXES_OF_ALIASES}; or give an alias without axes, "
-                "and transpose in the initializer"
-            )
-        self._checked[shape, axes, dtype] = watched.scalings
-        return watched.scalings
+        for value, wanted in calls.constants:
+            if wanted is not None and (values := _on_host(value)) is not None:
+                _rounding.check_constant(values, np.dtype(wanted))
+        for spec in _fills(program):
+            _rounding.check_fill(spec)
+        if not _uses_key(program) and not calls.constants:
+            _check_no_table(program)
+        self._calls[shape, dtype] = calls
 
-    def _in_float64(self, shape: tuple[int, ...]) -> list[Any]:
-        """Its constants when it is asked for float64, or none if it does not support that."""
-        with jax.enable_x64(True), contextlib.suppress(Exception):
-            return list(_constants(self._trace(shape, np.dtype(np.float64))))
-        return []
+    def scalings(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[VarianceScaling]:
+        """The modes and the axes with which `check` has seen it take fans of the shape."""
+        return self._calls[shape, dtype].scalings
 
-    def _trace(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Program:
+    def numbers(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[bytes | int]:
+        """The constants that it computes with, in a form to compare."""
+        if (shape, dtype) not in self._numbers:
+            self._numbers[shape, dtype] = _numbers_of(self._trace(shape, dtype))
+        return self._numbers[shape, dtype]
+
+    def _trace(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], calls: StockCalls | None = None
+    ) -> Program:
         def array(words: jax.Array) -> Any:
             try:
-                result = self.function(_keys.wrap(words), shape, dtype)
+                # A jitted function would not run again if JAX had its trace from an earlier call.
+                with jax.disable_jit(), calls.watching() if calls else contextlib.nullcontext():
+                    result = self.function(_keys.wrap(words), shape, dtype)
             except OverflowError as error:
                 raise ValueError(
                     f"{dtype} cannot hold a number of its initializer ({error}): give a value that "
@@ -144,22 +136,59 @@ def _check_steps(program: Program) -> None:
             )
 
 
+def _check_no_table(program: Program) -> None:
+    """What a seeded NumPy generator has drawn cannot be told from any other table of numbers."""
+    for values in map(_on_host, _constants(program)):
+        if values is None or not _is_one_value(values):
+            raise ValueError(
+                "its initializer ignores its key and holds a table of numbers, which every leaf "
+                "and every seed would get: draw from the key with jax.random, and not with NumPy's "
+                "or Python's generator. If the table is meant, use "
+                "jax.nn.initializers.constant(table)"
+            )
+
+
+def _is_one_value(values: np.ndarray[Any, Any]) -> bool:
+    raw = _bytes_of(values)
+    return np.array_equal(raw[values.itemsize :], raw[: -values.itemsize])
+
+
+def _bytes_of(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    return values.ravel().view(np.uint8)
+
+
+def _on_host(constant: Any) -> np.ndarray[Any, Any] | None:
+    """None for an array that is traced, or on other processes' devices."""
+    if isinstance(constant, jax.Array):
+        if isinstance(constant, jax.core.Tracer) or not constant.is_fully_addressable:
+            return None
+        if jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key):
+            constant = jax.random.key_data(constant)
+    return np.asarray(constant)
+
+
+def _fills(program: Program) -> Iterator[FillSpec]:
+    for equation in _jaxprs.walk(_jaxprs.body_of(program).eqns):
+        if equation.primitive is fill_p:
+            for filling in equation.params["fillings"]:
+                yield from (piece.spec for piece in filling.pieces)
+
+
 def _constants(program: Program) -> Iterator[Any]:
     body = _jaxprs.body_of(program)
     yield from _jaxprs.constants_of(program).values()
     operands = [atom for equation in body.eqns for atom in equation.invars]
     yield from (atom.val for atom in [*operands, *body.outvars] if isinstance(atom, Literal))
     for equation in body.eqns:
-        if equation.primitive is fill_p:
-            for filling in equation.params["fillings"]:
-                yield from (piece.spec.resolved for piece in filling.pieces)
         for nested in _jaxprs.programs_in(equation):
             yield from _constants(nested)
 
 
-def _numbers(program: Program) -> list[bytes | int]:
-    """Its constants, to compare. One that cannot be read counts by its identity."""
+def _numbers_of(program: Program) -> list[bytes | int]:
+    """A digest of each constant. One that cannot be read counts by its identity."""
     return [
-        id(constant) if (values := _constant_rules.on_host(constant)) is None else values.tobytes()
-        for constant in _constants(program)
+        id(constant)
+        if (values := _on_host(constant)) is None
+        else hashlib.sha256(_bytes_of(values).data).digest()
+        for constant in [*_constants(program), *(spec.resolved for spec in _fills(program))]
     ]

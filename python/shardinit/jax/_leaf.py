@@ -20,7 +20,7 @@ class Role(enum.Enum):
     KEY = enum.auto()  # It is drawn as words, whatever the rules say.
     KEY_COUNT = enum.auto()  # NNX's, beside each key
     OPTIMIZER_STATE = enum.auto()
-    STATISTIC = enum.auto()  # A running statistic, such as a batch norm's variance
+    MODEL_STATE = enum.auto()  # A running statistic, a cache, or the words of an untyped key
 
 
 @dataclass(eq=False)
@@ -32,6 +32,8 @@ class Leaf:
     role: Role
     positions: list[int]
     """Among the tree's leaves. A tie has several."""
+    is_from_equinox: bool = False
+    """Whether it is the weight of one of Equinox's layers, which are `(out, in, *window)`."""
     layer_axes: tuple[int, ...] = ()
     own_names: list[str] = field(default_factory=list)
     """Its name in the unrolled model for each layer, in row-major order."""

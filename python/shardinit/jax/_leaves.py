@@ -40,9 +40,10 @@ def to_draw(
     if only_missing is None:
         _check_rules_of_kept_leaves(matched, drawn)
     _check_optimizer_state(matched, drawn)
-    _check_statistics(matched, drawn)
+    _check_model_state(matched, drawn)
     for leaf in drawn:
         leaf.sources = [_source_of(leaf, matched.get(name)) for name in leaf.layer_names]
+        _check_initializers(leaf)
     _fans.check(matched, drawn)
     return drawn
 
@@ -113,13 +114,20 @@ def _source_of(leaf: Leaf, rule: Rule | None) -> Source:
     return rule.dist
 
 
+def _check_initializers(leaf: Leaf) -> None:
+    with _rules.naming(leaf.name):
+        for source in leaf.sources:
+            if isinstance(source, InitializerRule):
+                source.check(leaf.drawn_shape, leaf.dtype)
+
+
 def _rules_of(role: Role, matched: Mapping[str, Rule], drawn: Sequence[Leaf]) -> dict[str, Rule]:
     return {name: matched[name] for leaf in drawn if leaf.role is role for name in leaf.layer_names}
 
 
 def _reach(rules: Mapping[str, Rule]) -> str:
-    """For a message: the first of these rules, and the leaves that it decides."""
-    pattern = next(iter(rules.values())).pattern
+    """For a message: one of these rules, a catch-all last, and the leaves that it decides."""
+    pattern = min(rules.values(), key=lambda rule: rule.is_catch_all).pattern
     names = [name for name, rule in rules.items() if rule.pattern == pattern]
     return f"the rule {pattern!r} matches {_rules.listed(names, 5)}"
 
@@ -143,31 +151,36 @@ def _check_optimizer_state(matched: Mapping[str, Rule], drawn: Sequence[Leaf]) -
     """An optimizer's moments are named after the weights, so the weights' rules match them too.
 
     A random second moment makes Adam's first step NaN, and `{"*.scale": Constant(1)}` skews it.
+    Not all state starts at zero: Adagrad's sums do not, nor does an injected learning rate.
     """
     for_weights = {rule.pattern for rule in _rules_of(Role.WEIGHT, matched, drawn).values()}
     if spoiled := {
         name: rule
         for name, rule in _rules_of(Role.OPTIMIZER_STATE, matched, drawn).items()
         if not isinstance(rule.dist, Constant)
+        or rule.is_catch_all
+        or ("hyperparams" in name.split(".") and not rule.names_tensor)
         or (rule.pattern in for_weights and rule.dist != Constant(0))
     }:
         raise ValueError(
             f"{_reach(spoiled)}, and would spoil the optimizer's state: materialize the "
             "parameters alone and pass them to the optimizer's init, or put a rule before it that "
-            "gives this state its first values, which for Adam are Constant(0)"
+            "gives this state its first values, which for Adam are Constant(0). An injected "
+            "hyperparameter needs a rule that ends in its name"
         )
 
 
-def _check_statistics(matched: Mapping[str, Rule], drawn: Sequence[Leaf]) -> None:
-    """A random variance can be negative. Some state is random by design, so a rule may name it."""
+def _check_model_state(matched: Mapping[str, Rule], drawn: Sequence[Leaf]) -> None:
+    """A variance must not be 0 or random. Some state is random by design, so a rule may name it."""
     if spoiled := {
         name: rule
-        for name, rule in _rules_of(Role.STATISTIC, matched, drawn).items()
-        if not rule.names_tensor and not isinstance(rule.dist, Constant)
+        for name, rule in _rules_of(Role.MODEL_STATE, matched, drawn).items()
+        if rule.is_catch_all or not (rule.names_tensor or isinstance(rule.dist, Constant))
     }:
         raise ValueError(
-            f"{_reach(spoiled)}, and would make running statistics random: put rules before it "
-            "that end in their names, such as '*.mean': Constant(0) and '*.var': Constant(1)"
+            f"{_reach(spoiled)}, and running statistics, caches and untyped keys are no weights: "
+            "put rules with these names before it, with Constant(0) for a mean or a cache, "
+            "Constant(1) for a variance, and Bits() for a key"
         )
 
 
@@ -176,6 +189,7 @@ def _leaves_of(tree: Any) -> list[Leaf]:
     leaves: dict[int, Leaf] = {}
     ties: dict[int, Leaf] = {}
     outside_boxes = _trees.boxes_from_axes_collections(tree)
+    equinox_layers = _trees.equinox_layers(tree)
     for position, (name, node, role) in enumerate(_named_nodes(tree, (), Role.WEIGHT)):
         if id(node) in ties:
             ties[id(node)].positions.append(position)
@@ -183,6 +197,8 @@ def _leaves_of(tree: Any) -> list[Leaf]:
         (value,) = jax.tree.leaves(node)
         box = outside_boxes.get(name) if node is value else node
         leaves[position] = Leaf(name, value, box, _role(node, value, role), [position])
+        layer, _, attribute = name.rpartition(".")
+        leaves[position].is_from_equinox = layer in equinox_layers and "weight" in attribute
         if _trees.is_variable(node):
             ties[id(node)] = leaves[position]
     return list(leaves.values())
@@ -195,8 +211,8 @@ def _named_nodes(tree: Any, above: tuple[Any, ...], role: Role) -> Iterator[tupl
         """The outermost container that has a role decides."""
         if role is Role.WEIGHT and _trees.holds_optimizer_state(node):
             return Role.OPTIMIZER_STATE
-        if role is Role.WEIGHT and _trees.holds_statistics(node):
-            return Role.STATISTIC
+        if role is Role.WEIGHT and _trees.holds_model_state(node):
+            return Role.MODEL_STATE
         return role
 
     def stops_at(node: Any) -> bool:
@@ -207,13 +223,15 @@ def _named_nodes(tree: Any, above: tuple[Any, ...], role: Role) -> Iterator[tupl
             yield from _named_nodes(node, (*above, *path), role_within(node))
         else:
             name = jax.tree_util.keystr((*above, *path), simple=True, separator=".")
-            is_statistic = role is Role.WEIGHT and _trees.names_a_statistic(name)
-            yield name, node, Role.STATISTIC if is_statistic else role
+            is_state = role is Role.WEIGHT and _trees.names_model_state(name)
+            yield name, node, Role.MODEL_STATE if is_state else role
 
 
 def _role(node: Any, value: Any, by_place: Role) -> Role:
     if _is_like_an_array(value) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         return Role.KEY
+    if _is_like_an_array(value) and (tuple(value.shape), value.dtype) == ((2,), np.uint32):
+        return Role.MODEL_STATE if by_place is Role.WEIGHT else by_place  # as `PRNGKey` gives
     return Role.KEY_COUNT if _trees.is_variable(node, "RngCount") else by_place
 
 
@@ -249,6 +267,12 @@ def _unroll(leaf: Leaf, stacked: Stacked) -> None:
         if not -len(shape) <= axis < len(shape) or axis % len(shape) in leaf.layer_axes:
             raise ValueError(f"its shape {shape} has no axis {axis} for the layers of {path!r}")
         leaf.layer_axes += (axis % len(shape),)
+    names = tuple(getattr(leaf.box, "names", ()))
+    if paths and "layers" in names and names.index("layers") not in leaf.layer_axes:
+        raise ValueError(
+            f"its axis names {names} have the layers on axis {names.index('layers')}, and stacked= "
+            f"on axis {leaf.layer_axes[0]}: give stacked= the axis of the scan"
+        )
     ends = [0, *map(len, paths), len(leaf.name)]
     first, *parts = (leaf.name[start:stop] for start, stop in itertools.pairwise(ends))
     leaf.own_names = [

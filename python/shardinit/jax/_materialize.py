@@ -57,7 +57,7 @@ def _layout_of(leaf: Any) -> Layout | None:
 def _describe(leaf: Leaf) -> Iterator[TensorPlan]:
     with _rules.naming(leaf.name):
         shape, dtype = tuple(leaf.value.shape), leaf.dtype
-        sharding = _shardings.sharding_of(leaf.value, leaf.box)
+        sharding = _shardings.sharding_of(leaf.value, leaf.box, bool(leaf.layer_axes))
         local = shape if sharding is None else sharding.shard_shape(shape)
     blocks = _blocks.blocks_of(leaf)
     for block in blocks:
@@ -131,7 +131,8 @@ def _recipe(leaf: Leaf, algorithm: Algorithm) -> _Recipe:
     shape = tuple(leaf.value.shape)
     layer_shape = tuple(size if axis in leaf.layer_axes else 1 for axis, size in enumerate(shape))
     with _rules.naming(leaf.name):
-        sharding = _shardings.with_devices(_shardings.sharding_of(leaf.value, leaf.box))
+        named = _shardings.sharding_of(leaf.value, leaf.box, bool(leaf.layer_axes))
+        sharding = _shardings.with_devices(named)
         values = _values(leaf, algorithm)
     layout = None if leaf.role is Role.KEY else _layout_of(leaf.value)
     return _Recipe(values, layer_shape, shape, leaf.dtype, sharding, layout)
@@ -156,9 +157,8 @@ def _values(leaf: Leaf, algorithm: Algorithm) -> Filling | Computation | tuple[i
     if not has_initializer and set(constants) == {None}:
         return _blocks.joined(blocks, filling_of, concatenated).transposed(leaf.transposition)
     for block in blocks:
-        if isinstance(block.source, InitializerRule):
-            block.source.check(shape, leaf.alias_axes, dtype)
-        elif _blocks.integer_value(block.source, dtype) is None:
+        is_distribution = isinstance(block.source, Distribution)
+        if is_distribution and _blocks.integer_value(block.source, dtype) is None:
             filling_of(block)  # It raises if the leaf cannot take this distribution.
     return Computation(tuple(blocks), shape, dtype, tuple(leaf.transposition), algorithm)
 
@@ -254,9 +254,8 @@ def materialize(
         key: A shardinit or JAX key, or an integer seed.
         rules: Glob patterns, each with a distribution or an initializer `f(key, shape, dtype)`;
             the first match wins. A leaf that none matches is an error. So is an unused rule other
-            than "*", a rule other than a `Constant` on an optimizer's state, and such a rule that
-            ends in "*" on running statistics. A rule that takes fans must name the axes of a leaf
-            that has more than two.
+            than "*", a rule other than a `Constant` on an optimizer's state, and "*" on any state.
+            A rule that takes fans must name the axes of a leaf that is not `(in, out)`.
         algorithm: "philox" or "threefry". An initializer runs under `accelerate` with it, so
             "threefry" gives JAX's values.
         progress: Whether to show a progress bar, which needs tqdm.

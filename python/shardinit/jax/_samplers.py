@@ -31,6 +31,12 @@ def float_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
     return np.dtype(jax.dtypes.canonicalize_dtype(float if dtype is None else dtype))
 
 
+def _spec(dist: Distribution, shape: Shape, dtype: np.dtype[Any], algorithm: object) -> FillSpec:
+    if not isinstance(algorithm, str):  # It may have no hash, and specs are cached.
+        raise TypeError(f"algorithm must be 'philox' or 'threefry', not {algorithm!r}")
+    return FillSpec.of(dist, shape, dtype, algorithm)
+
+
 def sample(
     key: KeyLike,
     dist: Distribution,
@@ -39,7 +45,7 @@ def sample(
     out_sharding: OutSharding,
     algorithm: Algorithm,
 ) -> jax.Array:
-    spec = FillSpec.of(dist, shape, float_dtype(dtype), algorithm)
+    spec = _spec(dist, shape, float_dtype(dtype), algorithm)
     return fill(_keys.as_threefry(key), spec, out_sharding)
 
 
@@ -57,7 +63,7 @@ def sample_then(
     `threefry` computes in the dtype, as JAX does; `philox` in float32 at least, to round once.
     """
     dtype = float_dtype(dtype)
-    FillSpec.of(dist, shape, dtype, algorithm)
+    _spec(dist, shape, dtype, algorithm)
     working = np.float32 if algorithm == "philox" and dtype.itemsize < 4 else dtype
     standard = sample(key, dist, shape, working, out_sharding, algorithm)
     values = adjust(standard)

@@ -22,7 +22,7 @@ class _Annotation(NamedTuple):
     """The box's own logical axis rules, if it has any."""
 
 
-def sharding_of(value: Any, box: Any) -> Any:
+def sharding_of(value: Any, box: Any, is_stacked: bool) -> Any:
     """The leaf's sharding, whose mesh may be abstract. None if nothing places it.
 
     Raises:
@@ -35,6 +35,9 @@ def sharding_of(value: Any, box: Any) -> Any:
     # NNX applies its names by default, and linen never does.
     has_applied_names = metadata is not None and metadata.get("eager_sharding", True)
     if own is not None and (has_applied_names or not _is_jaxs_default(own, value)):
+        is_from_names = metadata and metadata.get("out_sharding") and hasattr(own, "spec")
+        if is_from_names and not isinstance(value, jax.Array):  # `nnx.eval_shape` has copied them.
+            _check_enough_names(tuple(own.spec), tuple(value.shape), is_stacked)
         return own
     annotation = _of_linen(box) if metadata is None else _of_nnx(metadata)
     if annotation is None or not _axis_names(annotation.names):
@@ -52,6 +55,7 @@ def sharding_of(value: Any, box: Any) -> Any:
             f"it has the axis names {annotation.names}, which are too many for its shape "
             f"{tuple(value.shape)}: correct them, or give the leaf a sharding"
         )
+    _check_enough_names(annotation.names, tuple(value.shape), is_stacked)
     spec = _linen_spec(box, annotation, mesh) if metadata is None else _nnx_spec(annotation)
     if unknown := [name for name in _axis_names(spec) if name not in mesh.axis_names]:
         raise ValueError(
@@ -65,6 +69,19 @@ def sharding_of(value: Any, box: Any) -> Any:
             "correct the names or the logical axis rules"
         )
     return NamedSharding(mesh, spec)
+
+
+def _check_enough_names(names: tuple[Any, ...], shape: tuple[int, ...], is_stacked: bool) -> None:
+    """`vmap` and `scan` add an axis and no name for it, unless asked, which shifts the others.
+
+    A matrix that is not stacked may have a name for its rows alone, as in a `PartitionSpec`.
+    """
+    if _axis_names(names) and len(names) < len(shape) and (is_stacked or len(shape) > 2):
+        raise ValueError(
+            f"it has the axis names {names}, which are too few for its shape {shape}: give each "
+            "axis a name or None. For the layers' axis, pass NNX's vmap or scan "
+            "transform_metadata={nnx.PARTITION_NAME: None}"
+        )
 
 
 def _is_jaxs_default(sharding: Any, value: Any) -> bool:

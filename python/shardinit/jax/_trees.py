@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-# Linen and Haiku keep running statistics in plain dicts: linen in a collection with one of these
-# names (the second has float8's scales), and Haiku in a batch norm's two moving averages.
-_STATISTIC = re.compile(r"(^|\.)(batch_stats|_overwrite_with_gradient)\.|/(mean|var)_ema\.")
+# Linen and Haiku keep state in plain dicts: linen in a collection with one of these names (the last
+# has float8's scales), and Haiku in a batch norm's two moving averages.
+_MODEL_STATE = re.compile(r"(^|\.)(batch_stats|cache|_overwrite_with_gradient)\.|/(mean|var)_ema\.")
 
 
 def _nnx() -> Any:
@@ -93,19 +93,32 @@ def boxes_from_axes_collections(tree: Any) -> dict[str, Any]:
     return boxes
 
 
+def equinox_layers(tree: Any) -> set[str]:
+    """The names of those of Equinox's own layers in the tree that have weights with fans."""
+    nn = sys.modules.get("equinox.nn")
+    if nn is None:
+        return set()
+    kinds = (nn.Linear, nn.Conv, nn.ConvTranspose, nn.Embedding, nn.GRUCell, nn.LSTMCell)
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".")
+        for path, node in jax.tree.flatten_with_path(tree, lambda node: isinstance(node, kinds))[0]
+        if isinstance(node, kinds)
+    }
+
+
 def holds_optimizer_state(node: Any) -> bool:
     kind = type(node)
     is_from_optax = kind.__module__.partition(".")[0] == "optax"
     return (is_from_optax and kind.__name__.endswith("State")) or is_variable(node, "OptState")
 
 
-def holds_statistics(node: Any) -> bool:
-    """Whether this is NNX's or Equinox's container for running statistics."""
+def holds_model_state(node: Any) -> bool:
+    """Whether this is NNX's or Equinox's container for running statistics or caches."""
     equinox = sys.modules.get("equinox.nn")
     if equinox is not None and isinstance(node, equinox.State | equinox.StateIndex):
         return True
-    return is_variable(node, "BatchStat")
+    return is_variable(node, "BatchStat") or is_variable(node, "Cache")
 
 
-def names_a_statistic(name: str) -> bool:
-    return _STATISTIC.search(name) is not None
+def names_model_state(name: str) -> bool:
+    return _MODEL_STATE.search(name) is not None

@@ -22,7 +22,6 @@ from shardinit._distributions import Axes, Base, Mode
 from shardinit.jax import _complex, _samplers
 from shardinit.jax._keys import KeyLike
 from shardinit.jax._primitive._fill import OutSharding
-from shardinit.jax._watched_shape import WatchedShape
 
 # The first five are JAX's own, so that this module can stand in for JAX's.
 __all__ = [  # noqa: RUF022
@@ -112,8 +111,6 @@ def _initializer(
         dtype: DTypeLike | None = dtype,
         out_sharding: OutSharding = None,
     ) -> jax.Array:
-        if type(shape) is WatchedShape and isinstance(dist, VarianceScaling):
-            shape.note_fans(dist.mode, dist.in_axis, dist.out_axis, dist.batch_axis)
         if dtype is not None and jnp.issubdtype(dtype, jnp.complexfloating):
             dtype = _samplers.float_dtype(dtype)
             values = _complex.sample(key, dist, shape, dtype, out_sharding, algorithm)

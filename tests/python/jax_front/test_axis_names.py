@@ -145,6 +145,33 @@ def test_names_that_come_to_no_sharding_are_refused(box, words):
                 call()
 
 
+@pytest.mark.parametrize("eval_shape", [nnx.eval_shape, jax.eval_shape])
+@pytest.mark.parametrize("stacked", [None, {"layers": 0}])
+def test_mapped_layers_need_a_name_for_their_axis(eval_shape, stacked):
+    def layer(key):
+        init = nnx.with_partitioning(nn.initializers.zeros, ("x", "y"))
+        return nnx.Linear(16, 8, kernel_init=init, rngs=nnx.Rngs(key))
+
+    def layers(**options):
+        keys = jax.random.split(jax.random.key(0), 8)
+        return {"layers": eval_shape(lambda: nnx.vmap(layer, **options)(keys))}
+
+    with jax.set_mesh(mesh_of()):
+        with pytest.raises(ValueError, match=r"too few .*\(8, 16, 8\).*transform_metadata"):
+            sj.plan(layers(), NORMAL, stacked=stacked)
+        named = layers(transform_metadata={nnx.PARTITION_NAME: None})
+        made = sj.materialize(named, 0, NORMAL, stacked=stacked)
+    assert made["layers"].kernel[...].sharding.spec == P(None, "x", "y")
+
+
+def test_stacked_must_agree_with_the_axis_that_is_named_layers():
+    tree = {"scan": nn.LogicallyPartitioned(KERNEL, ("embed", "layers"))}
+    with jax.set_mesh(mesh_of()), nn.logical_axis_rules((*AXIS_RULES, ("layers", None))):
+        with pytest.raises(ValueError, match="layers on axis 1, and stacked= on axis 0"):
+            sj.plan(tree, NORMAL, stacked={"scan": 0})
+        assert len(sj.plan(tree, NORMAL, stacked={"scan": -1})) == 1
+
+
 def test_names_need_a_mesh_and_rules_unless_there_is_one_device(monkeypatch):
     tree = dense(nn.with_logical_partitioning, ("embed", "mlp"))
     with jax.set_mesh(mesh_of()), pytest.raises(ValueError, match=r"nn\.logical_axis_rules"):

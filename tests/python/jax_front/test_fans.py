@@ -1,7 +1,9 @@
 """A rule's fans are those that Flax gives the layer, or there is an error."""
 
 import functools
+import sys
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import numpy as np
@@ -17,10 +19,14 @@ scaling = functools.partial(si.VarianceScaling, 1, "fan_in", "normal")
 
 
 def wrapped(**axes):
-    return lambda key, shape, dtype: initializers.he_normal(**axes)(key, shape, dtype) / 2**0.5
+    return lambda key, shape, dtype: initializers.he_normal(**axes)(key, [*shape], dtype) / 2**0.5
 
 
-FAN_IN = [scaling, initializers.lecun_normal, sj.initializers.lecun_uniform, wrapped]
+def jitted(**axes):
+    return jax.jit(initializers.lecun_normal(**axes), static_argnums=(1, 2))
+
+
+FAN_IN = [scaling, initializers.lecun_normal, sj.initializers.lecun_uniform, wrapped, jitted]
 
 
 def leaves(**shapes):
@@ -166,6 +172,69 @@ def test_one_rule_serves_leaves_of_one_kind():
 def test_axes_that_do_not_fit_the_alias_are_refused(shape, order, axes):
     aliases = {"w": ("weight", order)}
     assert_refused("the alias's axes", leaves(w=shape), {"*": scaling(*axes)}, aliases=aliases)
+
+
+def test_a_debuggers_trace_function_is_put_back():
+    previous, debugger = sys.gettrace(), lambda *event: None
+    sys.settrace(debugger)
+    try:
+        assert_refused("wrong fans", leaves(w=(2, 4, 8)), {"*": wrapped()})
+        with pytest.raises(ZeroDivisionError):
+            sj.plan(leaves(w=(4, 8)), {"*": lambda *given: 1 / 0})
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(previous)
+
+
+@pytest.mark.parametrize("rule", FAN_IN)
+def test_equinoxs_weights_have_their_outputs_first(rule):
+    def build(key):
+        return {
+            "conv": eqx.nn.Conv2d(16, 64, 3, use_bias=False, key=key),
+            "embed": eqx.nn.Embedding(256, 32, key=key),
+            "linear": eqx.nn.Linear(256, 32, use_bias=False, key=key),
+        }
+
+    tree, cure = eqx.filter_eval_shape(build, jax.random.key(0)), "Equinox.*in_axis=1, out_axis=0"
+    for layer in tree.values():
+        assert_refused(cure, layer, {"*": rule()})
+    assert_refused(cure, tree["conv"], {"*": rule(in_axis=2, out_axis=3)})
+    made = sj.materialize(tree, 0, {"*": rule(in_axis=1, out_axis=0)})
+    for name, fan in {"conv": 144, "embed": 32, "linear": 256}.items():
+        assert np.std(np.asarray(made[name].weight)) == pytest.approx(fan**-0.5, rel=0.03)
+
+
+def test_an_embedding_needs_named_axes_where_they_matter():
+    linen = abstract(nn.Embed(256, 16), np.ones(1, int))
+    for tree in (linen, nnx.eval_shape(lambda: nnx.Embed(256, 16, rngs=nnx.Rngs(0)))):
+        assert_refused("embeddings.*in_axis=1, out_axis=0", tree, {"*": wrapped()})
+        for rule, fan in [(scaling(1, 0), 16), (scaling(out_axis=0), 16), (scaling(0, 1), 256)]:
+            assert sj.plan(tree, {"*": rule})[0].std == pytest.approx(fan**-0.5)
+        for rule in (initializers.xavier_uniform(), nn.linear.default_embed_init):
+            assert len(sj.plan(tree, {"*": rule})) == 1
+
+
+def test_one_rule_serves_a_twins_convolutions_matrices_and_embedding():
+    tree = leaves(conv=(3, 3, 4, 8), dense=(16, 10), embedding=(32, 4))
+    aliases = {"conv": ("c", (2, 3, 1, 0)), "dense": ("d", (1, 0)), "embedding": "e"}
+    plan = sj.plan(tree, {"*": scaling(1, 0)}, aliases=aliases)
+    assert [entry.std for entry in plan] == pytest.approx([1 / 6, 1 / 4, 1 / 2])
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "wrong", "fan"),
+    [((4, 16, 32), (1, 2, 0), (2, (0, 1)), 64), ((3, 8, 4), (2, 0, 1), (1, 0), 12)],
+    ids=["output projection", "1-D transposed convolution"],
+)
+def test_the_error_names_axes_that_give_the_twins_fan_in(shape, order, wrong, fan):
+    tree, aliases = leaves(w=shape), {"w": ("weight", order)}
+    assert_refused(r"in_axis=\(1, 2\), out_axis=0", tree, {"*": scaling(*wrong)}, aliases=aliases)
+    (entry,) = sj.plan(tree, {"*": scaling((1, 2), 0)}, aliases=aliases)
+    assert entry.std == pytest.approx(fan**-0.5)
+
+
+def test_the_error_says_that_an_initializers_axes_count_from_zero():
+    assert_refused("Count from 0", leaves(w=(3, 3, 4, 8)), {"*": initializers.lecun_normal(-2, -1)})
 
 
 def test_a_transposed_convolution_takes_its_twins_rule():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import tracemalloc
 
 import flax.linen as nn
 import jax
@@ -50,7 +51,7 @@ def from_an_rbg_key(key, shape, dtype):
 
 
 def positions(key, shape, dtype):
-    return np.arange(np.prod(shape)).reshape(shape)
+    return jnp.arange(np.prod(shape)).reshape(shape)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -244,16 +245,45 @@ def test_a_generator_that_the_function_seeds_itself_is_refused(rule, shape):
         (initializers.constant(seeded(None, (4, 8), "f4")), "float32"),
         (lambda *given: initializers.constant(seeded(*given))(*given), "float32"),
         (lambda key, shape, dtype: np.ones(shape, dtype), "float32"),
-        (lambda key, shape, dtype: np.eye(*shape, dtype=dtype), "int8"),
+        (jax.jit(initializers.constant(seeded(None, 8, "f4")), static_argnums=(1, 2)), "float32"),
+        (lambda key, shape, dtype: jnp.tril(jnp.ones(shape, dtype), -1), "bool"),
         (lambda key, shape, dtype: jnp.eye(*shape, dtype=dtype).at[0, 2].set(3), "int8"),
         (lambda key, shape, dtype: jnp.full(shape, jnp.iinfo(dtype).max, dtype), "int8"),
         (lambda key, shape, dtype: jnp.log(jnp.arange(1, 17, 0.5)).reshape(shape), "float32"),
-        (lambda key, shape, dtype: np.linspace(0, 1, 32, dtype=dtype).reshape(shape), "float32"),
     ],
 )
-def test_constants_identities_ranges_and_declared_tables_need_no_key(rule, dtype):
+def test_constants_and_computed_or_declared_tables_need_no_key(rule, dtype):
+    sj.plan({"w": leaf((4, 8), dtype)}, {"w": rule})  # JAX may now have its trace.
     made = sj.materialize({"w": leaf((4, 8), dtype)}, 0, {"w": rule})["w"]
     assert_same_bits(made, jnp.asarray(rule(named_key("w"), (4, 8), np.dtype(dtype))))
+
+
+def test_checking_a_large_constant_takes_little_more_memory_than_it_has():
+    tracemalloc.start()
+    try:
+        sj.plan({"w": leaf((4096, 4096), "int8")}, {"w": lambda _, *given: np.ones(*given)})
+        assert tracemalloc.get_traced_memory()[1] < 4 * 4096**2
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("rule_for", "dtype", "lost", "kept"),
+    [
+        (lambda std: si.Normal(std=std), "float8_e4m3fn", 1e-4, 2e-3),
+        (sj.initializers.normal, "float8_e4m3fn", 1e-4, 2e-3),
+        (lambda scale: si.VarianceScaling(scale, "fan_in", "uniform"), "float8_e4m3fn", 1e-7, 1),
+        (lambda mean: si.Normal(mean, 1e-9), "float16", 0, 1),
+        (si.Constant, "float16", 1e-9, 0),
+        (initializers.constant, "float16", 1e-9, 0),
+    ],
+)
+def test_values_that_would_round_to_zero_are_refused(rule_for, dtype, lost, kept):
+    tree = {"w": leaf((4, 8), dtype)}
+    assert len(sj.plan(tree, {"w": rule_for(kept)})) == 1
+    for call in (sj.plan, lambda tree, rules: sj.materialize(tree, 0, rules)):
+        with pytest.raises(ValueError, match=r"'w'.*would (round to zero|become 0)"):
+            call(tree, {"w": rule_for(lost)})
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")
@@ -264,9 +294,7 @@ def test_constants_identities_ranges_and_declared_tables_need_no_key(rule, dtype
         lambda value: initializers.constant(np.array([1, value])),
         lambda value: initializers.constant(jnp.array(value)),
         lambda value: initializers.constant(jnp.array([1, value])),
-        lambda value: lambda key, shape, dtype: jnp.full(shape, value, dtype),
-        lambda value: lambda key, shape, dtype: np.full(shape, value, dtype),
-        lambda value: lambda key, shape, dtype: jnp.full(shape, value).astype(dtype),
+        lambda value: lambda *given: initializers.constant(value)(*given),
     ],
 )
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ from shardinit.jax import _leaves, _materialize
 pytestmark = pytest.mark.filterwarnings("error::shardinit.ShardinitWarning")
 
 NORMAL = {"*": si.Normal()}
+ZERO = si.Constant(0)
+ZEROS = {"*": ZERO}
 
 
 class Tied(nnx.Module):
@@ -99,7 +101,7 @@ def test_a_weights_constant_may_not_reach_its_moments_but_their_own_may():
     abstract = jax.eval_shape(linen_state)
     with pytest.raises(ValueError, match=r"'\*\.bias' matches 'opt_state\.0\.mu\.bias'"):
         sj.materialize(abstract, 0, {"*.bias": si.Constant(1), "*": si.Constant(0)})
-    state = sj.materialize(abstract, 0, {"*.nu.*": si.Constant(0.5), "*": si.Constant(0)})
+    state = sj.materialize(abstract, 0, {"*.nu.*": si.Constant(0.5), "opt_state.*": ZERO, **ZEROS})
     assert (state.opt_state[0].nu["bias"] == 0.5).all()
 
 
@@ -107,6 +109,26 @@ def test_a_rule_before_it_cures_that():
     rules = {"opt_state.*": si.Constant(0), "*.kernel": si.Normal(), "*": si.Constant(0)}
     state = sj.materialize(jax.eval_shape(linen_state), 0, rules)
     assert state.params["kernel"].any() and not state.opt_state[0].mu["kernel"].any()
+
+
+def test_a_catch_all_is_no_rule_for_optimizer_state_nor_a_glob_for_its_hyperparameters():
+    params = {"w": jax.ShapeDtypeStruct((4,), "float32")}
+    with pytest.raises(ValueError, match=r"sum_of_squares\.w.*optimizer's state"):
+        sj.plan(jax.eval_shape(optax.adagrad(0.1).init, params), ZEROS)
+    tree = {"opt": jax.eval_shape(optax.inject_hyperparams(optax.sgd)(0.5).init, params)}
+    with pytest.raises(ValueError, match=r"'opt\.hyperparams\.learning_rate'.*ends in its name"):
+        sj.plan(tree, {"opt.*": ZERO})
+    made = sj.materialize(tree, 0, {"*.learning_rate": si.Constant(0.5), "opt.*": ZERO})
+    assert made["opt"].hyperparams["learning_rate"] == 0.5
+
+
+def nnx_cache():
+    return {name: nnx.Cache(jax.ShapeDtypeStruct((4,), "float32")) for name in ("index", "kv")}
+
+
+def linen_cache():
+    attention = nn.MultiHeadAttention(2, decode=True)
+    return jax.eval_shape(attention.init, jax.random.key(0), np.ones((1, 4, 8)))
 
 
 def linen_norm():
@@ -137,14 +159,24 @@ def haiku_state():
         (lambda: eqx.filter_eval_shape(equinox_norm), "ema_state_index.init.1"),
         (lambda: eqx.filter_eval_shape(lambda: eqx.nn.State(equinox_norm())), "1.1"),
         (haiku_state, "batch_norm/~/var_ema.average"),
+        (linen_cache, "cache.cached_key"),
+        (nnx_cache, "kv"),
     ],
 )
-def test_a_random_rule_reaches_running_statistics_only_by_their_names(abstract, name):
-    for pattern in ("*", f"{name[:-1]}*"):
+def test_a_random_rule_reaches_state_only_by_its_name_and_a_catch_all_never(abstract, name):
+    rest = {"?*": si.Constant(1)}
+    for rules in (ZEROS, NORMAL, {f"{name[:-1]}*": si.Normal(), **rest}):
         with pytest.raises(ValueError, match=f"'{name}'.*running statistics"):
-            sj.materialize(abstract(), 0, {pattern: si.Normal(), "**": si.Constant(1)})
-    plan = sj.plan(abstract(), {name: si.Uniform(), "*": si.Constant(1)})
+            sj.materialize(abstract(), 0, rules)
+    plan = sj.plan(abstract(), {name: si.Uniform(), **rest})
     assert [tensor.name for tensor in plan if tensor.distribution == si.Uniform()] == [name]
+
+
+def test_an_untyped_key_needs_a_rule_of_its_own():
+    tree = {"rng": jax.eval_shape(jax.random.PRNGKey, 0)}
+    with pytest.raises(ValueError, match=r"'rng'.*Bits\(\) for a key"):
+        sj.plan(tree, ZEROS)
+    assert sj.materialize(tree, 0, {"rng": si.Bits()})["rng"].all()
 
 
 def test_real_statistics_optimizer_state_and_rng_state_need_no_rule_of_their_own():
@@ -225,6 +257,17 @@ def test_scanned_layers_are_written_in_place(rules, spec):
     assert_in_place(
         _materialize._program((recipe,)), _materialize._key_words(leaf, recipe, si.key(0))
     )
+
+
+def test_a_rule_for_a_stacks_own_name_is_not_lost_to_a_later_one():
+    wi = jax.ShapeDtypeStruct((8, 2, 4), "float32")
+    tree, stacked = {"mlp": {"wi": wi}, "moe": {"wi": wi}}, {"mlp.wi": 1}
+    with pytest.raises(ValueError, match=r"'\*\.wi' matches 'mlp\.wi'.*'mlp\.wi\.0' would get"):
+        sj.plan(tree, {"*.wi": ZERO, **NORMAL}, stacked=stacked)
+    with pytest.raises(ValueError, match=r"unused rules: 'mlp\.wi'.*layer's number"):
+        sj.plan(tree, {"mlp.wi": ZERO, **NORMAL}, stacked=stacked)
+    plan = sj.plan(tree, {"*.wi.*": ZERO, "*.wi": ZERO, **NORMAL}, stacked=stacked)
+    assert [tensor.distribution for tensor in plan] == [ZERO, ZERO]
 
 
 def test_the_plan_shows_each_run_of_layers():

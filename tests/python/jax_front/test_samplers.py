@@ -207,3 +207,8 @@ def test_a_repeated_request_tells_the_zeros_apart():
     for value in (0.0, -0.0, 0.0):
         spec = _fill_spec.FillSpec.of(si.Constant(value), (2,), "float32", "philox")
         assert np.signbit(spec.resolved.shift) == np.signbit(value)
+
+
+def test_an_algorithm_that_is_no_string_is_named():
+    with pytest.raises(TypeError, match=r"algorithm must be .* not \['x'\]"):
+        sj.normal(0, (2,), algorithm=["x"])
