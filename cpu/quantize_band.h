@@ -8,6 +8,7 @@
 // the order of their values, with infinity and then NaN last.
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -153,7 +154,7 @@ class Quantizer {
         blocks_(detail::divide_up(width_, job.how.block_columns)),
         of_columns_(blocks_ * job.how.block_columns),
         halved_(width_),
-        words_(width_),
+        words_(width_ * kWordsInStore),
         divisors_(blocks_ * job.how.block_columns + kBroadcast),
         unpacked_(width_) {
     if (!job.how.scale) std::fill_n(divisors_.data(), width_, job.how.tensor_scale);
@@ -175,7 +176,10 @@ class Quantizer {
       if (format.bytes == 4) store_scales<std::uint32_t>(band, format.values);
     }
     if (job_.how.transposes) {
-      for (std::int64_t row = first; row < end; row += kCodesInWord) encode_down_columns(row);
+      std::int64_t row = first;
+      for (; row + kRowsInStore <= end; row += kRowsInStore)
+        encode_down_columns<kWordsInStore>(row);
+      for (; row < end; row += kCodesInWord) encode_down_columns<1>(row);
     } else {
       for (std::int64_t row = first; row < end; ++row) encode_row(row);
     }
@@ -185,18 +189,53 @@ class Quantizer {
  private:
   /// So many copies of a scale are written at a time.
   static constexpr std::int64_t kBroadcast = 16;
+  /// So many elements are encoded between two bursts of prefetches.
+  static constexpr std::int64_t kStretch = 512;
   /// From this width on, a block is worth a loop of its own.
   static constexpr std::int64_t kWideBlock = 256;
+  /// Each transposed store goes to another cache line, so it should carry several words.
+  static constexpr std::int64_t kWordsInStore = 4;
+  static constexpr std::int64_t kRowsInStore = kWordsInStore * kCodesInWord;
 
   [[nodiscard]] SHARDINIT_IN_CALLERS_SET const Input* row_at(std::int64_t row) const {
     return static_cast<const Input*>(job_.matrix.data) + row * width_;
   }
 
+  /// Asks for these columns of the row that is a band further on, so that finding its maxima need
+  /// not wait for memory.
+  SHARDINIT_IN_CALLERS_SET void prefetch_next_band(std::int64_t row, std::int64_t start,
+                                                   std::int64_t end) const {
+    constexpr std::int64_t kInLine = kCacheLine / std::int64_t{sizeof(Input)};
+    const Input* const next = row_at(std::min(row + job_.how.block_rows, job_.matrix.rows - 1));
+    for (std::int64_t i = start; i < end; i += kInLine) __builtin_prefetch(next + i, 0, 2);
+  }
+
   /// Each block's greatest magnitude: that of each column, then of each two neighbours for as long
   /// as they are in one block, then of what is left of a block.
   SHARDINIT_IN_CALLERS_SET const Input* find_maxima(std::int64_t first, std::int64_t end) {
+    std::int64_t in_block = job_.how.block_columns;
+    const bool needs_only_row = end == first + 1 && in_block > 1 && blocks_ * in_block == width_;
+    const Input* maxima = needs_only_row ? row_at(first) : find_columns_maxima(first, end);
+    Input* fewer = halved_.data();
+    for (Input* other = of_columns_.data(); in_block < kWideBlock && in_block % 2 == 0;) {
+      in_block /= 2;
+      const std::int64_t pairs = blocks_ * in_block;
+#pragma omp simd
+      for (std::int64_t i = 0; i < pairs; ++i)
+        fewer[i] = greater(magnitude_of(maxima[2 * i]), magnitude_of(maxima[2 * i + 1]));
+      maxima = fewer;
+      std::swap(fewer, other);
+    }
+    if (in_block == 1) return maxima;
+    for (std::int64_t block = 0; block < blocks_; ++block)
+      fewer[block] = greatest_of(maxima + block * in_block, in_block);
+    return fewer;
+  }
+
+  /// With zeros for the rest of the last block.
+  SHARDINIT_IN_CALLERS_SET const Input* find_columns_maxima(std::int64_t first, std::int64_t end) {
     const std::int64_t width = width_;
-    Input* maxima = of_columns_.data();
+    Input* const maxima = of_columns_.data();
     const Input* values = row_at(first);
 #pragma omp simd
     for (std::int64_t i = 0; i < width; ++i) maxima[i] = magnitude_of(values[i]);
@@ -206,18 +245,7 @@ class Quantizer {
       for (std::int64_t i = 0; i < width; ++i)
         maxima[i] = greater(maxima[i], magnitude_of(values[i]));
     }
-    std::int64_t in_block = job_.how.block_columns;
-    std::fill(maxima + width, maxima + blocks_ * in_block, Input{0});  // the last block's rest
-    for (Input* halved = halved_.data(); in_block < kWideBlock && in_block % 2 == 0;) {
-      in_block /= 2;
-      const std::int64_t pairs = blocks_ * in_block;
-#pragma omp simd
-      for (std::int64_t i = 0; i < pairs; ++i)
-        halved[i] = greater(maxima[2 * i], maxima[2 * i + 1]);
-      std::swap(maxima, halved);
-    }
-    for (std::int64_t block = 0; in_block > 1 && block < blocks_; ++block)
-      maxima[block] = greatest_of(maxima + block * in_block, in_block);
+    std::fill(maxima + width, maxima + blocks_ * job_.how.block_columns, Input{0});
     return maxima;
   }
 
@@ -247,6 +275,11 @@ class Quantizer {
     if (columns == 1) {
 #pragma omp simd
       for (std::int64_t i = 0; i < blocks; ++i) divisors[i] = as_float(scales[i]) * tensor_scale;
+      return;
+    }
+    if (columns >= kWideBlock) {
+      for (std::int64_t block = 0; block < blocks; ++block)
+        std::fill_n(divisors + block * columns, columns, as_float(scales[block]) * tensor_scale);
       return;
     }
     // Whole vectors from a block's end to its start, so the next block overwrites any surplus.
@@ -284,10 +317,14 @@ class Quantizer {
     auto* const out =
         reinterpret_cast<std::uint8_t*>(job_.codes) + row * width * bits_of(kElement) / 8;
     std::uint8_t* const codes = kPacks ? unpacked_.data() : out;
+    for (std::int64_t start = 0; start < width; start += kStretch) {
+      const std::int64_t end = std::min(start + kStretch, width);
+      prefetch_next_band(row, start, end);
 #pragma omp simd
-    for (std::int64_t i = 0; i < width; ++i) {
-      const float scaled = as_float(widened(values[i])) / divisors[i];
-      codes[i] = static_cast<std::uint8_t>(high_code_of<kElement>(scaled) >> 24);
+      for (std::int64_t i = start; i < end; ++i) {
+        const float scaled = as_float(widened(values[i])) / divisors[i];
+        codes[i] = static_cast<std::uint8_t>(high_code_of<kElement>(scaled) >> 24);
+      }
     }
     if constexpr (kPacks) {
       const std::int64_t pairs = width / 2;
@@ -297,23 +334,33 @@ class Quantizer {
     }
   }
 
-  /// Packs eight rows into a word for each column, so that only whole words are transposed.
+  /// Packs each eight rows into a word for each column, so that only whole words are transposed.
+  template <std::int64_t kWords>
   SHARDINIT_IN_CALLERS_SET void encode_down_columns(std::int64_t first) {
     const std::int64_t width = width_;
     const float* const divisors = divisors_.data();
-    std::uint32_t* const words = words_.data();
-    for (std::int64_t row = first; row < first + kCodesInWord; ++row) {
-      const Input* const values = row_at(row);
+    std::uint32_t* const all_words = words_.data();
+    for (std::int64_t row = 0; row < kWords * kCodesInWord; ++row) {
+      const Input* const values = row_at(first + row);
+      std::uint32_t* const words = all_words + row / kCodesInWord * width;
+      for (std::int64_t start = 0; start < width; start += kStretch) {
+        const std::int64_t end = std::min(start + kStretch, width);
+        prefetch_next_band(first + row, start, end);
 #pragma omp simd
-      for (std::int64_t i = 0; i < width; ++i) {
-        const float scaled = as_float(widened(values[i])) / divisors[i];
-        words[i] = words[i] >> 4 | (high_code_of<kElement>(scaled) & 0xf0000000U);
+        for (std::int64_t i = start; i < end; ++i) {
+          const float scaled = as_float(widened(values[i])) / divisors[i];
+          words[i] = words[i] >> 4 | (high_code_of<kElement>(scaled) & 0xf0000000U);
+        }
       }
     }
     std::byte* const out = job_.codes + first / 2;
     const std::int64_t column_bytes = job_.matrix.rows / 2;
-    for (std::int64_t i = 0; i < width; ++i)
-      std::memcpy(out + i * column_bytes, words + i, sizeof *words);
+    for (std::int64_t i = 0; i < width; ++i) {
+      std::array<std::uint32_t, kWords> column;
+      for (std::size_t word = 0; word < column.size(); ++word)
+        column[word] = all_words[word * width + i];
+      std::memcpy(out + i * column_bytes, column.data(), sizeof column);
+    }
   }
 
   Job job_;
