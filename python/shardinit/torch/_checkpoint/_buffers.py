@@ -41,4 +41,4 @@ class Buffers:
         count = math.prod(shape) * dtype.itemsize
         if not _LEAST_BYTES <= count <= _BLOCK_BYTES:
             return torch.empty(shape, dtype=dtype)
-        return torch.from_numpy(self.bytes(count)).view(dtype).view(shape)
+        return torch.frombuffer(self.bytes(count), dtype=dtype).view(shape)

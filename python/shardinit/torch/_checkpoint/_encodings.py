@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from shardinit import _core
@@ -17,6 +19,7 @@ from shardinit.torch._checkpoint._safetensors import Piece, Stored, Tasks
 from shardinit.torch._checkpoint._values import Read, Values, exported
 from shardinit.torch._checkpoint._workers import Once
 from shardinit.torch._fill._kernels import dtype_name
+from shardinit.torch._tape._detach import bytes_of
 
 WHOLE = 2**62
 """As a block's side, all of the matrix's rows or columns."""
@@ -49,7 +52,7 @@ class Unquantized:
 
     def tasks(self, tensor: Stored, values: Values) -> Tasks:
         def piece(read: Read) -> Piece:
-            return [(tensor.name, read())]
+            return [(tensor.name, bytes_of(read()))]
 
         return (functools.partial(piece, read) for read in values.in_order(tensor))
 
@@ -68,7 +71,7 @@ class Format(NamedTuple):
         buffers: Buffers,
         tensor_scale: float = 1,
         transposes: bool = False,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.uint8]]:
         """The bytes of the codes and of the scales."""
         scale = None if self.scale is None else dtype_name(self.scale)
         result = _core.quantize(
@@ -82,7 +85,7 @@ class Format(NamedTuple):
         )
         if result is None:
             raise _not_finite(tensor)
-        return torch.from_numpy(result[0]), torch.from_numpy(result[1])
+        return result
 
 
 MXFP4 = Format("e2m1", (1, 32), torch.float8_e8m0fnu)
@@ -146,16 +149,19 @@ class Quantized:
             if (form := self.tensor_scale) is None:
                 return []
             value = 1 / tensor_scale() if form.is_reciprocal else tensor_scale()
-            return [(scales[-1].name, torch.tensor(value, dtype=form.dtype))]
+            return [(scales[-1].name, bytes_of(torch.tensor(value, dtype=form.dtype)))]
 
         def rows_of(read: Read) -> Piece:
             code_bytes, scale_bytes = self.format.quantize(
                 tensor, read(), values.buffers, tensor_scale()
             )
-            piece = [(codes.name, code_bytes)]
-            if self.format.scale:
-                piece += [(scales[0].name, scale_bytes.view(self.format.scale).to(scales[0].dtype))]
-            return piece
+            piece = [(codes.name, code_bytes.data)]
+            if self.format.scale is None:
+                return piece
+            if scales[0].dtype == self.format.scale:
+                return [*piece, (scales[0].name, scale_bytes.data)]
+            widened = torch.from_numpy(scale_bytes).view(self.format.scale).to(scales[0].dtype)
+            return [*piece, (scales[0].name, bytes_of(widened))]
 
         for matrix in (tensor, *self.peers) if self.tensor_scale else ():
             yield from values.measure(matrix)
@@ -177,7 +183,7 @@ class Quantized:
             greatest, dtype = greatest / _LARGEST_E2M1, torch.float8_e8m0fnu
         block = torch.tensor([[greatest]], dtype=torch.float32)
         _, scale = Format("e4m3", (1, 1), dtype).quantize(tensor, block, values.buffers)
-        return float(scale.view(dtype).float())
+        return float(torch.from_numpy(scale).view(dtype).float())
 
 
 @dataclass(frozen=True)
@@ -199,7 +205,7 @@ class StackedMxfp4:
 
         def outputs_of(read: Read) -> Piece:
             parts = down_columns.quantize(tensor, read()[0], values.buffers, transposes=True)
-            return list(zip(names, parts, strict=True))
+            return [(name, part.data) for name, part in zip(names, parts, strict=True)]
 
         return (functools.partial(outputs_of, read) for read in values.in_columns(tensor))
 
@@ -217,7 +223,7 @@ class WithConstants:
     def tasks(self, tensor: Stored, values: Values) -> Tasks:
         def constants() -> Piece:
             return [
-                (constant.name, torch.tensor(elements, dtype=constant.dtype))
+                (constant.name, bytes_of(torch.tensor(elements, dtype=constant.dtype)))
                 for constant, elements in self.constants
             ]
 

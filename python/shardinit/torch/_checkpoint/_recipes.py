@@ -21,7 +21,7 @@ from shardinit.torch._tape import _detach, _steps, _whole
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._replay import OWN_KEYS
 from shardinit.torch._tape._shared import Shared
-from shardinit.torch._tape._steps import Copy, OtherRanks, Values
+from shardinit.torch._tape._steps import Copy, Draw, Fill, OtherRanks, Values
 
 Result = TypeVar("Result")
 
@@ -153,13 +153,18 @@ class Reader:
     def in_parts(self, name: str, recipe: Recipe) -> Callable[[Layout], Callable[[], torch.Tensor]]:
         """For going through all of one tensor. The function gives a task for each part, which any
         thread may run. What depends on a whole step is computed before the task is given."""
-        schedule = _whole.Schedule(recipe, self._live)
-        if schedule.whole or schedule.as_written is not None:
+        if self._has_whole_step(recipe):
             return lambda index: _task_for(self.read(name, recipe, index))
-        # Each task has a `Shared` of its own, so the threads share nothing that changes.
+        # Without the reader's `Shared`, the threads share nothing that changes.
         return lambda index: functools.partial(
-            _read, name, recipe, index, Shared([recipe]), self._buffers.empty
+            _read, name, recipe, index, None, self._buffers.empty
         )
+
+    def _has_whole_step(self, recipe: Recipe) -> bool:
+        if len(recipe.origin) == 1 and isinstance(recipe.origin[0], Draw | Fill):
+            return False
+        schedule = _whole.Schedule(recipe, self._live)
+        return bool(schedule.whole) or schedule.as_written is not None
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -170,7 +175,7 @@ def _read(
     name: str,
     recipe: Recipe,
     index: Layout,
-    shared: Shared,
+    shared: Shared | None,
     empty: Callable[[tuple[int, ...], torch.dtype], torch.Tensor],
 ) -> torch.Tensor:
     dtype = recipe.view.dtype

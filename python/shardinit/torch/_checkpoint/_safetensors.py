@@ -13,7 +13,6 @@ import torch
 from shardinit._safetensors_dtypes import DTYPE_CODES
 from shardinit.torch._checkpoint import _disk, _workers
 from shardinit.torch._fill._kernels import dtype_name
-from shardinit.torch._tape._detach import bytes_of
 
 # A tensor that starts on a page goes to the disk without a copy.
 _PAGE = 4096
@@ -38,7 +37,7 @@ class Stored(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-Piece = list[tuple[str, torch.Tensor]]
+Piece = list[tuple[str, memoryview]]
 """Some tensors' names, each with its next bytes in row-major order."""
 Tasks = Iterator[Callable[[], Piece]]
 """Each computes a piece, on any thread."""
@@ -109,7 +108,7 @@ class WeightsFile:
         for piece in filter(None, _workers.results_in_order(tasks)):
             parts = []
             for name, part in piece:
-                parts.append((len(self.header) + self._starts[name] + done[name], bytes_of(part)))
-                done[name] += part.nbytes
+                parts.append((len(self.header) + self._starts[name] + done[name], part))
+                done[name] += len(part)
             yield parts
         assert done == {tensor.name: tensor.nbytes for tensor in self.tensors}
