@@ -160,7 +160,9 @@ TEST(Quantize, AnyBlockAndFormatFollowsTheDefinition) {
     how.block_columns = std::int64_t{1 + 2 * below(3)} << below(7);
     how.tensor_scale = below(2) == 0 ? 1 : 0x1p-9F;
     const std::int64_t rows = unit * (1 + below(9));
-    const std::int64_t columns = 2 + 2 * below(200);
+    const bool has_whole_blocks = below(2) == 0;
+    const std::int64_t columns =
+        2 * (has_whole_blocks ? how.block_columns * (1 + below(3)) : 1 + below(400));
     const int exponent = below(4) == 0 ? below(260) - 150 : below(20) - 15;
     const bool is_narrow = below(2) == 0;
     std::vector<float> values(static_cast<std::size_t>(rows * columns));
