@@ -17,14 +17,18 @@ INDEXED = {"index_n_heads": 2, "index_head_dim": 64}
 QWEN_TEXT = SIZES | EXPERTS | {"num_experts": 4, "head_dim": 16}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 QWEN_VISION |= {"out_hidden_size": 64, "deepstack_visual_indexes": []}
-SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-SIGLIP |= {"num_attention_heads": 2, "vision_use_head": False}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+VISION |= {"num_attention_heads": 2}
+SIGLIP = VISION | {"vision_use_head": False}
+ADAPTER = dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 16)
+GEMMA4_TEXT = {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0}
+LOCAL = SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2}
 KIMI = {
     "model_type": "kimi_k25",
     "architectures": ["KimiK25ForConditionalGeneration"],
     "tie_word_embeddings": False,
     "text_config": LATENT | {"model_type": "kimi_k2"},
-    "vision_config": {f"vt_{name}": value for name, value in SIGLIP.items() if "use" not in name},
+    "vision_config": {f"vt_{name}": value for name, value in VISION.items()},
 }
 MIMO = ROUTED | {"model_type": "mimo_v2_flash", "head_dim": 24, "v_head_dim": 16}
 MIMO |= {"swa_num_key_value_heads": 4, "hybrid_layer_pattern": [0, 1]}
@@ -35,7 +39,7 @@ del V4["intermediate_size"]
 QWEN_VL = {"model_type": "qwen3_vl_moe", "text_config": QWEN_TEXT, "vision_config": QWEN_VISION}
 GEMMA = {"model_type": "gemma3", "text_config": SIZES, "vision_config": SIGLIP}
 GLM = LATENT | INDEXED | {"model_type": "glm_moe_dsa"}
-MINIMAX = SIZES | {"model_type": "minimax_m2", "num_local_experts": 4, "num_experts_per_tok": 2}
+MINIMAX = LOCAL | {"model_type": "minimax_m2"}
 NEMOTRON = ROUTED | {"model_type": "nemotron_h", "hybrid_override_pattern": "ME", "n_groups": 1}
 NEMOTRON |= {"mamba_num_heads": 2, "moe_shared_expert_intermediate_size": 32}
 ROUTER = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
@@ -78,6 +82,32 @@ PUBLISHED = {
         },
     ),
     "gemma3": (GEMMA, {"vision_tower.vision_model.post_layernorm.weight": ((16,), BF16)}),
+    "gemma4": (
+        {
+            "text_config": QWEN_TEXT | GEMMA4_TEXT,
+            "vision_config": VISION | {"num_key_value_heads": 2, "position_embedding_size": 8},
+        },
+        {
+            "model.language_model.layers.0.experts.gate_up_proj": ((4, 32, 64), BF16),
+            "model.language_model.layers.0.router.per_expert_scale": ((4,), BF16),
+            "model.embed_vision.embedding_projection.weight": ((64, 16), BF16),
+        },
+    ),
+    "gpt_oss": (
+        LOCAL,
+        {
+            "model.layers.0.mlp.experts.gate_up_proj": ((4, 64, 192), BF16),
+            "model.layers.0.self_attn.sinks": ((4,), BF16),
+        },
+    ),
+    "llama4": (
+        {"text_config": LOCAL | {"intermediate_size_mlp": 32}, "vision_config": VISION | ADAPTER},
+        {
+            "language_model.model.layers.0.feed_forward.experts.down_proj": ((4, 96, 64), BF16),
+            "vision_model.model.layers.0.self_attn.o_proj.weight": ((16, 16), BF16),
+        },
+    ),
+    "mixtral": (LOCAL, {"model.layers.0.block_sparse_moe.experts.3.w2.weight": ((64, 96), BF16)}),
     "mimo_v2_flash": (
         MIMO,
         {
@@ -108,6 +138,7 @@ PUBLISHED = {
             "model.language_model.layers.0.linear_attn.A_log": ((32,), F32),
         },
     ),
+    "qwen3_moe": (QWEN_TEXT, {"model.layers.0.mlp.experts.3.down_proj.weight": ((64, 16), BF16)}),
     "qwen3_vl_moe": (
         QWEN_VL,
         {
