@@ -94,6 +94,13 @@ def test_set_reaches_each_spelling_that_the_file_has(write):
     assert saved_config()["num_experts_per_tok"] == saved_config()["experts_per_token"] == 1
 
 
+@pytest.mark.parametrize("token", [63.0, "63", [5, "63"]])
+def test_a_token_id_that_is_no_integer_is_not_left_beyond_the_vocabulary(write, tmp_path, token):
+    files = {"config.json": LLAMA, "generation_config.json": {"eos_token_id": token}}
+    make_folder(tmp_path / "in", files)
+    assert "token ids as integers" in write("in", "--set", "vocab_size=32", fails=True)
+
+
 def test_token_ids_follow_the_settings_into_the_generation_config(write, tmp_path):
     ids = {"bos_token_id": 62, "eos_token_id": [60, 31], "pad_token_id": 5}
     generation = ids | {"eos_token_id": [60, 63], "temperature": 0.5, "do_sample": True}

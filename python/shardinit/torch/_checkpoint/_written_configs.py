@@ -56,6 +56,12 @@ def generation_config_for(built: Built, original: bytes) -> tuple[bytes, list[st
     vocabulary = built.vocabulary
     for name in filter(_consequences.TOKEN_ID.fullmatch, old):
         lost = range(vocabulary.size, vocabulary.original_size)
+        tokens = old[name] if isinstance(old[name], list) else [old[name]]
+        if lost and any(isinstance(token, float | str) for token in tokens):
+            raise ValueError(
+                f"{GENERATION_CONFIG} has {name} {json.dumps(old[name])}, which cannot be fitted "
+                "to the smaller vocabulary: write token ids as integers"
+            )
         last = {
             token: vocabulary.size - 1 for token in _consequences.ids_in(old[name]) if token in lost
         }
