@@ -67,7 +67,7 @@ class Accumulator {
   SHARDINIT_IN_CALLERS_SET void add(const std::byte* data, std::int64_t byte_stride,
                                     std::uint64_t index, std::uint64_t index_stride,
                                     std::int64_t count) {
-    const std::uint64_t salt_step = index_stride * detail::kIndexStep;
+    const std::uint64_t salt_step = kWords * index_stride * detail::kIndexStep;
     for (std::int64_t done = 0; done < count;) {
       const std::int64_t taken = std::min(count - done, kBlock - size_);
       const std::byte* const from = data + done * byte_stride;
@@ -78,10 +78,14 @@ class Accumulator {
         for (std::int64_t i = 0; i < taken; ++i)
           std::memcpy(bits + i, from + i * byte_stride, sizeof(Bits));
       }
-      std::uint64_t salt = detail::salt_of(index) + static_cast<std::uint64_t>(done) * salt_step;
+      std::uint64_t salt =
+          detail::salt_of(kWords * index) + static_cast<std::uint64_t>(done) * salt_step;
       std::uint64_t checksum = 0;
-      for (std::int64_t i = 0; i < taken; ++i, salt += salt_step)
-        checksum += detail::element_hash(salt, bits[i]);
+      for (std::int64_t i = 0; i < taken; ++i, salt += salt_step) {
+        checksum += detail::element_hash(salt, static_cast<std::uint32_t>(bits[i]));
+        if constexpr (kWords == 2)
+          checksum += detail::element_hash(salt + detail::kIndexStep, bits[i] >> 32);
+      }
       total_.checksum += checksum;
       done += taken;
       size_ += taken;
@@ -96,6 +100,8 @@ class Accumulator {
 
  private:
   static constexpr std::int64_t kBlock = 2048;
+  /// A wide element is hashed in halves: some differences in 64 bits pass the hash's first round.
+  static constexpr std::uint64_t kWords = sizeof(Bits) == 8 ? 2 : 1;
 
   /// Floats as integers in the same order, with the NaNs at both ends, and back. Compilers do not
   /// vectorize the minimum of floats.

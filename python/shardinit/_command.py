@@ -5,6 +5,7 @@ import ast
 import dataclasses
 import importlib.util
 import json
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -176,10 +177,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _summary(options: argparse.Namespace) -> int:
     try:
+        if options.plot and (not options.plot.suffix or options.plot == options.json):
+            raise ValueError("--plot needs a file of its own, with a suffix such as .png")
         # A slip such as `--json out/*.json` must not cost the user a file of the model.
         if options.json and options.json.is_file() and options.json.stat().st_size:
             with options.json.open("rb") as file:
-                if not file.read(16).startswith(b'{"digest"'):
+                if not re.match(rb'{"digest": "\w{16}", "tensors": \[{', file.read(64)):
                     raise FileExistsError(f"{options.json} exists, and is not a summary")
         found = shardinit.summary(options.folder)
         print(found, flush=True)

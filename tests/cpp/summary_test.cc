@@ -112,9 +112,9 @@ TEST(Summary, AModelHasItsFrozenDigestInAnyOrder) {
   std::vector<TensorSummary> model{
       {"wörter.weight", "float32", {2, 3}, cpu::summarize(view(weight), Shard::whole({2, 3}))},
       {"steps", "int64", {2}, cpu::summarize(steps, Shard::whole({2}))}};
-  EXPECT_EQ(digest(model), 0x7aa1c6abd2023619U);
+  EXPECT_EQ(digest(model), 0xdf720a9d84c3219fU);
   std::ranges::reverse(model);
-  EXPECT_EQ(digest(model), 0x7aa1c6abd2023619U);
+  EXPECT_EQ(digest(model), 0xdf720a9d84c3219fU);
 }
 
 TEST(Summary, ADigestNeedsEveryElementAndEveryNameOnce) {

@@ -53,7 +53,7 @@ def test_a_summary_reads_the_device_in_pieces_and_has_the_cpus_digest(dtype, mon
         return st.summary({name: view(tensor) for name, view in VIEWS.items()})
 
     expected = summary_on(CPU)
-    monkeypatch.setattr(reading, "_WINDOW_ELEMENTS", 100)
+    monkeypatch.setattr(reading, "WINDOW_ELEMENTS", 100)
     assert summary_on(TYPE) == expected
 
 

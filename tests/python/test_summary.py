@@ -49,7 +49,7 @@ def defined_digest(model):
 
 
 def test_the_digest_is_frozen():
-    assert si.summary(FROZEN).digest == defined_digest(FROZEN) == "7aa1c6abd2023619"
+    assert si.summary(FROZEN).digest == defined_digest(FROZEN) == "df720a9d84c3219f"
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS, *RARE, "bool"])
@@ -73,7 +73,7 @@ def test_a_digest_ignores_strides_and_windows_and_sees_any_change(data, dtype, s
     )
     spread[...] = array
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reading, "_WINDOW_ELEMENTS", data.draw(some.integers(5, 200)))
+        patch.setattr(reading, "WINDOW_ELEMENTS", data.draw(some.integers(5, 200)))
         assert si.summary({"w": spread}).digest == digest
 
     flipped, swapped = array.copy(), array.copy().ravel()
@@ -93,11 +93,24 @@ def test_a_digest_sees_the_dtype_and_which_name_has_which_values():
     assert si.summary({"a": a}) != si.summary({"a": a.view("int32")})
 
 
+def test_a_difference_that_passes_the_first_round_of_the_hash_is_seen_in_a_swap():
+    first, second = np.zeros((2, 1027), "uint64")
+    first[317] = second[1026] = 0x8000000200000008
+    assert si.summary({"w": first}) != si.summary({"w": second})
+
+
+def test_the_spare_bits_of_a_narrow_type_do_not_count():
+    wide, narrow = (np.array([code], "uint8").view("int4") for code in (0xFD, 0x0D))
+    assert si.summary({"w": wide}).digest == defined_digest({"w": narrow})
+
+
 def test_broadcast_and_byte_swapped_arrays_count_as_their_values():
     row = normal(0, 8)
     plain = si.summary({"w": np.tile(row, (3, 1))})
     assert si.summary({"w": np.broadcast_to(row, (3, 8))}) == plain
     assert si.summary({"w": np.tile(row, (3, 1)).astype(">f4")}) == plain
+    windows = np.lib.stride_tricks.sliding_window_view(row, 3)
+    assert si.summary({"w": windows}) == si.summary({"w": windows.copy()})
 
 
 def assert_statistics(array):
@@ -158,7 +171,16 @@ def test_what_needs_a_look_comes_first():
         f"! not the planned spread: layers.4.w (std {model['layers.4.w'].std():.3g}, planned 1)",
     ]
     with pytest.raises(ValueError, match=r"the plan has 'layers\.0\.w'"):
-        si.summary({"other": normal(0)}, plan=plan)
+        si.summary({f"layers.{n}.w": normal(n) for n in range(1, 5)}, plan=plan)
+
+
+@pytest.mark.parametrize(("rows", "zeroed"), [(1, 1), (2, 1), (4, 1), (4, 3), (64, 8)])
+def test_one_row_of_padding_is_within_the_plan_and_more_zeros_are_not(rows, zeroed):
+    table = normal(0, (rows, 4096))
+    plan = si.ModelPlan([si.TensorPlan("w", table.shape, table.shape, "float32", 4, si.Normal())])
+    table[:zeroed] = 0
+    is_padding = zeroed == 1 and rows > 1
+    assert len(si.summary({"w": table}, plan=plan).findings) == (not is_padding)
 
 
 def test_a_finding_names_no_sound_expert():
@@ -235,7 +257,7 @@ def test_only_plotting_needs_matplotlib():
         ({"params": {"w": normal(0)}}, TypeError, "'params' is a dict"),
         ({"w": np.array(["text"])}, TypeError, "'w'.*cannot be summarized"),
         ({"w": np.array([None])}, TypeError, "'w'.*cannot be summarized"),
-        ({"w": torch.empty(2, device="meta")}, TypeError, "'w' is a Tensor"),
+        ({"w": torch.empty(2, device="meta")}, ValueError, "'w' is on the meta device"),
     ],
 )
 def test_bad_input_is_named(given, error, words):
@@ -296,7 +318,11 @@ def test_a_checkpoint_has_the_digest_of_its_tensors(tmp_path):
         si.summary(tmp_path) == si.summary(str(tmp_path / "consolidated.safetensors")) == expected
     )
     save_in_parts(tmp_path)
-    assert si.summary(tmp_path) == si.summary(tmp_path / "model.safetensors.index.json") == expected
+    assert si.summary(tmp_path / "model.safetensors.index.json") == expected
+    with pytest.raises(ValueError, match=r"'consolidated\.safetensors': name one"):
+        si.summary(tmp_path)
+    (tmp_path / "consolidated.safetensors").unlink()
+    assert si.summary(tmp_path) == expected
     assert list(si.summary(tmp_path))[1:3] == ["layers.2.w", "layers.10.w"]
 
 
@@ -307,9 +333,10 @@ DAMAGES = {
     "no valid header": lambda folder: (folder / SECOND).write_text("version https://git-lfs"),
     "unfinished": lambda folder: (folder / "model.safetensors.index.json").unlink(),
     "weight_map": lambda folder: (folder / "model.safetensors.index.json").write_text("[]"),
-    "name one": lambda folder: (folder / "other.safetensors.index.json").touch(),
-    "which no file has": lambda folder: safetensors.torch.save_file({}, folder / SECOND),
-    "several files": lambda folder: safetensors.torch.save_file(TENSORS, folder / SECOND),
+    "end to end": lambda folder: (folder / SECOND).write_bytes((folder / SECOND).read_bytes() * 2),
+    "name one": lambda folder: (folder / "adapter_model.safetensors").touch(),
+    "where 'empty'": lambda folder: safetensors.torch.save_file({}, folder / SECOND),
+    "where 'layers.10.w'": lambda folder: safetensors.torch.save_file(TENSORS, folder / SECOND),
     "has no .safetensors": lambda folder: [file.unlink() for file in list(folder.iterdir())],
 }
 
@@ -335,6 +362,8 @@ def test_the_command_prints_plots_and_stores_and_spares_other_files(tmp_path, ca
         ("--json", "--plot"), (SECOND, "model.safetensors.index.json")
     ):
         assert _command.main(["summary", ".", option, file]) == 1
+    assert _command.main(["summary", ".", "--plot", "w"]) == 1
+    assert _command.main(["summary", ".", "--plot", "both.png", "--json", "both.png"]) == 1
     assert si.summary(".") == si.summary(TENSORS)
 
 

@@ -225,6 +225,8 @@ def zero3(run, folder):
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         weights = as_the_plain_llama(gathered(model))
     assert st.summary(model) == st.summary(st.materialize(st.deferred(type(model), LLAMA), KEY))
+    with pytest.raises(ValueError, match="pass the module"):
+        st.summary(model.state_dict())
     st.normal_(model.lm_head.weight, std=0.02, key=1)
     with deepspeed.zero.GatheredParameters([model.lm_head.weight]):
         expected = st.normal_(nn.Parameter(torch.empty(101, 32)), std=0.02, key=1)

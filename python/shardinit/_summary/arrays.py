@@ -8,7 +8,7 @@ from typing import Any
 
 from shardinit._model_plan import ModelPlan
 from shardinit._summary.combining import combine
-from shardinit._summary.reading import Block, Held, dtype_name
+from shardinit._summary.reading import Block, Held
 from shardinit._summary.report import Summary
 
 
@@ -18,8 +18,8 @@ def summary(
     """The statistics and the digest of a model that this process has whole.
 
     Args:
-        arrays: Arrays of NumPy, PyTorch or JAX by name; or the path of a safetensors checkpoint,
-            which is a folder, its index or one file.
+        arrays: Arrays of NumPy or JAX by name, or a PyTorch state dict; or the path of a
+            safetensors checkpoint, which is a folder, its index or one file.
         plan: If given, each spread is compared with the planned one.
 
     Raises:
@@ -50,15 +50,18 @@ def summary(
 
 def _holdings(arrays: Mapping[str, Any]) -> Iterator[Held]:
     torch = sys.modules.get("torch")
+    if torch is not None and any(isinstance(array, torch.Tensor) for array in arrays.values()):
+        from shardinit.torch._summary import in_state_dict
+
+        yield from in_state_dict(arrays)  # It knows ties, and tells a shard from a whole.
+        return
     for name, array in arrays.items():
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be a string, not {name!r}")
         is_array = hasattr(array, "__array__") and hasattr(array, "dtype")
-        if torch is not None and isinstance(array, torch.Tensor):
-            is_array = type(array) in (torch.Tensor, torch.nn.Parameter) and not array.is_meta
         if not is_array or not getattr(array, "is_fully_addressable", True):
             raise TypeError(
                 f"{name!r} is a {type(array).__name__}, and no plain array whose values are all "
-                "here: shardinit.torch.summary and shardinit.jax.summary take shards and trees"
+                "here: shardinit.jax.summary takes shards and trees"
             )
-        yield Held(name, dtype_name(array.dtype), tuple(array.shape), [Block.whole(array)])
+        yield Held(name, array.dtype.name, tuple(array.shape), [Block.whole(array)])

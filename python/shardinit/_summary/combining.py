@@ -55,6 +55,7 @@ def combine(
     rounds: list[list[_Part]] = [[] for _ in range(0, sum(sizes), _PARTS_IN_A_ROUND)]
     for part in parts:
         rounds[zlib.crc32(part.held.name.encode()) % len(rounds)].append(part)
+    del parts
     tensors, saved = [], []
     order: dict[str, tuple[int, int]] = {}
     while rounds:
@@ -77,7 +78,10 @@ def _parts_of(holdings: Iterable[Held], plan: ModelPlan | None) -> list[_Part]:
     if not isinstance(plan, ModelPlan | None):
         raise TypeError(f"plan must be what plan() returns, not {type(plan).__name__}")
     planned = {
-        name: tensor.std for tensor in plan or () for name in (tensor.name, *tensor.layer_names)
+        name: tensor.std
+        for tensor in plan or ()
+        for name in tensor.layer_names or (tensor.name,)
+        if tensor.std is not None
     }
     parts: list[_Part] = []
     for held in holdings:
@@ -91,10 +95,10 @@ def _parts_of(holdings: Iterable[Held], plan: ModelPlan | None) -> list[_Part]:
         )
         described = held._replace(blocks=())
         parts.append(_Part(len(parts), described, region, summary, planned.get(held.name)))
-    if planned and planned.keys().isdisjoint(names := [part.held.name for part in parts]):
+    if missing := sorted(planned.keys() - {part.held.name for part in parts}):
         raise ValueError(
-            f"the plan has {_rules.listed(planned, 3)}, and the model {_rules.listed(names, 3)}: "
-            "give summary the model, prefix, aliases and stacked that plan had"
+            f"the plan has {_rules.listed(missing, 3)}, which the model lacks: give summary the "
+            "prefix, aliases and stacked that plan had, and aliases for layers that have moved"
         )
     return parts
 

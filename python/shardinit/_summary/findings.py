@@ -68,8 +68,10 @@ def _looks_random(tensor: TensorSummary) -> bool:
 
 
 def _is_off_plan(tensor: TensorSummary) -> bool:
-    """A hundredth is for rounding. The rest is 7 standard errors of a normal sample's spread."""
+    """It allows a hundredth for rounding, 7 standard errors of a normal sample's spread, and one
+    row of zeros, such as an embedding's padding."""
     if tensor.planned_std is None or tensor.count == 0:
         return False
-    allowed = 0.01 + 5 / math.sqrt(tensor.count)
+    padding = min(tensor.zeros / tensor.count, 1 / max((2, *tensor.shape[:1])))
+    allowed = 0.01 + 5 / math.sqrt(tensor.count) + padding
     return abs(tensor.std - tensor.planned_std) > allowed * tensor.planned_std

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shardinit import _core
 
 # This bounds the copies from another device, which are at most 32 MiB.
-_WINDOW_ELEMENTS = 2**21
+WINDOW_ELEMENTS = 2**21
 
 
 class Block(NamedTuple):
@@ -53,11 +53,6 @@ def row_major_strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def dtype_name(dtype: object) -> str:
-    """NumPy's name, also for a dtype of PyTorch."""
-    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
-
-
 def summarize(held: Held) -> _core.Summary:
     total = _core.Summary()
     for block in held.blocks:
@@ -71,11 +66,11 @@ def summarize(held: Held) -> _core.Summary:
 
 def _windows(taken: tuple[range, ...]) -> Iterator[tuple[range, ...]]:
     size = math.prod(map(len, taken))
-    if size <= _WINDOW_ELEMENTS:
+    if size <= WINDOW_ELEMENTS:
         yield taken
         return
     axis, indices = next(pair for pair in enumerate(taken) if len(pair[1]) > 1)
-    rows = max(1, _WINDOW_ELEMENTS // (size // len(indices)))
+    rows = max(1, WINDOW_ELEMENTS // (size // len(indices)))
     for start in range(0, len(indices), rows):
         yield from _windows((*taken[:axis], indices[start : start + rows], *taken[axis + 1 :]))
 
@@ -89,7 +84,9 @@ def _on_host(values: Any) -> NDArray[Any]:
             values = values.view(getattr(torch, f"uint{8 * values.itemsize}"))
         values = values.numpy()
     array = np.asarray(values)
-    if 0 in array.strides or not array.dtype.isnative:
+    low, high = np.lib.array_utils.byte_bounds(array)
+    repeats_elements = 0 in array.strides or high - low < array.nbytes
+    if repeats_elements or not array.dtype.isnative:
         return array.astype(array.dtype.newbyteorder("="), order="C")
     return array
 
@@ -109,5 +106,7 @@ def _summary_of(
         raise TypeError(f"dtype {dtype} cannot be summarized: leave it out, or view it as integers")
     # For the rarer narrow types, the values give the statistics and the bytes give the checksum.
     summary = _core.summarize(array.view(dtype).astype(np.float32), "float32", first, strides)
-    summary.checksum = _core.summarize(array, "uint8", first, strides).checksum
+    width = (ml_dtypes.iinfo if "int" in dtype else ml_dtypes.finfo)(dtype).bits
+    codes = np.asarray(array.view(np.uint8) & (2**width - 1))
+    summary.checksum = _core.summarize(codes, "uint8", first, strides).checksum
     return summary

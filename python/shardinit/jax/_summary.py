@@ -9,7 +9,7 @@ import numpy as np
 
 from shardinit import ModelPlan, Summary
 from shardinit._summary.combining import combine
-from shardinit._summary.reading import Block, Held, row_major_strides
+from shardinit._summary.reading import WINDOW_ELEMENTS, Block, Held, row_major_strides
 from shardinit.jax import _leaves
 from shardinit.jax._aliases import Aliases
 from shardinit.jax._leaf import Leaf
@@ -71,7 +71,7 @@ def _holdings(tree: Any, stacked: Stacked, aliases: Aliases | None) -> Iterator[
             continue
         if not isinstance(leaf.value, jax.Array):
             kind = type(leaf.value).__name__
-            raise ValueError(f"{leaf.name!r} is a {kind}, and has no values: materialize it first")
+            raise ValueError(f"{leaf.name!r} is a {kind}, and no array with values")
         if getattr(getattr(leaf.value.sharding, "spec", None), "unreduced", None):
             raise ValueError(f"{leaf.name!r} is an unreduced sum over devices: reshard it first")
         for shard in leaf.value.addressable_shards:
@@ -80,10 +80,12 @@ def _holdings(tree: Any, stacked: Stacked, aliases: Aliases | None) -> Iterator[
 
 
 def _readable(data: Any) -> Any:
-    """NumPy can view row-major CPU memory. Any other array it would copy whole, and JAX keep."""
+    """NumPy can view row-major CPU memory. Of any other array JAX would keep the host's copy, so
+    NumPy gets only arrays that are soon dropped: a copy, or else each window."""
     order = data.format.layout.major_to_minor
-    is_viewable = data.device.platform == "cpu" and order == tuple(range(data.ndim))
-    return np.asarray(data) if is_viewable else data
+    if data.device.platform == "cpu" and order == tuple(range(data.ndim)):
+        return np.asarray(data)
+    return np.asarray(data.copy()) if data.size <= WINDOW_ELEMENTS else data
 
 
 def _layers(leaf: Leaf, data: Any, held: list[range], holder: str) -> Iterator[Held]:

@@ -36,12 +36,13 @@ def test_another_layout_is_read_in_windows_under_an_active_mesh():
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
-def test_a_large_array_is_not_copied(order):
+@pytest.mark.parametrize(("count", "rows"), [(1, 2**13), (64, 2**7)])
+def test_arrays_are_not_copied(count, rows, order):
     place = Format(Layout(order), jax.sharding.SingleDeviceSharding(jax.devices()[0]))
-    ones = jax.jit(lambda: jnp.ones((2**13, 2**14), "bfloat16"), out_shardings=place)
+    ones = jax.jit(lambda: jnp.ones((rows, 2**14), "bfloat16"), out_shardings=place)
     sj.summary([ones()])  # This compiles the windows.
-    array = ones().block_until_ready()
-    assert peak_growth(lambda: sj.summary([array])) < 64 * 2**20
+    arrays = [ones().block_until_ready() for _ in range(count)]
+    assert peak_growth(lambda: sj.summary(arrays)) < 64 * 2**20
 
 
 @pytest.mark.parametrize("spec", [(), ("x", "y"), (None, "x", "y")])

@@ -29,6 +29,7 @@ def test_a_model_has_the_digest_of_its_checkpoints_and_its_planned_spreads(tied,
     report = st.summary(st.materialize(model, 5), plan=plan)
     model.save_pretrained(tmp_path / "theirs", max_shard_size="20KB")
     assert report == si.summary(tmp_path / "ours") == si.summary(tmp_path / "theirs")
+    assert report == st.summary(model.state_dict()) == si.summary(model.state_dict())
     assert report.findings == [] and not report.compare(si.summary(tmp_path / "ours"))
     assert report["model.embed_tokens.weight"].planned_std == pytest.approx(0.02)
 
@@ -42,6 +43,8 @@ def test_an_unsaved_buffer_is_checked_but_is_not_in_the_digest():
     assert after == before == si.summary(model.state_dict())
     assert after.findings == ["non-finite values: table (1 of 3)"]
     assert list(after.compare(before)) == ["table"]
+    model.register_buffer("saved", model.table)
+    assert st.summary(model) == st.summary(model.state_dict()) != before
 
 
 def test_equal_weights_need_a_look_and_equal_buffers_do_not():
@@ -58,6 +61,7 @@ def test_wrappers_and_memory_formats_change_nothing():
     model[0] = checkpoint_wrapper(model[0])
     wrap_linears(model.to(memory_format=torch.channels_last), Tagged)
     assert st.summary(torch.compile(model)) == st.summary(nn.DataParallel(model)) == expected
+    assert st.summary(torch.compile(nn.DataParallel(model))) == expected
     assert st.summary(torch.compile(model).state_dict()) == expected
 
 
@@ -80,8 +84,14 @@ def test_a_prefix_and_aliases_give_other_names():
     layer = nn.Linear(2, 2)
     renamed = st.summary(layer, prefix="head", aliases={"head.weight": "embedding"})
     assert renamed == si.summary({"embedding": layer.weight, "head.bias": layer.bias})
+    assert st.summary(layer.state_dict(), prefix="head.") == st.summary(layer, prefix="head")
     with pytest.raises(ValueError, match="unused aliases: 'wieght'"):
         st.summary(layer, aliases={"wieght": "embedding"})
+
+
+class WithExtraState(nn.LayerNorm):
+    def get_extra_state(self):
+        return {"scales": torch.ones(2)}
 
 
 @pytest.mark.parametrize(
@@ -92,12 +102,18 @@ def test_a_prefix_and_aliases_give_other_names():
         (lambda: {"w": torch.eye(2).to_sparse()}, TypeError, "'w' is sparse"),
         (lambda: {"w": st.mark_shard(torch.ones(2), (4,), 0)}, ValueError, "2 of the 4 elements"),
         (lambda: {"step": 3}, TypeError, "'step' has a value of type int"),
+        (lambda: WithExtraState(2), TypeError, "'_extra_state' is saved, but is no parameter"),
         (lambda: [layers()], TypeError, "not list"),
     ],
 )
 def test_what_cannot_be_read_is_named(make, error, words):
     with pytest.raises(error, match=words):
         st.summary(make())
+
+
+def test_a_shard_is_not_taken_for_a_whole_array():
+    with pytest.raises(ValueError, match="2 of the 4 elements"):
+        si.summary({"w": st.mark_shard(torch.ones(2), (4,), 0)})
 
 
 def test_a_large_weight_is_not_copied():

@@ -94,6 +94,14 @@ def parameters(module: Module) -> dict[str, Any]:
     return module._parameters
 
 
+def saved_beside_tensors(module: Module) -> dict[str, Any]:
+    """What the module itself puts in a state dict, other than its parameters and buffers."""
+    saved: dict[str, Any] = {}
+    module._save_to_state_dict(saved, "", True)
+    own = {*module._parameters.keys(), *module._buffers.keys()}
+    return {name: value for name, value in saved.items() if name not in own}
+
+
 def unsaved_buffers(module: Module) -> set[str]:
     """The names of those that a state dict leaves out."""
     return module._non_persistent_buffers_set
