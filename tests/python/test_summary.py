@@ -171,7 +171,8 @@ def test_what_needs_a_look_comes_first():
         f"! not the planned spread: layers.4.w (std {model['layers.4.w'].std():.3g}, planned 1)",
     ]
     with pytest.raises(ValueError, match=r"the plan has 'layers\.0\.w'"):
-        si.summary({f"layers.{n}.w": normal(n) for n in range(1, 5)}, plan=plan)
+        si.summary({f"layers.{n}.w": normal(n) for n in range(1, 6)}, plan=plan)
+    assert si.summary({"layers.3.w": normal(0)}, plan=plan).findings == []
 
 
 @pytest.mark.parametrize(("rows", "zeroed"), [(1, 1), (2, 1), (4, 1), (4, 3), (64, 8)])

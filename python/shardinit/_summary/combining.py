@@ -78,10 +78,7 @@ def _parts_of(holdings: Iterable[Held], plan: ModelPlan | None) -> list[_Part]:
     if not isinstance(plan, ModelPlan | None):
         raise TypeError(f"plan must be what plan() returns, not {type(plan).__name__}")
     planned = {
-        name: tensor.std
-        for tensor in plan or ()
-        for name in tensor.layer_names or (tensor.name,)
-        if tensor.std is not None
+        name: tensor.std for tensor in plan or () for name in tensor.layer_names or (tensor.name,)
     }
     parts: list[_Part] = []
     for held in holdings:
@@ -95,10 +92,14 @@ def _parts_of(holdings: Iterable[Held], plan: ModelPlan | None) -> list[_Part]:
         )
         described = held._replace(blocks=())
         parts.append(_Part(len(parts), described, region, summary, planned.get(held.name)))
-    if missing := sorted(planned.keys() - {part.held.name for part in parts}):
+    # Either may have more than the other. If both do, equal names may mean different tensors.
+    names = {part.held.name for part in parts}
+    missing = sorted(name for name in planned.keys() - names if planned[name] is not None)
+    if missing and (unplanned := sorted(names - planned.keys())):
         raise ValueError(
-            f"the plan has {_rules.listed(missing, 3)}, which the model lacks: give summary the "
-            "prefix, aliases and stacked that plan had, and aliases for layers that have moved"
+            f"the plan has {_rules.listed(missing, 3)}, and the model "
+            f"{_rules.listed(unplanned, 3)}: give summary the prefix, aliases and stacked that "
+            "plan had, and aliases for layers that have moved"
         )
     return parts
 
