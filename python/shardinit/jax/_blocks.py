@@ -10,7 +10,6 @@ import numpy as np
 
 from shardinit import Algorithm, Bits, Constant, Distribution
 from shardinit._distributions import integer_constant
-from shardinit.jax import _rounding
 from shardinit.jax._leaf import Leaf, Source
 from shardinit.jax._primitive._fill_spec import FillSpec
 from shardinit.jax._primitive._filling import Filling
@@ -81,7 +80,6 @@ def filling_of(
         )
     counts = tuple(map(len, block.layers))
     spec = FillSpec.of(block.source, shape, dtype, algorithm)
-    _rounding.check_fill(spec)
     if spec.is_constant:
         return Filling.of(dataclasses.replace(spec, shape=(*counts, *spec.shape)))
     return Filling.of(spec, counts)

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
 from shardinit import VarianceScaling
-from shardinit.jax import _jaxprs, _keys, _rounding, _shardings
+from shardinit.jax import _jaxprs, _keys, _shardings
 from shardinit.jax._jaxprs import Program
 from shardinit.jax._primitive._fill import fill_p
 from shardinit.jax._primitive._fill_spec import FillSpec
@@ -45,9 +46,7 @@ class InitializerRule:
             )
         for value, wanted in calls.constants:
             if wanted is not None and (values := _on_host(value)) is not None:
-                _rounding.check_constant(values, np.dtype(wanted))
-        for spec in _fills(program):
-            _rounding.check_fill(spec)
+                _check_constant(values, np.dtype(wanted))
         if not _uses_key(program) and not calls.constants:
             _check_no_table(program)
         self._calls[shape, dtype] = calls
@@ -106,6 +105,21 @@ def _check_result(result: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> 
         raise ValueError(
             f"its initializer returns {result.dtype}{list(result.shape)}, when asked for "
             f"{dtype}{list(shape)}: use the shape and the dtype that it is given"
+        )
+
+
+def _check_constant(values: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> None:
+    """As for a `Constant`: a float may be rounded, and an integer must be exact."""
+    with np.errstate(all="ignore"):
+        held = values.astype(dtype)
+    if jnp.issubdtype(dtype, np.inexact):
+        lost = np.isfinite(values) & ~np.isfinite(held) if held.any() else values != 0
+    else:
+        lost = held.astype(np.float64) != values.astype(np.float64)
+    if lost.any():
+        raise ValueError(
+            f"{dtype} cannot hold the constant {values[lost].flat[0]} of its initializer, which "
+            f"would become {held[lost].flat[0]}: give a value that it holds, or another dtype"
         )
 
 

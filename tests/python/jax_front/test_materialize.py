@@ -40,9 +40,7 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def test_golden_digests_hold(monkeypatch):
-    # A few rows pin values that round to zero, which `materialize` would refuse to write.
-    monkeypatch.setattr("shardinit.jax._rounding.check_fill", lambda spec: None)
+def test_golden_digests_hold():
     with jax.enable_x64():
         for row in golden.ROWS:
             tree = {golden.NAME: leaf(golden.SHAPE, P("x", "y"), row.dtype)}
