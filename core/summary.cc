@@ -11,9 +11,9 @@
 namespace shardinit {
 namespace {
 
-static_assert(std::is_trivially_copyable_v<Summary>);
+static_assert(std::is_trivially_copyable_v<ShardSummary>);
 
-/// `Summary::checksum` of a vector of integers, or of a text's bytes.
+/// `ShardSummary::checksum` of a vector of integers, or of a text's bytes.
 template <class Range>
 std::uint64_t checksum_of(const Range& range) {
   using Bits = std::make_unsigned_t<std::ranges::range_value_t<Range>>;
@@ -25,7 +25,7 @@ std::uint64_t checksum_of(const Range& range) {
 }
 
 /// Chan's update, which never subtracts large sums of squares. Both must have finite values.
-void add_moments(Summary& total, const Summary& other) {
+void add_moments(ShardSummary& total, const ShardSummary& other) {
   const auto own = static_cast<double>(total.count - total.nonfinite);
   const auto added = static_cast<double>(other.count - other.nonfinite);
   const double share = added / (own + added);
@@ -51,7 +51,7 @@ void Histogram::widen(int wider) {
   exponent = wider;
 }
 
-Summary& Summary::operator+=(const Summary& other) {
+ShardSummary& ShardSummary::operator+=(const ShardSummary& other) {
   if (count == nonfinite) {
     mean = other.mean;
     variance = other.variance;

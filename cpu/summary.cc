@@ -29,8 +29,8 @@ constexpr std::int64_t kMostTasks = 512;
 
 /// The elements from `first` to `last`, counted with the layout's first axis innermost.
 template <class Format>
-Summary summarize_task(const Layout& layout, std::int64_t first, std::int64_t last,
-                       InstructionSet set) {
+ShardSummary summarize_task(const Layout& layout, std::int64_t first, std::int64_t last,
+                            InstructionSet set) {
   const auto all = [&]() __attribute__((always_inline)) {
     summary::Accumulator<Format> accumulator;
     const Axis& inner = layout.axes[0];
@@ -56,7 +56,7 @@ Summary summarize_task(const Layout& layout, std::int64_t first, std::int64_t la
 struct Reader {
   std::string_view dtype;
   std::int64_t size;
-  Summary (*summarize_task)(const Layout&, std::int64_t, std::int64_t, InstructionSet);
+  ShardSummary (*summarize_task)(const Layout&, std::int64_t, std::int64_t, InstructionSet);
 };
 
 template <class Format>
@@ -109,7 +109,8 @@ std::int64_t size_of_summarized(std::string_view dtype) {
   return found == kReaders.end() ? 0 : found->size;
 }
 
-Summary summarize(const ConstView& values, const Shard& shard, int threads, InstructionSet set) {
+ShardSummary summarize(const ConstView& values, const Shard& shard, int threads,
+                       InstructionSet set) {
   if (threads < 0) detail::refuse("threads must not be negative, but is ", threads);
   const auto* const found = std::ranges::find(kReaders, values.dtype, &Reader::dtype);
   if (found == kReaders.end()) {
@@ -120,7 +121,7 @@ Summary summarize(const ConstView& values, const Shard& shard, int threads, Inst
   const std::int64_t task_size = std::max(kLeastTask, detail::divide_up(layout.count, kMostTasks));
   const std::int64_t tasks = detail::divide_up(layout.count, task_size);
 
-  std::vector<Summary> parts(static_cast<std::size_t>(tasks));
+  std::vector<ShardSummary> parts(static_cast<std::size_t>(tasks));
   std::atomic<std::int64_t> next = 0;
   const detail::StandardFloatMode mode;
   run_in_team(team_size(tasks, threads), [&] {
@@ -131,12 +132,12 @@ Summary summarize(const ConstView& values, const Shard& shard, int threads, Inst
           found->summarize_task(layout, first, std::min(first + task_size, layout.count), set);
     }
   });
-  Summary total;
-  for (const Summary& part : parts) total += part;
+  ShardSummary total;
+  for (const ShardSummary& part : parts) total += part;
   return total;
 }
 
-Summary summarize(const ConstView& values, const Shard& shard, int threads) {
+ShardSummary summarize(const ConstView& values, const Shard& shard, int threads) {
   return summarize(values, shard, threads, chosen_instruction_set());
 }
 

@@ -11,7 +11,7 @@ namespace shardinit::cpu {
 /// The bytes in an element of the dtype with this name, or 0 if it cannot be summarized.
 [[nodiscard]] std::int64_t size_of_summarized(std::string_view dtype);
 
-[[nodiscard]] Summary summarize(const ConstView& values, const Shard& shard, int threads,
-                                InstructionSet set);
+[[nodiscard]] ShardSummary summarize(const ConstView& values, const Shard& shard, int threads,
+                                     InstructionSet set);
 
 }  // namespace shardinit::cpu

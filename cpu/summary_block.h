@@ -93,7 +93,7 @@ class Accumulator {
     }
   }
 
-  SHARDINIT_IN_CALLERS_SET const Summary& finish() {
+  SHARDINIT_IN_CALLERS_SET const ShardSummary& finish() {
     if (size_ > 0) flush();
     return total_;
   }
@@ -110,7 +110,7 @@ class Accumulator {
   }
 
   SHARDINIT_IN_CALLERS_SET void flush() {
-    Summary block;
+    ShardSummary block;
     block.count = std::exchange(size_, 0);
     for (std::int64_t i = 0; i < block.count; ++i) values_[i] = Format::decode(bits_[i]);
     std::int64_t finite = block.count;
@@ -119,7 +119,7 @@ class Accumulator {
       const auto is_nonfinite = [](Real value) { return !std::isfinite(value); };
       finite = std::remove_if(values_, values_ + finite, is_nonfinite) - values_;
       block.nonfinite = block.count - finite;
-      block.min = block.max = Summary().min;
+      block.min = block.max = ShardSummary().min;
       if (finite > 0) find_range(block, finite);
     }
     if (finite > 0) {
@@ -129,7 +129,7 @@ class Accumulator {
     total_ += block;
   }
 
-  SHARDINIT_IN_CALLERS_SET void find_range(Summary& block, std::int64_t count) const {
+  SHARDINIT_IN_CALLERS_SET void find_range(ShardSummary& block, std::int64_t count) const {
     Rank least = std::numeric_limits<Rank>::max();
     Rank greatest = std::numeric_limits<Rank>::min();
     Rank zeros = 0;
@@ -145,7 +145,7 @@ class Accumulator {
   }
 
   /// The sums are taken round the first value, so a mean far above the spread costs no digits.
-  SHARDINIT_IN_CALLERS_SET void find_moments(Summary& block, std::int64_t count) {
+  SHARDINIT_IN_CALLERS_SET void find_moments(ShardSummary& block, std::int64_t count) {
     constexpr std::int64_t kLanes = 16;
     const double origin = values_[0];
     std::fill_n(values_ + count, kLanes, values_[0]);
@@ -165,7 +165,7 @@ class Accumulator {
     block.variance = std::isinf(square) ? square : std::max(0.0, square - shift * shift);
   }
 
-  SHARDINIT_IN_CALLERS_SET void count_bins(Summary& block, std::int64_t count) {
+  SHARDINIT_IN_CALLERS_SET void count_bins(ShardSummary& block, std::int64_t count) {
     constexpr int kHalf = Histogram::kBins / 2;
     Histogram& histogram = block.histogram;
     histogram.exponent = total_.histogram.exponent;
@@ -191,7 +191,7 @@ class Accumulator {
   alignas(64) Real values_[kBlock + 16];
   alignas(64) std::int32_t slots_[kBlock];
   std::int64_t size_ = 0;
-  Summary total_;
+  ShardSummary total_;
 };
 
 }  // namespace shardinit::cpu::summary

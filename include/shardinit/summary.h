@@ -67,7 +67,7 @@ struct Histogram {
 };
 
 /// Of some elements of a tensor. It can be sent to another rank as bytes.
-struct Summary {
+struct ShardSummary {
   std::int64_t count = 0;
   std::int64_t zeros = 0;
   std::int64_t nonfinite = 0;
@@ -83,7 +83,7 @@ struct Summary {
   std::uint64_t checksum = 0;
 
   /// Adds other elements of the same tensor. Add each once, however many ranks hold it.
-  SHARDINIT_EXPORT Summary& operator+=(const Summary& other);
+  SHARDINIT_EXPORT ShardSummary& operator+=(const ShardSummary& other);
 };
 
 /// A whole tensor of a model.
@@ -91,7 +91,7 @@ struct TensorSummary {
   std::string name;
   std::string dtype;
   Shape global_shape;
-  Summary summary;
+  ShardSummary summary;
 };
 
 /// Covers the dtype, the shape and the elements. Throws unless the summary counts every element.
@@ -105,8 +105,8 @@ namespace cpu {
 
 /// Reads host memory that holds `shard`, once, on at most `threads` threads, or on
 /// `default_threads()` for 0. Bad input throws std::invalid_argument.
-[[nodiscard]] SHARDINIT_EXPORT Summary summarize(const ConstView& values, const Shard& shard,
-                                                 int threads = 0);
+[[nodiscard]] SHARDINIT_EXPORT ShardSummary summarize(const ConstView& values, const Shard& shard,
+                                                      int threads = 0);
 
 }  // namespace cpu
 }  // namespace shardinit

@@ -17,7 +17,7 @@ namespace {
 namespace py = pybind11;
 
 /// `array` has the bits of `dtype`. Only the indices matter, so the global shape is any that fits.
-Summary summarize(const py::array& array, std::string dtype, std::int64_t first, Shape steps) {
+ShardSummary summarize(const py::array& array, std::string dtype, std::int64_t first, Shape steps) {
   if (cpu::size_of_summarized(dtype) != array.itemsize())
     detail::refuse("the array does not have elements of ", dtype);
   const auto rank = array.ndim();
@@ -39,14 +39,14 @@ TensorSummary to_tensor(const Described& described) {
   return tensor;
 }
 
-py::bytes to_bytes(const Summary& summary) {
+py::bytes to_bytes(const ShardSummary& summary) {
   return {reinterpret_cast<const char*>(&summary), sizeof summary};
 }
 
-Summary from_bytes(const py::bytes& state) {
+ShardSummary from_bytes(const py::bytes& state) {
   const std::string_view bytes = state;
-  if (bytes.size() != sizeof(Summary)) detail::refuse("the ranks run different releases");
-  Summary summary;
+  if (bytes.size() != sizeof(ShardSummary)) detail::refuse("the ranks run different releases");
+  ShardSummary summary;
   std::memcpy(&summary, bytes.data(), sizeof summary);
   return summary;
 }
@@ -54,19 +54,19 @@ Summary from_bytes(const py::bytes& state) {
 }  // namespace
 
 void export_summaries(py::module_& module) {
-  py::class_<Summary>(module, "Summary")
+  py::class_<ShardSummary>(module, "ShardSummary")
       .def(py::init<>())
-      .def_readonly("count", &Summary::count)
-      .def_readonly("zeros", &Summary::zeros)
-      .def_readonly("nonfinite", &Summary::nonfinite)
-      .def_readonly("mean", &Summary::mean)
-      .def_readonly("variance", &Summary::variance)
-      .def_readonly("min", &Summary::min)
-      .def_readonly("max", &Summary::max)
-      .def_readwrite("checksum", &Summary::checksum)
-      .def_property_readonly("exponent", [](const Summary& s) { return s.histogram.exponent; })
-      .def_property_readonly("counts", [](const Summary& s) { return s.histogram.counts; })
-      .def("add", [](Summary& total, const Summary& other) { total += other; })
+      .def_readonly("count", &ShardSummary::count)
+      .def_readonly("zeros", &ShardSummary::zeros)
+      .def_readonly("nonfinite", &ShardSummary::nonfinite)
+      .def_readonly("mean", &ShardSummary::mean)
+      .def_readonly("variance", &ShardSummary::variance)
+      .def_readonly("min", &ShardSummary::min)
+      .def_readonly("max", &ShardSummary::max)
+      .def_readwrite("checksum", &ShardSummary::checksum)
+      .def_property_readonly("exponent", [](const ShardSummary& s) { return s.histogram.exponent; })
+      .def_property_readonly("counts", [](const ShardSummary& s) { return s.histogram.counts; })
+      .def("add", [](ShardSummary& total, const ShardSummary& other) { total += other; })
       .def(py::pickle(&to_bytes, &from_bytes));
   module.def("summarize", summarize);
   module.def("can_summarize",

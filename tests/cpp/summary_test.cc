@@ -19,7 +19,7 @@
 namespace shardinit {
 namespace {
 
-void expect_same_counts(const Summary& found, const Summary& expected) {
+void expect_same_counts(const ShardSummary& found, const ShardSummary& expected) {
   EXPECT_EQ(found.checksum, expected.checksum);
   EXPECT_EQ(found.count, expected.count);
   EXPECT_EQ(found.zeros, expected.zeros);
@@ -40,7 +40,7 @@ struct Matrix {
       std::vector<std::byte>(static_cast<std::size_t>(element_count(shape) * size));
 
   /// Copies a block to new memory with its columns first, or backward, and summarizes that.
-  Summary of_block(const Shard& shard, std::mt19937_64& random) const {
+  ShardSummary of_block(const Shard& shard, std::mt19937_64& random) const {
     const auto rows = shard.shape()[0];
     const auto columns = shard.shape()[1];
     Shape strides = random() % 2 == 0 ? Shape{columns * size, size} : Shape{size, rows * size};
@@ -74,11 +74,11 @@ TEST(Summary, ShardsAddUpToTheWholeWithAnyStridesThreadsAndInstructions) {
       Matrix matrix{dtype, trial == 0 ? Shape{401, 397} : Shape{up_to(90), up_to(90)}};
       SCOPED_TRACE(testing::Message() << dtype << " in trial " << trial);
       for (std::byte& byte : matrix.bytes) byte = static_cast<std::byte>(random());
-      const Summary whole =
+      const ShardSummary whole =
           cpu::summarize({matrix.bytes.data(), dtype, matrix.shape}, Shard::whole(matrix.shape), 1,
                          cpu::InstructionSet::kScalar);
       const Mesh mesh{{"x", up_to(3)}, {"y", up_to(trial == 0 ? 1 : 4)}};
-      Summary total;
+      ShardSummary total;
       for (std::int64_t rank = 0; rank < mesh[0].size * mesh[1].size; ++rank)
         total += matrix.of_block(Shard::of(matrix.shape, mesh, {{"x"}, {"y"}}, rank), random);
       expect_same_counts(total, whole);
@@ -97,7 +97,7 @@ TEST(Summary, MomentsKeepTheirDigitsWhereTheMeanIsFarAboveTheSpread) {
   double squares = 0;
   for (const float value : values) squares += (value - mean) * (value - mean);
   for (const cpu::InstructionSet set : cpu::supported_instruction_sets()) {
-    const Summary summary = cpu::summarize(values, all, 0, set);
+    const ShardSummary summary = cpu::summarize(values, all, 0, set);
     EXPECT_NEAR(summary.mean, mean, 1e-9);
     EXPECT_NEAR(summary.variance, squares / count, 1e-10);
     EXPECT_EQ(summary.variance, cpu::summarize(values, all, 1).variance);

@@ -32,7 +32,7 @@ class _Part(NamedTuple):
     position: int
     held: Held  # without its blocks
     region: _Region
-    summary: _core.Summary
+    summary: _core.ShardSummary
     planned_std: float | None
 
 
@@ -118,7 +118,7 @@ def _whole(parts: list[_Part]) -> tuple[TensorSummary, int]:
         replicas[part.region][part.summary.checksum].append(part)
     _check_cover(replicas, held.shape)
 
-    total, checksum = _core.Summary(), 0
+    total, checksum = _core.ShardSummary(), 0
     disagreements = []
     for region in sorted(replicas):
         versions = list(replicas[region].values())

@@ -53,8 +53,8 @@ def row_major_strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def summarize(held: Held) -> _core.Summary:
-    total = _core.Summary()
+def summarize(held: Held) -> _core.ShardSummary:
+    total = _core.ShardSummary()
     for block in held.blocks:
         for window in _windows(tuple(block.taken)) if block.size else ():
             steps = zip(window, block.taken, block.strides, strict=True)
@@ -93,7 +93,7 @@ def _on_host(values: Any) -> NDArray[Any]:
 
 def _summary_of(
     array: NDArray[Any], dtype: str, first: int, strides: Sequence[int]
-) -> _core.Summary:
+) -> _core.ShardSummary:
     if _core.can_summarize(dtype):
         return _core.summarize(array, dtype, first, strides)
     if dtype in ("complex64", "complex128"):
