@@ -20,6 +20,9 @@ struct Destination {
   std::int64_t count = 0;  ///< One or more of the kernel's steps or, for `transform`, its packs.
   bool streaming = false;  ///< Whether to bypass the caches, which needs `data` on a cache line.
   const std::byte* table = nullptr;  ///< For Values::kFromTable, the elements to choose from.
+
+  /// Unless streaming, each store comes with a prefetch of the memory so many bytes beyond it.
+  std::uintptr_t prefetch_bytes = kPrefetchBytes;
 };
 
 /// Evenly spaced rows of consecutive quads. By default there is one, of any length.

@@ -12,37 +12,37 @@ class PlainOutput {
   static constexpr bool kTakesVectors = kDType == DType::kFloat32;
 
   SHARDINIT_PORTABLE PlainOutput(const KernelSpec& /*spec*/, Destination out)
-      : data_(out.data), streaming_(out.streaming) {}
+      : data_(out.data), caching_(out) {}
 
   SHARDINIT_PORTABLE void put(const Floats& pack, std::int64_t /*place_in_step*/) {
-    store<kDType>(pack, data_, streaming_);
+    store<kDType>(pack, data_, caching_);
   }
 
   /// Takes one vector of elements that need no more rounding.
   template <class Vector>
   SHARDINIT_PORTABLE void put_vector(Vector elements, std::int64_t /*place_in_step*/ = 0) {
-    store_vector(elements, data_, streaming_);
+    store_vector(elements, data_, caching_);
   }
 
   SHARDINIT_PORTABLE void flush(std::int64_t /*packs*/ = kPacks) {}
 
   /// The next `count` elements.
   [[nodiscard]] SHARDINIT_PORTABLE Destination next(std::int64_t count) const {
-    return {data_, count, streaming_};
+    return {data_, count, caching_.streaming, nullptr, caching_.prefetch_bytes};
   }
 
  private:
   std::byte* data_;
-  bool streaming_;
+  Caching caching_;
 };
 
 /// Returns the end of what it stored.
 template <DType kWorking, DType kStored>
 std::byte* store_finished(const Finish& finish, const Floats* packs, std::int64_t count,
-                          std::byte* data, bool streaming) {
+                          std::byte* data, Caching caching) {
   SHARDINIT_NO_UNROLL
   for (std::int64_t i = 0; i < count; ++i)
-    store<kStored>(finished<kWorking, kStored, true>(packs[i], finish), data, streaming);
+    store<kStored>(finished<kWorking, kStored, true>(packs[i], finish), data, caching);
   return data;
 }
 
@@ -61,7 +61,7 @@ class FinishingOutput {
               return &store_finished<decltype(working)::value, decltype(stored)::value>;
             })),
         data_(out.data),
-        streaming_(out.streaming) {}
+        caching_(out) {}
 
   SHARDINIT_PORTABLE void put(const Floats& pack, std::int64_t place_in_step) {
     SHARDINIT_UNROLL
@@ -73,11 +73,11 @@ class FinishingOutput {
   }
 
   SHARDINIT_PORTABLE void flush(std::int64_t packs = kPacks) {
-    data_ = store_(finish_, packs_, packs, data_, streaming_);
+    data_ = store_(finish_, packs_, packs, data_, caching_);
   }
 
   [[nodiscard]] SHARDINIT_PORTABLE Destination next(std::int64_t count) const {
-    return {data_, count, streaming_};
+    return {data_, count, caching_.streaming, nullptr, caching_.prefetch_bytes};
   }
 
  private:
@@ -85,5 +85,5 @@ class FinishingOutput {
   const Finish& finish_;
   decltype(&store_finished<DType::kFloat32, DType::kFloat32>) store_;
   std::byte* data_;
-  bool streaming_;
+  Caching caching_;
 };

@@ -3,14 +3,23 @@
 using HalfTag = hn::Repartition<std::uint16_t, FloatTag>;
 using HalfVector = hn::Vec<HalfTag>;
 
+/// How a destination's stores treat the caches.
+struct Caching {
+  SHARDINIT_PORTABLE explicit Caching(const Destination& out)
+      : streaming(out.streaming), prefetch_bytes(out.prefetch_bytes) {}
+
+  bool streaming;
+  std::uintptr_t prefetch_bytes;
+};
+
 template <class Vector>
-SHARDINIT_PORTABLE void store_vector(Vector vector, std::byte*& out, bool streaming) {
-  if (streaming) {
+SHARDINIT_PORTABLE void store_vector(Vector vector, std::byte*& out, Caching caching) {
+  if (caching.streaming) {
     hn::Stream(hn::BitCast(WordTag(), vector), WordTag(), reinterpret_cast<std::uint32_t*>(out));
   } else {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not go past the output's end.
     __builtin_prefetch(
-        reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(out) + kPrefetchBytes), 1);
+        reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(out) + caching.prefetch_bytes), 1);
     const hn::Repartition<std::uint8_t, FloatTag> bytes;
     hn::StoreU(hn::BitCast(bytes, vector), bytes, reinterpret_cast<std::uint8_t*>(out));
   }
@@ -54,24 +63,24 @@ SHARDINIT_PORTABLE HalfVector pack_float16(FloatVector first, FloatVector second
 
 /// Advances `out` past what it stores.
 template <DType kDType>
-SHARDINIT_PORTABLE void store(Floats values, std::byte*& out, bool streaming) {
+SHARDINIT_PORTABLE void store(Floats values, std::byte*& out, Caching caching) {
   constexpr int kVectorsInStore = is_narrow(kDType) ? static_cast<int>(4 / size_of(kDType)) : 1;
   SHARDINIT_UNROLL
   for (int i = 0; i < kPack; i += kVectorsInStore) {
     if constexpr (size_of(kDType) == 1) {
-      store_vector(pack_float8<detail::Float8Rounding<kDType>>(values), out, streaming);
+      store_vector(pack_float8<detail::Float8Rounding<kDType>>(values), out, caching);
     } else if constexpr (kDType == DType::kBfloat16) {
-      store_vector(pack_bfloat16(values.v[i], values.v[i + 1]), out, streaming);
+      store_vector(pack_bfloat16(values.v[i], values.v[i + 1]), out, caching);
     } else if constexpr (kDType == DType::kFloat16) {
-      store_vector(pack_float16(values.v[i], values.v[i + 1]), out, streaming);
+      store_vector(pack_float16(values.v[i], values.v[i + 1]), out, caching);
     } else if constexpr (kDType == DType::kFloat64) {
       const hn::Repartition<double, FloatTag> doubles;
       const hn::Half<FloatTag> half;
-      store_vector(hn::PromoteTo(doubles, hn::LowerHalf(half, values.v[i])), out, streaming);
-      store_vector(hn::PromoteTo(doubles, hn::UpperHalf(half, values.v[i])), out, streaming);
+      store_vector(hn::PromoteTo(doubles, hn::LowerHalf(half, values.v[i])), out, caching);
+      store_vector(hn::PromoteTo(doubles, hn::UpperHalf(half, values.v[i])), out, caching);
     } else {
       static_assert(kDType == DType::kFloat32 || kDType == DType::kUint32, "a dtype has no case");
-      store_vector(values.v[i], out, streaming);
+      store_vector(values.v[i], out, caching);
     }
   }
 }

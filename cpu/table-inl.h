@@ -24,7 +24,7 @@ SHARDINIT_PORTABLE __m512i entries_of(__m512i codes, const std::byte* table) {
 /// Writes the elements of `kCount` words, which are whole packs, and advances `out`.
 template <class Codes, std::int64_t kSize, std::int64_t kCount>
 SHARDINIT_PORTABLE void look_up(const std::byte* table, const std::uint32_t* words, std::byte*& out,
-                                bool streaming) {
+                                Caching caching) {
 #if HWY_TARGET == HWY_AVX3
   if constexpr (kSize == 2) {
     SHARDINIT_UNROLL
@@ -34,13 +34,13 @@ SHARDINIT_PORTABLE void look_up(const std::byte* table, const std::uint32_t* wor
       };
       const HalfVector low_halves = hn::ConcatEven(HalfTag(), halves(done + kLanes), halves(done));
       const HalfVector codes = hn::ShiftRight<Codes::kShift>(low_halves);
-      store_vector(HalfVector{entries_of<Codes::kCount>(codes.raw, table)}, out, streaming);
+      store_vector(HalfVector{entries_of<Codes::kCount>(codes.raw, table)}, out, caching);
     }
     return;
   }
 #endif
   // Single stores go through the caches, so these elements do not stream.
-  std::ignore = streaming;
+  std::ignore = caching;
   look_up_each<Codes, kSize>(table, words, kCount, out);
   out += kCount * kSize;
 }
@@ -55,7 +55,7 @@ void generate_by_table(const KernelSpec& /*spec*/, Key key, Start start, Destina
     } else {
       call_next(source, words);
     }
-    look_up<Codes, kSize, kStep>(destination.table, words, destination.data, destination.streaming);
+    look_up<Codes, kSize, kStep>(destination.table, words, destination.data, Caching(destination));
   }
 }
 
@@ -64,6 +64,6 @@ void transform_by_table(const KernelSpec& /*spec*/, const std::uint32_t* words,
                         Destination destination) {
   for (std::int64_t done = 0; done < destination.count; done += kLanesInPack) {
     look_up<Codes, kSize, kLanesInPack>(destination.table, words + done, destination.data,
-                                        destination.streaming);
+                                        Caching(destination));
   }
 }

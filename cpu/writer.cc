@@ -144,8 +144,16 @@ bool Writer::write_staged(Cursor& cursor, std::int64_t& count) {
   const std::int64_t taken = std::min(count, most - (length - cursor.left_in_run()));
   const std::int64_t drawn = round_up_to(phase + taken, kernels_.step);
   if (drawn > until_carry(cursor.index()) + phase) return false;
+  // The scatter is too quick to hide the wait for its lines, so the kernel prefetches them. In
+  // dense memory, a matrix's elements take up the same bytes in any order: this gets the next
+  // one's.
+  const std::uint64_t position = cursor.index() - layout_.first_index;
+  const auto ahead = position + static_cast<std::uint64_t>(length * layout_.rows().extent);
+  const std::uintptr_t prefetch_bytes = reinterpret_cast<std::uintptr_t>(layout_.data) +
+                                        ahead * static_cast<std::uint64_t>(element_size_) -
+                                        reinterpret_cast<std::uintptr_t>(stage_);
   kernels_.consecutive(plan_.spec, plan_.key, {cursor.index() / kQuad},
-                       {stage_, drawn, false, table_});
+                       {stage_, drawn, false, table_, prefetch_bytes});
   scatter_stage(stage_ + phase * element_size_, cursor, taken);
   count -= taken;
   return true;
