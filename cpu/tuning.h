@@ -48,6 +48,9 @@ inline constexpr std::int64_t kPrefetchBytes = 2048;
 /// tile's words and list stay in a 32 KiB first-level cache.
 inline constexpr std::int64_t kTile = 1024;
 
+/// So many narrow rows repay the setup of listing the quads of several in each vector.
+inline constexpr std::int64_t kLeastRowsListedTogether = 16;
+
 /// From this length on, a run's two edges cost less than passing all of it through the tile.
 inline constexpr std::int64_t kLongRun = 4096;
 

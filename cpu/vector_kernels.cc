@@ -192,8 +192,29 @@ void words_of_keys(const std::uint32_t* keys, std::uint64_t index, std::uint32_t
   detail::words_of_keys<kAlgorithm, kFirstWord>(keys, index, words, count);
 }
 
+/// For rows that each touch `width` quads, which divides a vector's lanes.
+std::uint64_t* list_narrow_rows(const Rows& rows, std::uint64_t width, std::uint64_t* list) {
+  const int shift = std::countr_zero(width);
+  const std::uint64_t stride = rows.index_stride / detail::kQuad;
+  std::uint64_t first[kQuadLanes];
+  for (std::uint64_t lane = 0; lane < kQuadLanes; ++lane)
+    first[lane] = rows.index / detail::kQuad + (lane >> shift) * stride + (lane & (width - 1));
+  const QuadVector rise = hn::Set(QuadTag(), (std::uint64_t{kQuadLanes} >> shift) * stride);
+  std::uint64_t* const end = list + (rows.count << shift);
+  for (QuadVector quads = hn::LoadU(QuadTag(), first); list < end; list += kQuadLanes) {
+    hn::StoreU(quads, QuadTag(), list);
+    quads = hn::Add(quads, rise);
+  }
+  return end;
+}
+
 std::uint64_t* list_quads(const Rows& given, std::uint64_t* list) {
   const Rows rows = given;
+  const auto width = static_cast<std::uint64_t>(quads_spanned(rows.index, rows.length));
+  if (rows.count >= kLeastRowsListedTogether && rows.index_stride % detail::kQuad == 0 &&
+      width <= kQuadLanes && std::has_single_bit(width))
+    return list_narrow_rows(rows, width, list);
+
   const QuadVector lanes = hn::Iota(QuadTag(), 0);
   std::uint64_t index = rows.index;
   for (std::int64_t row = 0; row < rows.count; ++row, index += rows.index_stride) {

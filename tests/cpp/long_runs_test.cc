@@ -128,6 +128,17 @@ TEST(LongRuns, RowsOfWholeStepsHaveTheirValuesAcrossTheCarry) {
   }
 }
 
+TEST(LongRuns, ManyNarrowRowsHaveTheirValuesAcrossTheCarry) {
+  const std::int64_t rows_to_carry = (std::int64_t{1} << 32) / 1000;
+  for (const std::int64_t column : {200, 203}) {
+    for (const std::int64_t width : {1, 4, 8, 12, 13, 16, 32}) {
+      const Shard shard =
+          Shard::block({2 * rows_to_carry, 1000}, {rows_to_carry - 70, column}, {1201, width});
+      expect_plain_values(request_for(Uniform{}, DType::kFloat32, shard, Algorithm::kPhilox));
+    }
+  }
+}
+
 TEST(LongRuns, AChannelsLastWeightHasTheValuesOfARowMajorOne) {
   constexpr std::int64_t kFilters = 37;
   constexpr std::int64_t kChannels = 71;
