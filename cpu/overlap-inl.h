@@ -53,10 +53,15 @@ HWY_NOINLINE std::size_t generate_in_stages(const KernelSpec& spec, Key key, Sta
     Stages stages;
     source.next(next_words, [&](int turn) SHARDINIT_INLINE_LAMBDA {
       constexpr int kJobs = Stages::kStages * kVectorsInStep;
-      SHARDINIT_UNROLL
-      for (int job = turn * kJobs / Source::kTurns; job < (turn + 1) * kJobs / Source::kTurns;
-           ++job)
-        stages.run(job / kVectorsInStep, job % kVectorsInStep, words, c, out);
+      if constexpr (Stages::kStages == 1 && kJobs == Source::kTurns) {
+        // A loop of one job would be unrolled too late for GCC to keep the stages in registers.
+        stages.run(0, turn, words, c, out);
+      } else {
+        SHARDINIT_UNROLL
+        for (int job = turn * kJobs / Source::kTurns; job < (turn + 1) * kJobs / Source::kTurns;
+             ++job)
+          stages.run(job / kVectorsInStep, job % kVectorsInStep, words, c, out);
+      }
     });
     out.flush();
     std::swap(words, next_words);
