@@ -17,6 +17,7 @@ from torch.nn import Module
 
 from shardinit.torch._checkpoint import (
     _consequences,
+    _effects,
     _families,
     _fields,
     _limits,
@@ -194,9 +195,17 @@ def _record_transformers(
     def load(fields: dict[str, Any]) -> Any:
         return _load(fields, dtype, folder, trusts_code)
 
+    def outcome_of(chosen: Sequence[Setting]) -> _effects.Outcome:
+        fields = copy.deepcopy(original)
+        with _quietly():
+            _apply(fields, chosen, load)
+            return fields, _fields_of(load(fields))
+
+    original = copy.deepcopy(config)
     with _quietly():
         applied, vocabulary = _apply(config, settings, load)
     loaded = load(config)
+    outcome = copy.deepcopy(config), _fields_of(loaded)
     _limits.check_relations(loaded, config)
     _state_dtype(config, _fields_of(loaded), _dtype_of(config, dtype))
     _drop(config, [*_STALE_FIELDS, *([] if trusts_code else ["auto_map"])])
@@ -206,6 +215,8 @@ def _record_transformers(
         )
     model = _deferred(functools.partial(_constructor(loaded), loaded), config)
     _limits.check_shared_experts(model, config)
+    if settings:
+        _effects.refuse_ignored(model, settings, outcome, outcome_of)
     config["architectures"] = config.get("architectures") or [type(model).__name__]
     return Built(model, config, applied, vocabulary)
 

@@ -141,7 +141,11 @@ def _mimo_layers(config: Any) -> list[Assumption]:
 
 
 _DEEPSEEK_V3 = Family(assumptions=_deepseek_v3)
-_DEEPSEEK_V32 = Family(plain_layers=r"\.weights_proj$", assumptions=_deepseek_v32)
+_DEEPSEEK_V32 = Family(
+    aliases={"num_experts": "n_routed_experts"},
+    plain_layers=r"\.weights_proj$",
+    assumptions=_deepseek_v32,
+)
 _QWEN3_5 = Family(stacks_experts=True, dtypes={r"\.A_log$": torch.float32})
 
 _FAMILIES = {

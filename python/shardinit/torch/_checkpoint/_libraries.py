@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -63,7 +64,16 @@ class Transformers(Library):
             model.generation_config = copy.deepcopy(model.generation_config)
 
     def quantization(self, beside: Files) -> Declared | None:
-        return _declarations.declared_by(self.model, beside)
+        declared = _declarations.declared_by(self.model, beside)
+        if declared is None and (source := self.model.config.name_or_path):
+            for path in filter(
+                os.path.isfile, (Path(source, name) for name in _declarations.FILES)
+            ):
+                raise UnquantizableError(
+                    f"{path} declares a quantization that the model's config lacks, and only "
+                    "`shardinit write` reads the files beside a config"
+                )
+        return declared
 
     def drop_quantization(self) -> None:
         _declarations.drop_from(self.model.config)
@@ -92,9 +102,23 @@ class Transformers(Library):
         ignored = self.model._keys_to_ignore_on_save or ()
         state = {name: tensor for name, tensor in state.items() if name not in ignored}
         with _modes.without_modes():  # It finds the ties only if it sees that they are on meta.
-            state = remove_tied_weights_from_state_dict(state, self.model)
+            kept = remove_tied_weights_from_state_dict(dict(state), self.model)
+        self._check_tied_on_loading(state.keys() - kept.keys())
         revert = functools.partial(revert_weight_conversion, self.model)
-        return _families.as_published(_families.of(self.model.config), state, revert, is_quantized)
+        return _families.as_published(_families.of(self.model.config), kept, revert, is_quantized)
+
+    def _check_tied_on_loading(self, dropped: set[str]) -> None:
+        """A loader ties what the config says, and the modules that the constructor shares."""
+        if not dropped:
+            return
+        ties = self.model.get_expanded_tied_weights_keys(all_submodels=True)
+        modules = [module for _, module in self.model.named_modules(remove_duplicate=False)]
+        for name in sorted(dropped - {*ties, *ties.values()}):
+            if modules.count(self.model.get_submodule(name.rpartition(".")[0])) == 1:
+                raise ValueError(
+                    f"{name!r} is tied to another tensor, and the config does not say so, so a "
+                    "loader would find it missing: set tie_word_embeddings, or untie it"
+                )
 
 
 class Diffusers(Library):

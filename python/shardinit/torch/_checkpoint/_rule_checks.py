@@ -23,13 +23,20 @@ def refuse_unused(rules: Rules, model: Module) -> None:
         path, _, attribute = name.rpartition(".")
         if attribute not in _modules.unsaved_buffers(model.get_submodule(path)):
             names.append(name)
+    taken: set[str] = set()
     for pattern, _ in rules:
-        if not fnmatch.filter(names, pattern):
+        if not (matched := fnmatch.filter(names, pattern)):
             kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)
             raise ValueError(
                 f"--rule {pattern!r} matches no saved tensor. Use the model's own names, which are "
                 f"{_rules.listed(kinds, 60)}"
             )
+        if taken.issuperset(matched) and pattern.strip("*"):
+            raise ValueError(
+                f"--rule {pattern!r} matches only tensors that an earlier --rule takes, and the "
+                "first one wins: put it earlier, or leave it out"
+            )
+        taken.update(matched)
 
 
 def refuse_missed(rules: Rules, tensors: Sequence[SavedTensor]) -> None:

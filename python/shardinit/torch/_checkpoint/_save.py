@@ -14,6 +14,7 @@ from shardinit import Algorithm, _rules
 from shardinit._key import KeyLike
 from shardinit._model_plan import progress_bar
 from shardinit.torch._checkpoint import _contents, _files, _writers
+from shardinit.torch._checkpoint._encodings import Unquantized
 from shardinit.torch._checkpoint._files import Checkpoint
 from shardinit.torch._checkpoint._folder import Folder
 from shardinit.torch._checkpoint._writers import Writers
@@ -47,7 +48,7 @@ def save_checkpoint(
     unkeyed: Patterns = (),
     algorithm: Algorithm = "philox",
     max_shard_size: int | str = "5GB",
-    quantization: bool = True,
+    quantization: bool | None = None,
     overwrite: bool = False,
     collective: bool = True,
     progress: bool = False,
@@ -67,7 +68,8 @@ def save_checkpoint(
         folder: Where to write. It is made if need be.
         max_shard_size: The most bytes of tensors in a file, as a number or a text such as "5GB". A
             larger tensor has a file of its own.
-        quantization: False ignores a config's `quantization_config`, and leaves it out.
+        quantization: By default, as the config's `quantization_config` says. True requires the
+            config to have one. False ignores it, and leaves it out.
         overwrite: Whether to replace another checkpoint in the folder, once this one is complete.
         collective: Whether the ranks of `torch.distributed`, if it is initialized, share out the
             files. All must then make this call, with the same model and a folder that they share.
@@ -97,11 +99,21 @@ def save_checkpoint(
     @without_collecting()
     def describe() -> Checkpoint:
         most_bytes, root = _files.parse_size(max_shard_size), shardinit.key(key)
+        if not isinstance(quantization, bool | None):
+            raise TypeError(
+                f"quantization must be True, False or None, not {quantization!r}: to choose a "
+                "format, give the model's config a quantization_config"
+            )
         if progress and importlib.util.find_spec("tqdm") is None:
             raise ImportError("progress=True needs tqdm: pip install tqdm")
         options = rules, init_fn, prefix, aliases, only_missing, reset_parameters, unkeyed
         request = Request(root, *options, algorithm)
-        contents = _contents.contents_of(model, request, quantization, {})
+        contents = _contents.contents_of(model, request, quantization is not False, {})
+        if quantization and all(isinstance(t.encoding, Unquantized) for t in contents.tensors):
+            raise ValueError(
+                "quantization=True, but the model has no config that names a format: give it a "
+                "quantization_config, or leave the argument out"
+            )
         return _files.lay_out(contents, most_bytes, {})
 
     path = Path(folder)

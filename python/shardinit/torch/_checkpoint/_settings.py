@@ -4,6 +4,7 @@ import copy
 import difflib
 import json
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class Setting(NamedTuple):
 def apply(config: dict[str, Any], fields: Fields, settings: Sequence[Setting]) -> list[Setting]:
     """Changes `config`. Returns the settings under each name that the file has for them."""
     done: list[Setting] = []
+    at_first: dict[FieldPath, object] = {}
     for setting in settings:
         holder, known = config, fields
         path: FieldPath = ()
@@ -47,10 +49,17 @@ def apply(config: dict[str, Any], fields: Fields, settings: Sequence[Setting]) -
         name = _own_name(setting.path[-1], path, holder, known)
         before = holder.get(name, known.values.get(name))
         _check_kind(setting, before)
+        at_first.setdefault((*path, name), before)
+        value = setting.value
+        if isinstance(before, float) and type(value) is int and abs(value) <= sys.float_info.max:
+            value = float(value)  # transformers refuses 1 for 1.0.
         for spelling in [(*path, name), *_other_spellings(config, (*path, name), known)]:
-            _fields.put(config, spelling, copy.deepcopy(setting.value))
-            done.append(Setting(spelling, setting.value))
-        holder.update(dict(_cut_lists(holder, name, before)))
+            _fields.put(config, spelling, copy.deepcopy(value))
+            done.append(Setting(spelling, value))
+    for path, before in at_first.items():  # Only now, since a later setting of a count wins.
+        if _fields.get(config, path) is not ABSENT:
+            holder = _fields.get(config, path[:-1])
+            holder.update(dict(_cut_lists(holder, path[-1], before)))
     return done
 
 
@@ -108,6 +117,11 @@ def _cut_lists(holder: Mapping[str, Any], name: str, before: object) -> Iterator
 def check_in_effect(config: Mapping[str, Any], fields: Fields, settings: Sequence[Setting]) -> None:
     """A library may compute a field from others, whatever the file says."""
     for path, value in dict(settings).items():
+        if path[-1] == "initializer_range" and not value:
+            raise ValueError(
+                f"--set {'.'.join(path)}={json.dumps(value)} has no effect, because transformers "
+                "then draws with 0.02: for zeros, pass a --rule such as '*proj.weight=Constant(0)'"
+            )
         found = _fields.get(fields.values, path)
         is_plain = isinstance(value, int | float | str) and path[-1] not in ("dtype", "model_type")
         if is_plain and isinstance(found, int | float | str | None) and found != value:
@@ -118,6 +132,7 @@ def check_in_effect(config: Mapping[str, Any], fields: Fields, settings: Sequenc
                 if found is not None
                 and found in (other, len(other) if isinstance(other, list | str) else other)
             ]
+            likely = difflib.get_close_matches(path[-1], likely, 4, cutoff=0)
             raise ValueError(
                 f"--set {'.'.join(path)}={value} has no effect, because the library makes it "
                 f"{json.dumps(found)} from other fields: set those"

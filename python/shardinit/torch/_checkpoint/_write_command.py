@@ -28,6 +28,7 @@ from shardinit.torch._checkpoint import (
 )
 from shardinit.torch._checkpoint._files import Checkpoint, describe_size
 from shardinit.torch._checkpoint._folder import Folder
+from shardinit.torch._checkpoint._schemes._declarations import FIELD
 from shardinit.torch._checkpoint._settings import Setting
 from shardinit.torch._checkpoint._source import CONFIG, GENERATION_CONFIG, Source
 from shardinit.torch._fill._kernels import dtype_name
@@ -79,6 +80,8 @@ def _describe(options: argparse.Namespace) -> Description:
             f"{min(source.declarations)} lies beside {source.path}, and may or may not be its "
             f"quantization: name the config {CONFIG} if it is, or else move it to another folder"
         )
+    if quantizes:
+        _refuse_setting_options_of_a_file(source, settings)
     built = _architectures.record(source, settings, options.dtype, trusts_code)
     copied, notes = _tokenizers.files_for(source, tokenizer, built.vocabulary, trusts_code)
     _rule_checks.refuse_unused(options.rules, built.model)
@@ -102,6 +105,16 @@ def _describe(options: argparse.Namespace) -> Description:
     if lost := Folder(options.folder, checkpoint, options.overwrite).lost_names():
         notes.append(f"--overwrite removes or replaces {_rules.listed(lost, 20)}.")
     return Description(type(built.model).__name__, checkpoint, notes)
+
+
+def _refuse_setting_options_of_a_file(source: Source, settings: list[Setting]) -> None:
+    if source.declarations and not source.config.get(FIELD):
+        for setting in settings:
+            if setting.name.startswith(f"{FIELD}."):
+                raise ValueError(
+                    f"--set {setting.name} reaches only {CONFIG}, and this model's quantization is "
+                    f"in {min(source.declarations)}: edit that file, in a copy of the folder"
+                )
 
 
 def _refuse_writing_over(

@@ -165,5 +165,10 @@ def _check_groups(options: Options) -> None:
         group = _scheme.check(where, fields, parts)
         _scheme.check(f"{where}.weights", group.get("weights"), known)
         if _ALGORITHMS[algorithm].has_input_scale:
+            if fields.get("input_activations", {}) is None:
+                raise UnquantizableError(
+                    f"{where} has no input_activations, and {algorithm} has scales for them: "
+                    "declare them, or choose another quant_algo"
+                )
             static = {**known, "dynamic": (False,)}
             _scheme.check(f"{where}.input_activations", group.get("input_activations", {}), static)

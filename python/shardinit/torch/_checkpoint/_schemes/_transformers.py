@@ -60,6 +60,7 @@ class Fp8(Scheme):
             _with_models_names(model, listed) if self._lists else get_keys_to_not_convert(model)
         )
         self._is_listed = _matcher(field, spared)
+        self._is_listed_expert = _matcher(field, listed)
         self._is_kept_wide = _matcher(field, list(model._keep_in_fp32_modules or ()))
         self._float32 = _scheme.float32_modules(model)
         self._is_static = options.get("activation_scheme") == "static"
@@ -99,7 +100,9 @@ class Fp8(Scheme):
     def encoding_of(self, layer: Layer) -> Encoding | None:
         if self._is_listed(layer.path) or self._is_kept_wide(layer.path):
             return None
-        return self._experts if layer.is_expert else self._dense
+        if layer.is_expert:  # The model has one module for them, and the files a name for each.
+            return None if self._is_listed_expert(layer.name) else self._experts
+        return self._dense
 
     def constants_of(self, layer: Layer, is_quantized: bool) -> list[Constant]:
         if is_quantized and self._is_static:
@@ -118,7 +121,7 @@ class Fp8(Scheme):
             for field, listed in (self._lists or {_LISTS[0]: []}).items():
                 amendments |= _scheme.extended(field, listed, names)
         if len(self._lists) == 2:
-            spared = {_name_of_module(layer) for layer in plain}
+            spared = {name for layer in plain for name in (layer.name, _name_of_module(layer))}
             if unknown := set(self._lists[_LISTS[1]]) - set(self._lists[_LISTS[0]]) - spared:
                 raise UnquantizableError(
                     f"{min(unknown)!r} is in {_LISTS[1]} but not in {_LISTS[0]}, and each reader "
@@ -141,6 +144,11 @@ class Mxfp4(Scheme):
 
     def encoding_of(self, layer: Layer) -> Encoding | None:
         is_chosen = isinstance(layer.module, self._kind) and not self._is_listed(layer.path)
+        if is_chosen and self._is_listed(layer.name):
+            raise UnquantizableError(
+                f"{_LISTS[0]} spares {layer.name!r}, and readers spare only whole modules: list "
+                f"{layer.path!r}, or neither"
+            )
         return StackedMxfp4() if is_chosen else None
 
 
