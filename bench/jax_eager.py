@@ -1,6 +1,8 @@
 """Eager calls under `accelerate`, against stock JAX. Each figure is from a new process.
 
 python bench/jax_eager.py
+
+Compiling is included, on both sides.
 """
 
 import resource

@@ -1,4 +1,4 @@
-"""From the benchmarks' samples to the tables of docs/performance.md."""
+"""From the benchmarks' samples to tables: the main ones for docs/performance.md, and details."""
 
 import math
 from collections import defaultdict
@@ -125,7 +125,6 @@ def peer_rows(results: Results) -> Rows:
 
 
 def one_core_tables(results: Results, instruction_set: str) -> list[str]:
-    libraries = {f"{name}/{{}}": label for name, label in LIBRARIES.items()}
     return [
         table(
             "Against the processor's limit", WORKS, limit_rows(results["kernels"], instruction_set)
@@ -135,7 +134,6 @@ def one_core_tables(results: Results, instruction_set: str) -> list[str]:
             ["peer", "philox", "ratio"],
             peer_rows(results),
         ),
-        rates("Python libraries, at 64 MiB", results["one_core"], libraries, WORKS),
     ]
 
 
@@ -187,14 +185,11 @@ def fresh_memory_tables(results: Results) -> list[str]:
 
 def interfaces_table(figures: Figures) -> str:
     rows: Rows = {
-        f"`{label}`": [
-            *(number(figures[f"{who}/{label}"] * 1000) for who in ("ours", "stock")),
-            lead(ratio),
-        ]
+        f"`{label}`": [number(figures[f"ours/{label}"] * 1000), lead(ratio)]
         for label, ratio in interface_ratios(figures).items()
     }
-    title = "Each interface / its peer, the worst first (milliseconds)"
-    return table(title, ["ours", "peer", "our speed over the peer's"], rows)
+    title = "Each interface / its peer, the worst first"
+    return table(title, ["our milliseconds", "our speed over the peer's"], rows)
 
 
 def ranks_table(figures: Figures) -> str:
@@ -362,14 +357,24 @@ def figures(record: Mapping[str, Any]) -> str:
         f"## Machine\n\n{INSTRUCTION_SETS[instruction_set]}: {record['machine']}.\n",
         section("One core", one_core_tables(results, instruction_set)),
         section("Interfaces", [interfaces_table(results["interfaces"])]),
-        section("C++", [models_table(results["models"])]),
         section("Fresh memory, every core", fresh_memory_tables(results)),
-        section("Full-size models", [ranks_table(results["ranks"])]),
-        section("Compiling and recording", planning_tables(results)),
-        section("Every kernel", kernel_tables(results["kernels"])),
+        section("Compiling", [compilation_table(results["compilation"])]),
         section("GPU", [gpu]),
     ]
     return "\n".join(filter(None, sections))
+
+
+def details(results: Results) -> str:
+    """The tables that `./dev bench` prints, and the page leaves out."""
+    libraries = {f"{name}/{{}}": label for name, label in LIBRARIES.items()}
+    tables = [
+        rates("Python libraries, at 64 MiB", results["one_core"], libraries, WORKS),
+        *kernel_tables(results["kernels"]),
+        models_table(results["models"]),
+        ranks_table(results["ranks"]),
+        *planning_tables(results),
+    ]
+    return "\n".join(filter(None, tables))
 
 
 def write(record: Mapping[str, Any], page: Path) -> None:

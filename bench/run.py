@@ -1,6 +1,7 @@
 """Runs the benchmarks and rewrites docs/performance.json, the page's tables and the chart.
 
 Suites that are not named keep their results, if those are from the same machine and versions.
+It then prints the other tables, and the targets. All suites take about twenty minutes.
 """
 
 import argparse
@@ -132,6 +133,7 @@ def run_and_report(names: Sequence[str]) -> None:
     if "one_core" in record["suites"]:
         instruction_set = report.INSTRUCTION_SETS[record["instruction_set"]]
         chart.draw(results, instruction_set, DOCS / "performance.svg")
+    print(report.details(results))
     print(targets.summary(targets.within_one_build(results)))
 
 

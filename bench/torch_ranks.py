@@ -1,6 +1,10 @@
 """One rank of a full-size model in bfloat16 under FSDP2, beside the plain draw of as many elements.
 
 python bench/torch_ranks.py [MODEL...]
+
+It is rank 1 of a fake process group, in fresh memory with the default pages. Recording and sharding
+are not timed. One buffer gets huge pages throughout, and separate tensors of a few MB get few, so
+page faults are most of what the ratios to one buffer and to the same tensors differ by.
 """
 
 import contextlib

@@ -1,6 +1,9 @@
 """What recording costs, and how `materialize` grows with a model. Each case is in seconds.
 
 python bench/torch_recording.py models | growth
+
+The 70B Llama is rank 1 of a fake process group under FSDP2, in float32, and sharding is not timed.
+The small tensors are the weights and biases of 8 x 8 linear layers.
 """
 
 import gc

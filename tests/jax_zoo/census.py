@@ -2,6 +2,9 @@
 
 Writes each verdict to build/jax-zoo.jsonl. Fails if a weight differs beyond the documented
 rounding, a model crashes or does not build, or a model needs more temporaries than stock JAX.
+
+Each library's module states the rule that picks its models. Unrolled models are compiled with two
+layers, since stock JAX compiles each anew; --full-depth takes them all.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The census's results, as tables. docs/census.md has the first."""
+"""The census's results, as tables. docs/census.md has part of the first."""
 
 from collections import Counter
 from dataclasses import dataclass
