@@ -14,7 +14,6 @@ import shardinit as si
 import shardinit.torch as st
 from bitwise import assert_same_bits
 from checkpoint_models import read_tensors
-from shardinit.torch._record import _host_generators
 from torch_models import Holder, assert_same_model, drawn, made, refused
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -310,13 +309,19 @@ def test_a_gaussian_that_pythons_generator_had_in_store_is_noticed():
         st.materialize(model, 0)
 
 
-@pytest.mark.parametrize("is_read", [True, False], ids=["from memory", "by getstate"])
-def test_every_position_of_pythons_generator_has_a_state_of_its_own(is_read, monkeypatch):
-    assert _host_generators._is_state_in_fields()
-    monkeypatch.setattr(_host_generators, "_is_state_in_fields", lambda: is_read)
-    saved, first = random.getstate(), _host_generators.states()
-    for _ in range(3 * 624):
-        random.getrandbits(32)
-        assert _host_generators.states() != first
-    random.setstate(saved)
-    assert _host_generators.states() == first
+def test_a_gaussian_that_numpys_generator_had_in_store_is_noticed():
+    np.random.seed(3)
+    np.random.randn()
+    model = st.deferred(lambda: nn.ParameterList([torch.full((2,), np.random.randn())]))
+    with refused(model, "may have values from NumPy's"):
+        st.materialize(model, 0)
+
+
+def test_a_stock_layer_is_exempt_unless_it_is_given_a_random_number():
+    def layers():
+        return nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8), nn.PReLU())
+
+    assert_same_model(made(lambda: (random.random(), layers())[1]), made(layers))
+    model = st.deferred(lambda: nn.PReLU(init=random.random()))
+    with refused(model, "may have values from Python's"):
+        st.materialize(model, 0)

@@ -1,4 +1,4 @@
-"""A repeated call of `torch.nn.init` is recorded without its code, and with the same effect."""
+"""A repeated call of `torch.nn.init` is recorded as it is each time, and not as it was before."""
 
 import pytest
 import torch
@@ -28,12 +28,20 @@ def test_each_call_has_its_own_distribution_and_key():
         assert_same_bits(weight, drawn(str(number), CALLS[number % len(CALLS)][1], weight.shape))
 
 
-def test_equal_layers_run_pytorchs_code_once(monkeypatch):
-    calls, uniform_ = [], torch.Tensor.uniform_
-    st.deferred(nn.Linear, 4, 4)  # The first call tries PyTorch out.
-    monkeypatch.setattr(torch.Tensor, "uniform_", lambda *a, **k: calls.append(1) or uniform_(*a))
-    st.deferred(lambda: nn.Sequential(*(nn.Linear(4, 4) for _ in range(5))))
-    assert len(calls) == 2
+@pytest.mark.parametrize("patched", [0, 1])
+def test_a_patch_of_a_tensors_method_holds_for_its_own_layer_alone(patched):
+    normal_ = torch.Tensor.normal_
+
+    def layer(number):
+        with pytest.MonkeyPatch.context() as patch:
+            if number == patched:
+                patch.setattr(torch.Tensor, "normal_", lambda self, *_, **__: normal_(self, 0, 0.5))
+            return nn.Embedding(4, 6)
+
+    model = st.materialize(st.deferred(lambda: nn.ModuleList(map(layer, range(2)))), 0)
+    for number, (name, weight) in enumerate(model.named_parameters()):
+        dist = si.Normal(std=0.5 if number == patched else 1)
+        assert_same_bits(weight, drawn(name, dist, (4, 6)))
 
 
 def test_a_later_layer_still_knows_that_it_used_a_shards_fans():

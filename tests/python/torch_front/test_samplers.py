@@ -182,3 +182,10 @@ def test_rrelu_does_not_read_the_noise_that_it_writes(training, slopes, inplace)
     assert [bound.item() for bound in (-values_of(compute)).aminmax()] == pytest.approx(
         slopes, 0.02
     )
+
+
+def test_a_buffer_of_integers_can_still_be_offloaded():
+    model = st.deferred(
+        lambda: torch.nn.ParameterList([torch.nn.Parameter(torch.randint(9, (40,)), False)])
+    )
+    assert st.materialize(model, 0)[0].untyped_storage().resizable()

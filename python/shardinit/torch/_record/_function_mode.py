@@ -1,8 +1,8 @@
 """A function mode under which recorded tensors pass for real ones.
 
 PyTorch, timm and transformers all skip their initialization for a tensor that says it is on meta.
-The calls that need more than passing on have handlers, in `_device_functions`, `_init_functions`,
-`_memory_functions` and `_value_functions`.
+The calls that need more than passing on have handlers, in `_device_functions`, `_memory_functions`
+and `_value_functions`.
 """
 
 import weakref
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from shardinit import Distribution, _callers
+from shardinit import _callers
 from shardinit.torch._compat import _modes, _tensors
 from shardinit.torch._fill import _kernels
 from shardinit.torch._record import _places, _subclass
@@ -48,7 +48,7 @@ _OF_THE_OBJECT = frozenset(
         for accessor in (field.__get__, field.__set__)
     ]
 )
-STOCK_CLASSES = frozenset([torch.Tensor, torch.nn.Parameter])
+_STOCK_CLASSES = frozenset([torch.Tensor, torch.nn.Parameter])
 # Most of a constructor's calls ask these, which are true of a recorded tensor as it is.
 _DESCRIPTIONS = frozenset([T.dim, T.size, T.numel, T.shape.__get__, T.grad_fn.__get__])
 _CHANGE_GEOMETRY = frozenset(
@@ -83,19 +83,17 @@ class FunctionMode(TorchFunctionMode):
         """By id: a tensor, and the one that the code gets to work on in its place."""
         self.dtensors: dict[tuple[Memory | None, Layout, tuple[int, ...]], torch.Tensor] = {}
         """Those with stand-ins, by their local memory and layout and their global shape."""
-        self.first_draws: dict[object, tuple[Distribution, tuple[str, ...]]] = {}
-        """For `_init_functions`: what a call has drawn, and by which of its tensor's fans."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if args and type(args[0]) in STOCK_CLASSES:
+        if args and type(args[0]) in _STOCK_CLASSES:
             if func in _DESCRIPTIONS and not self.stand_ins:
                 return func(*args, **kwargs)
         elif func is _modes.SET_GRAD_MODE:
             return func(*args, **kwargs)
         elif args and _wrappers.is_wrapper(args[0]):
             self._move_to_meta(args[0])
-        is_stock = STOCK_CLASSES.issuperset(types)
+        is_stock = _STOCK_CLASSES.issuperset(types)
         if is_stock or not any(issubclass(kind, DeferredTensor) for kind in types):
             return self._call(func, args, kwargs)
         with _modes.without_function_hooks():

@@ -19,7 +19,6 @@ from shardinit.torch._record import (
     _edit_keys,
     _function_mode,
     _holders,
-    _init_functions,  # noqa: F401 (its handlers)
     _memory_functions,  # noqa: F401 (its handlers)
     _places,
     _subclass,

@@ -11,10 +11,14 @@ from typing import ClassVar
 import torch
 
 from shardinit import Distribution, _callers
-from shardinit.torch._record import _host_generators
+from shardinit.torch._compat._modules import RESET_METHODS
+from shardinit.torch._record._host_generators import HostGenerators
 from shardinit.torch._tape._faults import Doubt
 from shardinit.torch._tape._recipe import Recipe
 from shardinit.torch._tape._steps import Copy, Draw, Fill, Random, Step
+
+# The most calls between a stock layer's reset and our notice of its step.
+_STOCK_DEPTH = 34
 
 _TO_IGNORE = (
     "If that is no loss, put the code inside `with shardinit.torch.ignore_generators():`. If its "
@@ -44,30 +48,37 @@ def _is_everyday(step: Step) -> bool:
     return isinstance(step, Copy) or (isinstance(step, Fill) and step.value in (0, 1))
 
 
+def _is_from_a_stock_layer(step: Step) -> bool:
+    """Their draws follow from their shapes. A constant may be an argument, as `PReLU`'s is."""
+    if (
+        isinstance(step, Fill)
+        and isinstance(step.value, float)
+        and round(step.value, 6) != step.value
+    ):
+        return False
+    return any(_callers.is_inside("torch", name, _STOCK_DEPTH) for name in RESET_METHODS)
+
+
 class OutsideNumbers:
     """Random numbers that the code has in hand: from a global generator, or from a look at a draw
     before the key is known. No recording can follow them, so any later step may have them."""
 
     def __init__(self) -> None:
-        self._at_start = _host_generators.states()
+        self._generators = HostGenerators()
         self.doubt: Doubt | None = None
 
     def watch(self, step: Step) -> None:
         if step.doubt is not None or _is_everyday(step):
             return
-        states = self._at_start if self.doubt else _host_generators.states()
-        if not self.doubt and states == self._at_start:
+        owner = None if self.doubt else self._generators.used()
+        if not (self.doubt or owner) or _is_from_a_stock_layer(step):
             return
-        if _callers.is_inside("torch", "reset_parameters", within=31):
-            return  # It is a stock layer's own step.
-        for owner, state in states.items():
-            if state != self._at_start[owner]:
-                self.doubt = Doubt(
-                    f"may have values from {owner} global generator, which the model's code or "
-                    "another thread used before it, and which may differ between ranks: draw with "
-                    "PyTorch, move an unrelated use to the end",
-                    is_unkeyed=True,
-                )
+        self.doubt = self.doubt or Doubt(
+            f"may have values from {owner} global generator, which the model's code or another "
+            "thread used before it, and which may differ between ranks: draw with PyTorch, move "
+            "an unrelated use to the end",
+            is_unkeyed=True,
+        )
         step.doubt = self.doubt
 
 

@@ -77,7 +77,7 @@ def at(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 
 def part_at(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """As `at`, but it may be the tensor itself. Each operator hands Python to another thread."""
+    """As `at`, but it may be the tensor itself, since `as_strided` releases the GIL."""
     return tensor if layout == layout_of(tensor) else at(tensor, layout)
 
 

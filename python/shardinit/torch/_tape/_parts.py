@@ -226,7 +226,7 @@ class Parts:
                     if spare is None and read.layout.shape and 0 not in positions.strides:
                         spare = read
                     elif spare is None and read.layout.shape:
-                        # Once the result has its shape, PyTorch would only cast the repeats too.
+                        # One operand with the full shape is enough: PyTorch casts each repeat.
                         operand = operand.expand(positions.shape)
                     tensors[read] = operand
                 result = _arithmetic.compute(step, tensors, spare)

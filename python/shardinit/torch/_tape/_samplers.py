@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardinit import Key, _core
@@ -42,7 +43,8 @@ class Integers:
         is_one_run = out.is_contiguous() and index.strides == row_major(index.shape).strides
         if not (is_plain and is_one_run):
             return False
-        memory = out.numpy().view(f"u{out.itemsize}")
+        # `numpy()` would leave the storage unable to resize, which offloading needs.
+        memory = np.from_dlpack(out).view(f"u{out.itemsize}")
         _core.fill_integers(memory, key.words, self.low, self.high - self.low, index.offset)
         return True
 
