@@ -5,7 +5,6 @@ much processor time as drawing the weights, and would push out what other progra
 """
 
 import collections
-import contextlib
 import errno
 import fcntl
 import mmap
@@ -24,8 +23,8 @@ Parts = Sequence[tuple[int, memoryview]]
 # So much may wait for the disk, which lets the caller go on during a flush.
 _MOST_WAITING_BYTES = 2**26
 _MOST_WAITING_PIECES = 16
-# A disk may hold writes in a cache of its own. When it has time it is told to flush so much, and
-# then works while the caller computes, and not only in the final sync.
+# A disk may hold writes in a cache of its own, which the final sync would wait for. So whenever
+# the disk is idle and this much is unflushed, a flush starts beside the caller's work.
 _FLUSHED_BYTES = 2**26
 # A direct write waits for the disk, so smaller parts are better gathered in the cache.
 _LEAST_DIRECT_BYTES = 2**17
@@ -43,41 +42,51 @@ def write_file(
         work.result()
         advance(count)
 
-    with contextlib.ExitStack() as stack:
-        cached = stack.enter_context(path.open("xb", buffering=0)).fileno()
-        os.ftruncate(cached, size)  # Writes that lengthen a file run one at a time.
-        file = _File(cached, stack.enter_context(path.open("r+b", buffering=0)).fileno())
-        # A second writer would spin on the file's lock, and take a processor from the caller.
-        writer, flusher = (stack.enter_context(ThreadPoolExecutor(1)) for _ in range(2))
-        flush, unflushed = flusher.submit(lambda: None), 0
-        for parts in pieces:
-            while waiting and waiting[0][0].done():
+    file = _File(path, size)
+    # A second writer would spin on the file's lock, and take a processor from the caller.
+    with ThreadPoolExecutor(1) as writer, ThreadPoolExecutor(1) as flusher:
+        try:
+            flush, unflushed = flusher.submit(lambda: None), 0
+            for parts in pieces:
+                while waiting and waiting[0][0].done():
+                    await_first()
+                is_idle = len(waiting) <= 1 and flush.done()
+                if is_idle and unflushed >= _FLUSHED_BYTES:
+                    flush.result()  # The system reports an error only once.
+                    flush, unflushed = flusher.submit(os.fdatasync, file.cached), 0
+                count = sum(len(data) for _, data in parts)
+                waiting.append((writer.submit(file.write, parts), count))
+                unflushed += count
+                while (
+                    len(waiting) > _MOST_WAITING_PIECES
+                    or sum(count for _, count in waiting) > _MOST_WAITING_BYTES
+                ):
+                    await_first()
+            while waiting:
                 await_first()
-            has_time = len(waiting) <= 1 and flush.done()
-            if has_time and unflushed >= _FLUSHED_BYTES:
-                flush.result()  # The system reports an error only once.
-                flush, unflushed = flusher.submit(os.fdatasync, cached), 0
-            count = sum(len(data) for _, data in parts)
-            waiting.append((writer.submit(file.write, parts), count))
-            unflushed += count
-            while (
-                len(waiting) > _MOST_WAITING_PIECES
-                or sum(count for _, count in waiting) > _MOST_WAITING_BYTES
-            ):
-                await_first()
-        while waiting:
-            await_first()
-        flush.result()
-        os.fsync(cached)
+            flush.result()
+            os.fsync(file.cached)
+        finally:
+            for work, _ in waiting:
+                work.cancel()
+            # Only the writer may close it. An interrupt can end the wait for that thread, which
+            # would then write into whichever file is the next to get a freed descriptor.
+            writer.submit(file.close)
 
 
 class _File:
     """Each page is written through one of the two descriptors, and never through both."""
 
-    def __init__(self, cached: int, direct: int) -> None:
-        self._cached, self._direct = cached, direct
+    def __init__(self, path: Path, size: int) -> None:
+        self.cached = path.open("xb", buffering=0)
+        self.cached.truncate(size)  # Writes that lengthen a file run one at a time.
+        self._direct = path.open("r+b", buffering=0)
         self._is_direct_refused = False
         self._buffers = Buffers()
+
+    def close(self) -> None:
+        self.cached.close()
+        self._direct.close()
 
     def write(self, parts: Parts) -> None:
         for position, data in parts:
@@ -97,17 +106,17 @@ class _File:
         if not self._is_direct_refused:
             try:
                 fcntl.fcntl(self._direct, fcntl.F_SETFL, os.O_DIRECT)
-                return _write_all(self._direct, position, self._aligned(data))
+                return _write_all(self._direct.fileno(), position, self._aligned(data))
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
                 self._is_direct_refused = True  # The file system takes no such writes.
         self._write_cached(position, data)
         # This starts the disk's work at once, which would otherwise wait for the final sync.
-        os.posix_fadvise(self._cached, position, len(data), os.POSIX_FADV_DONTNEED)
+        os.posix_fadvise(self.cached.fileno(), position, len(data), os.POSIX_FADV_DONTNEED)
 
     def _write_cached(self, position: int, data: memoryview) -> None:
-        _write_all(self._cached, position, data)
+        _write_all(self.cached.fileno(), position, data)
 
     def _aligned(self, data: memoryview) -> memoryview:
         """The same bytes in memory that starts on a page, as a direct write needs."""
