@@ -7,12 +7,14 @@ import os
 import shutil
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import diffusers
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
@@ -122,6 +124,58 @@ def test_an_error_of_an_early_flush_is_not_lost(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="Input/output error"):
         save(tmp_path)
     assert not visible_weights(tmp_path)
+
+
+def test_a_write_that_outlives_two_interrupts_reaches_no_other_file(tmp_path, monkeypatch):
+    has_begun, may_go_on, unawaited = threading.Event(), threading.Event(), []
+
+    def slow(descriptor, data, position, write=os.pwrite):
+        has_begun.set()
+        may_go_on.wait()
+        return write(descriptor, data, position)
+
+    def pieces():
+        yield [(0, memoryview(b"weights"))]
+        has_begun.wait()
+        raise KeyboardInterrupt
+
+    def interrupted_wait(executor, *_):
+        unawaited.append(executor)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "pwrite", slow)
+    monkeypatch.setattr(ThreadPoolExecutor, "__exit__", interrupted_wait)
+    with pytest.raises(KeyboardInterrupt):
+        _disk.write_file(tmp_path / "model", 7, pieces(), print)
+    with open(tmp_path / "notes", "wb"):
+        may_go_on.set()
+        for executor in unawaited:
+            executor.shutdown()
+    assert (tmp_path / "notes").read_bytes() == b""
+
+
+@pytest.mark.parametrize("quantization", [True, "fp8", {"quant_method": "fp8"}])
+def test_asking_for_a_quantization_never_gives_plain_weights(quantization, tmp_path):
+    with pytest.raises((TypeError, ValueError), match="quantization_config"):
+        st.save_checkpoint(recorded(LLAMA), 0, tmp_path / "out", quantization=quantization)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_quantization_beside_the_models_config_is_not_passed_over(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    model = st.deferred(transformers.AutoModelForCausalLM.from_config, config)
+    with pytest.raises(ValueError, match=r"hf_quant_config\.json declares a quantization"):
+        st.save_checkpoint(model, 0, tmp_path / "out")
+    assert read_tensors(st.save_checkpoint(model, 0, tmp_path / "out", quantization=False))
+
+
+def test_a_tie_that_the_config_lacks_is_refused(tmp_path):
+    model = recorded(LLAMA | {"tie_word_embeddings": False})
+    model.lm_head.weight = model.model.embed_tokens.weight
+    with pytest.raises(ValueError, match="is tied to another tensor, and the config does not say"):
+        st.save_checkpoint(model, 0, tmp_path)
 
 
 def test_memory_does_not_follow_the_largest_tensor(tmp_path):

@@ -1,5 +1,7 @@
 """The names, shapes and dtypes that each family's makers publish, and that engines read."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -196,6 +198,8 @@ def test_the_fields_that_only_engines_read_stay_true(write):
     assert (
         "swa_num_key_value_heads as 1, but transformers builds the model as if it were 4" in error
     )
+    write(MIMO | {"layernorm_epsilon": 1e-5}, "--set", "rms_norm_eps=1", "--overwrite")
+    assert json.dumps(saved_config()["layernorm_epsilon"]) == "1.0"
     write(KIMI, "--set", "vision_config.num_hidden_layers=2", "--overwrite")
     assert saved_config()["vision_config"]["vt_num_hidden_layers"] == 2
 
@@ -232,6 +236,15 @@ def test_the_config_gains_the_fields_without_which_engines_build_another_model(
 )
 def test_a_config_from_which_engines_would_build_other_layers_is_refused(write, fields, words):
     assert words in write(fields, "--dry-run", fails=True)
+
+
+def test_a_head_that_the_model_cannot_tie_is_not_declared_tied(write):
+    assert "its own head" in write(NEMOTRON, "--set", "tie_word_embeddings=true", fails=True)
+
+
+def test_the_last_count_of_layers_wins(write):
+    write(NEMOTRON, "--set", "num_hidden_layers=1", "--set", "num_hidden_layers=2")
+    assert saved_config()["hybrid_override_pattern"] == "ME"
 
 
 def test_the_count_of_dense_layers_follows_their_list(write):

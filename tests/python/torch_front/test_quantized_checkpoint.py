@@ -416,6 +416,8 @@ def test_a_quantization_is_never_lost_wherever_it_is_declared(
         (LLAMA | {"expert_dtype": "fp4"}, FP8, "expert_dtype='fp4'"),
         (LLAMA | {"model_type": "gpt2"}, FP8, "would change no layer"),
         (LLAMA, modelopt("FP8", config_groups={"all": DYNAMIC_INPUTS}), "dynamic=True"),
+        (GPT_OSS, MXFP4 | {FP8_LIST: ["experts.down_proj"]}, "spare only whole modules"),
+        (QWEN_MOE, FP8 | {FP8_LIST: ["model.layers.0.mlp.experts.1.up_proj"]}, "all of them alike"),
         (LLAMA, MXFP4, "LlamaForCausalLM has none"),
         (GPT_OSS | {"intermediate_size": 48}, MXFP4, "down_proj' has 48 inputs"),
     ],

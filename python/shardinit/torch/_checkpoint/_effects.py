@@ -20,7 +20,7 @@ Outcome = tuple[dict[str, Any], Fields]
 
 _DECIDES_NO_TENSOR = re.compile(
     r"rope|position|length|seq_?len|context|window|chunk|_token|cache|dropout|_eps|label|loss"
-    r"|scoring|_act$|activation|^output_|^return_|version|implementation"
+    r"|scoring|_act$|activation|^output_(attentions|hidden|router)|^return_|version|implementation"
 )
 _CHECKED_ELSEWHERE = re.compile(r"quantization|dtype|architectures|model_type|auto_map|mtp|nextn")
 _ATTRIBUTE_OR_TEXT = re.compile(r"""[."'](\w+)\b(?!\()""")

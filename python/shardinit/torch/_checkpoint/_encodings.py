@@ -231,7 +231,7 @@ class WithConstants:
 
 
 def _ending_with(tasks: Tasks, small: Callable[[], Piece]) -> Tasks:
-    """The last task does this too. As a task of its own, it would take a place in each queue."""
+    """Joins `small` to the last task, lest a few bytes take a large piece's place in a queue."""
     last: Callable[[], Piece] = next(tasks, list)
     for task in tasks:
         yield last

@@ -136,7 +136,8 @@ def _mimo_layers(config: Any) -> list[Assumption]:
     return [
         *_fixed(**values),
         *_implied(add_full_attention_sink_bias=False),
-        *_needed(config, sliding_window_size=window, layernorm_epsilon=config.rms_norm_eps),
+        *_needed(config, sliding_window_size=window),
+        Assumption(("layernorm_epsilon",), config.rms_norm_eps, ("rms_norm_eps",)),
     ]
 
 

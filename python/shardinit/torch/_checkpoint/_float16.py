@@ -26,8 +26,8 @@ def check_weights(name: str, recipe: Recipe) -> None:
 
 
 def check_scales(name: str, recipe: Recipe, encoding: Encoding) -> None:
-    """A scale is at least the least normal value. An int4 rounds to 0 what is smaller than half of
-    that, whereas FP8's own exponent still reaches about as far down as float16."""
+    """Scales are never subnormal, so int4 would round smaller weights to 0. FP8 is spared that by
+    the exponent of its elements."""
     inner = encoding.inner if isinstance(encoding, WithConstants) else encoding
     if not isinstance(inner, Quantized) or inner.format.element != "int4":
         return

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -65,10 +64,9 @@ class Transformers(Library):
 
     def quantization(self, beside: Files) -> Declared | None:
         declared = _declarations.declared_by(self.model, beside)
-        if declared is None and (source := self.model.config.name_or_path):
-            for path in filter(
-                os.path.isfile, (Path(source, name) for name in _declarations.FILES)
-            ):
+        source = self.model.config.name_or_path
+        for path in (Path(source, name) for name in _declarations.FILES):
+            if declared is None and source and path.is_file():
                 raise UnquantizableError(
                     f"{path} declares a quantization that the model's config lacks, and only "
                     "`shardinit write` reads the files beside a config"

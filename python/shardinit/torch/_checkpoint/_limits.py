@@ -146,7 +146,9 @@ def check_shared_experts(model: torch.nn.Module, file: Mapping[str, Any]) -> Non
     for name, weight in model.named_parameters():
         if ".shared_expert" in name and 0 in weight.shape:
             fields = file.get("text_config") or file
-            zeros = (field for field in fields if "shared" in field and fields[field] == 0)
+            zeros = (
+                key for key, n in fields.items() if "shared" in key and (type(n), n) == (int, 0)
+            )
             raise ValueError(
                 f"the config's {next(zeros, 'size of shared experts')} is 0, which gives the empty "
                 f"tensor {name!r}, and engines disagree on whether a checkpoint has it: give it at "
