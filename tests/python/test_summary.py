@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 
 import shardinit as si
+import shardinit.torch as st
 from dtypes import FLOATS
 from processes import ROOT, peak_growth, run_code
 from shardinit import _command
@@ -258,7 +259,7 @@ def test_only_plotting_needs_matplotlib():
         ({"params": {"w": normal(0)}}, TypeError, "'params' is a dict"),
         ({"w": np.array(["text"])}, TypeError, "'w'.*cannot be summarized"),
         ({"w": np.array([None])}, TypeError, "'w'.*cannot be summarized"),
-        ({"w": torch.empty(2, device="meta")}, ValueError, "'w' is on the meta device"),
+        ({"w": torch.ones(2)}, TypeError, "use shardinit.torch.summary"),
     ],
 )
 def test_bad_input_is_named(given, error, words):
@@ -313,7 +314,7 @@ def save_in_parts(folder):
 
 
 def test_a_checkpoint_has_the_digest_of_its_tensors(tmp_path):
-    expected = si.summary(TENSORS)
+    expected = st.summary(TENSORS)
     safetensors.torch.save_file(TENSORS, tmp_path / "consolidated.safetensors")
     assert (
         si.summary(tmp_path) == si.summary(str(tmp_path / "consolidated.safetensors")) == expected
@@ -358,14 +359,14 @@ def test_the_command_prints_plots_and_stores_and_spares_other_files(tmp_path, ca
         assert _command.main(["summary", ".", "--plot", "w.png", "--json", "w.json"]) == 0
         assert capsys.readouterr().out == f"{si.summary('.')}\n"
     assert (tmp_path / "w.png").read_bytes().startswith(b"\x89PNG")
-    assert si.Summary.from_json((tmp_path / "w.json").read_text()) == si.summary(TENSORS)
+    assert si.Summary.from_json((tmp_path / "w.json").read_text()) == st.summary(TENSORS)
     for option, file in itertools.product(
         ("--json", "--plot"), (SECOND, "model.safetensors.index.json")
     ):
         assert _command.main(["summary", ".", option, file]) == 1
     assert _command.main(["summary", ".", "--plot", "w"]) == 1
     assert _command.main(["summary", ".", "--plot", "both.png", "--json", "both.png"]) == 1
-    assert si.summary(".") == si.summary(TENSORS)
+    assert si.summary(".") == st.summary(TENSORS)
 
 
 def test_a_large_file_is_read_in_little_memory(tmp_path):

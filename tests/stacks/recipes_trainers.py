@@ -185,7 +185,7 @@ def megatron(run, folder):
     assert not summary.findings
     digests = {tensor.digest for tensor in summary.values()}
     for key in ("embedding.word_embeddings.weight", "decoder.layers.2.mlp.linear_fc1.weight"):
-        assert si.summary({key: checkpoint.tensors[key]})[key].digest in digests, key
+        assert st.summary({key: checkpoint.tensors[key]})[key].digest in digests, key
 
     # The same model, now real. A single fill knows a shard by its attributes alone.
     weight = model.decoder.layers[0].mlp.linear_fc1.weight

@@ -1,10 +1,11 @@
 """`shardinit.summary`, for whole arrays in one process and for checkpoints."""
 
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from shardinit._model_plan import ModelPlan
 from shardinit._summary.combining import combine
@@ -18,8 +19,8 @@ def summary(
     """The statistics and the digest of a model that this process has whole.
 
     Args:
-        arrays: Arrays of NumPy or JAX by name, or a PyTorch state dict; or the path of a
-            safetensors checkpoint, which is a folder, its index or one file.
+        arrays: Arrays of NumPy or JAX by name; or the path of a safetensors checkpoint, which is a
+            folder, its index or one file.
         plan: If given, each spread is compared with the planned one.
 
     Raises:
@@ -49,19 +50,14 @@ def summary(
 
 
 def _holdings(arrays: Mapping[str, Any]) -> Iterator[Held]:
-    torch = sys.modules.get("torch")
-    if torch is not None and any(isinstance(array, torch.Tensor) for array in arrays.values()):
-        from shardinit.torch._summary import in_state_dict
-
-        yield from in_state_dict(arrays)  # It knows ties, and tells a shard from a whole.
-        return
     for name, array in arrays.items():
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be a string, not {name!r}")
-        is_array = hasattr(array, "__array__") and hasattr(array, "dtype")
+        is_array = isinstance(getattr(array, "dtype", None), np.dtype)
         if not is_array or not getattr(array, "is_fully_addressable", True):
             raise TypeError(
                 f"{name!r} is a {type(array).__name__}, and no plain array whose values are all "
-                "here: shardinit.jax.summary takes shards and trees"
+                "here: use shardinit.torch.summary for PyTorch's tensors, and "
+                "shardinit.jax.summary for JAX's shards and trees"
             )
         yield Held(name, array.dtype.name, tuple(array.shape), [Block.whole(array)])

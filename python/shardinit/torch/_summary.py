@@ -75,14 +75,14 @@ def _exchange(group: Any, own: Any) -> list[Any]:
 
 
 def _named(model: Any, prefix: str, aliases: Mapping[str, str], holder: str) -> Iterator[Held]:
-    found = in_state_dict(model, prefix) if isinstance(model, Mapping) else _in(model, prefix)
+    found = _in_state_dict(model, prefix) if isinstance(model, Mapping) else _in(model, prefix)
     for held in found:
         alias = aliases.get(held.name, held.name)
         its_holder = holder if alias == held.name else f"{held.name} on {holder}"
         yield held._replace(name=alias, holder=its_holder)
 
 
-def in_state_dict(tensors: Mapping[str, Any], prefix: str = "") -> Iterator[Held]:
+def _in_state_dict(tensors: Mapping[str, Any], prefix: str = "") -> Iterator[Held]:
     seen: set[Hashable] = set()
     for name, tensor in tensors.items():
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):

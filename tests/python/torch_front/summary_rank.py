@@ -21,7 +21,7 @@ def build():
     return nn.Sequential(nn.Linear(6, 10), nn.Linear(10, 7), nn.Linear(7, 2))
 
 
-WHOLE = si.summary(build().state_dict())
+WHOLE = st.summary(build().state_dict())
 
 
 def assert_whole(report):
@@ -56,7 +56,7 @@ def check_layouts(rank, grid):
     index = (slice(None), [slice(rank, None, 4)])
     whole = build()[1].weight.detach()
     marked = st.mark_shard(whole[:, rank::4].clone(), whole.shape, index)
-    assert st.summary({"w": marked}) == si.summary({"w": whole})
+    assert st.summary({"w": marked}) == si.summary({"w": whole.numpy()})
 
 
 def check_planted_differences(rank, grid):

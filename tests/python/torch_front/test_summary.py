@@ -29,7 +29,7 @@ def test_a_model_has_the_digest_of_its_checkpoints_and_its_planned_spreads(tied,
     report = st.summary(st.materialize(model, 5), plan=plan)
     model.save_pretrained(tmp_path / "theirs", max_shard_size="20KB")
     assert report == si.summary(tmp_path / "ours") == si.summary(tmp_path / "theirs")
-    assert report == st.summary(model.state_dict()) == si.summary(model.state_dict())
+    assert report == st.summary(model.state_dict())
     assert report.findings == [] and not report.compare(si.summary(tmp_path / "ours"))
     assert report["model.embed_tokens.weight"].planned_std == pytest.approx(0.02)
 
@@ -40,7 +40,7 @@ def test_an_unsaved_buffer_is_checked_but_is_not_in_the_digest():
     before = st.summary(model)
     model.table[0] = torch.nan
     after = st.summary(model)
-    assert after == before == si.summary(model.state_dict())
+    assert after == before == st.summary(model.state_dict())
     assert after.findings == ["non-finite values: table (1 of 3)"]
     assert list(after.compare(before)) == ["table"]
     model.register_buffer("saved", model.table)
@@ -69,7 +69,7 @@ def test_a_quantized_weight_is_its_inner_tensors():
     layer = nn.Linear(4, 4, bias=False)
     wrap_linears(layer, Quantized.of)
     inner = {"weight.integers": layer.weight.integers, "weight.scale": layer.weight.scale}
-    assert st.summary(layer) == si.summary(inner)
+    assert st.summary(layer) == st.summary(inner)
 
 
 def test_lazy_conjugates_and_broadcasts_count_as_their_values():
@@ -83,7 +83,7 @@ def test_lazy_conjugates_and_broadcasts_count_as_their_values():
 def test_a_prefix_and_aliases_give_other_names():
     layer = nn.Linear(2, 2)
     renamed = st.summary(layer, prefix="head", aliases={"head.weight": "embedding"})
-    assert renamed == si.summary({"embedding": layer.weight, "head.bias": layer.bias})
+    assert renamed == st.summary({"embedding": layer.weight, "head.bias": layer.bias})
     assert st.summary(layer.state_dict(), prefix="head.") == st.summary(layer, prefix="head")
     with pytest.raises(ValueError, match="unused aliases: 'wieght'"):
         st.summary(layer, aliases={"wieght": "embedding"})
@@ -113,7 +113,7 @@ def test_what_cannot_be_read_is_named(make, error, words):
 
 def test_a_shard_is_not_taken_for_a_whole_array():
     with pytest.raises(ValueError, match="2 of the 4 elements"):
-        si.summary({"w": st.mark_shard(torch.ones(2), (4,), 0)})
+        st.summary({"w": st.mark_shard(torch.ones(2), (4,), 0)})
 
 
 def test_a_large_weight_is_not_copied():
