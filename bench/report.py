@@ -56,11 +56,10 @@ OTHER_KERNELS = {
     "philox/small_tensors": "philox, truncated, 512 tensors of 64 KiB",
     "philox/small_tensors/two_threads": "the same, two threads",
 }
-LLAMA_ROUTES = {
-    "recorded": "`deferred`, `materialize`",
-    "eager": "eager build",
-    "from_meta": "meta build, `to_empty`, `init_weights`",
-    "zeroed": "meta build, `to_empty`, `zero_`",
+LLAMA_PEERS = {
+    "eager": "an eager build",
+    "from_meta": "meta, `to_empty`, `init_weights`",
+    "zeroed": "meta, `to_empty`, `zero_`",
 }
 
 
@@ -155,40 +154,35 @@ def llama_rows(llama: Figures, dtype: str) -> Rows:
     def seconds(route: str) -> list[float]:
         return [llama[f"{route}/{dtype}/{condition}"] for condition in CONDITIONS]
 
-    rows: Rows = {}
-    for route, label in LLAMA_ROUTES.items():
-        peak = number(llama[f"{route}/{dtype}/peak/both"], decimals=3)
-        rows[label] = [*map(number, seconds(route)), peak]
-    peers = {"eager": "the eager build", "from_meta": "`init_weights`", "zeroed": "`zero_`"}
-    for route, label in peers.items():
+    peak = number(llama[f"recorded/{dtype}/peak/both"], decimals=3)
+    rows: Rows = {
+        f"{dtype}: seconds, in {peak} of the weights' memory": [*map(number, seconds("recorded"))]
+    }
+    for route, label in LLAMA_PEERS.items():
         pairs = zip(seconds(route), seconds("recorded"), strict=True)
-        ratios = [lead(theirs / ours) for theirs, ours in pairs]
-        rows[f"our speed against {label}"] = [*ratios, number(math.nan)]
+        rows[f"{dtype}: speed against {label}"] = [lead(theirs / ours) for theirs, ours in pairs]
     return rows
 
 
 def fresh_memory_tables(results: Results) -> list[str]:
     conditions = list(CONDITIONS.values())
     layer = "Jitted `lecun_normal`, 8192 x 8192 (milliseconds)"
+    llama = llama_rows(results["llama"], "float32") | llama_rows(results["llama"], "bfloat16")
     return [
         table(layer, conditions, layer_rows(results["layer"])),
-        *(
-            table(
-                f"A Hugging Face Llama of 1.1B parameters, {dtype} (seconds)",
-                [*conditions, "peak memory / weights"],
-                llama_rows(results["llama"], dtype),
-            )
-            for dtype in ("float32", "bfloat16")
-        ),
+        table("`deferred` and `materialize` of a 1.1B Hugging Face Llama", conditions, llama),
     ]
 
 
-def interfaces_table(figures: Figures) -> str:
+def interfaces_table(figures: Figures, against_our_draw: bool) -> str:
     rows: Rows = {
         f"`{label}`": [number(figures[f"ours/{label}"] * 1000), lead(ratio)]
         for label, ratio in interface_ratios(figures).items()
+        if label.endswith("our plain draw") == against_our_draw
     }
     title = "Each interface / its peer, the worst first"
+    if against_our_draw:
+        title = "Steps after a draw / `fill_` alone, for 4096 x 14336 on one core"
     return table(title, ["our milliseconds", "our speed over the peer's"], rows)
 
 
@@ -356,7 +350,7 @@ def figures(record: Mapping[str, Any]) -> str:
     sections = [
         f"## Machine\n\n{INSTRUCTION_SETS[instruction_set]}: {record['machine']}.\n",
         section("One core", one_core_tables(results, instruction_set)),
-        section("Interfaces", [interfaces_table(results["interfaces"])]),
+        section("Interfaces", [interfaces_table(results["interfaces"], against_our_draw=False)]),
         section("Fresh memory, every core", fresh_memory_tables(results)),
         section("Compiling", [compilation_table(results["compilation"])]),
         section("GPU", [gpu]),
@@ -370,6 +364,7 @@ def details(results: Results) -> str:
     tables = [
         rates("Python libraries, at 64 MiB", results["one_core"], libraries, WORKS),
         *kernel_tables(results["kernels"]),
+        interfaces_table(results["interfaces"], against_our_draw=True),
         models_table(results["models"]),
         ranks_table(results["ranks"]),
         *planning_tables(results),
