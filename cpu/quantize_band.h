@@ -358,7 +358,7 @@ class Quantizer {
     for (std::int64_t i = 0; i < width; ++i) {
       std::array<std::uint32_t, kWords> column;
       for (std::size_t word = 0; word < column.size(); ++word)
-        column[word] = all_words[word * width + i];
+        column[word] = all_words[static_cast<std::int64_t>(word) * width + i];
       std::memcpy(out + i * column_bytes, column.data(), sizeof column);
     }
   }
