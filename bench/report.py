@@ -56,11 +56,7 @@ OTHER_KERNELS = {
     "philox/small_tensors": "philox, truncated, 512 tensors of 64 KiB",
     "philox/small_tensors/two_threads": "the same, two threads",
 }
-LLAMA_PEERS = {
-    "eager": "an eager build",
-    "from_meta": "meta, `to_empty`, `init_weights`",
-    "zeroed": "meta, `to_empty`, `zero_`",
-}
+LLAMA_PEERS = {"eager": "an eager build", "from_meta": "`init_weights`", "zeroed": "`zero_`"}
 
 
 def rates(title: str, figures: Figures, cases: Mapping[str, str], columns: Sequence[str]) -> str:

@@ -191,11 +191,14 @@ def test_the_shared_library_exports_the_public_functions_and_nothing_else():
     headers = "".join(each.read_text() for each in ROOT.glob("include/shardinit/*.h"))
     code = re.sub(r"//.*", "", headers)
     # A declaration with no body, which the library must therefore define.
-    declared = re.findall(r"(?:void|\[\[nodiscard\]\])[^;{(]*?(\w+)\((?:[^;{]|\{\})*;", code)
+    declared = re.findall(
+        r"(?:void|\[\[nodiscard\]\]|&(?= operator))[^;{(]*?([\w+=]+)\((?:[^;{]|\{\})*;", code
+    )
     # A template's name comes with its result and its argument.
     symbols = [re.sub("^void |<void>", "", each) for each in exported(BUILD / "libshardinit.so")]
     assert all(symbol.startswith("shardinit::") for symbol in symbols)
-    assert sorted(re.search(r"(\w+)(\[.*?\])?\(", each)[1] for each in symbols) == sorted(declared)
+    names = [re.search(r"([\w+=]+)(\[.*?\])?\(", each)[1] for each in symbols]
+    assert sorted(names) == sorted(declared)
 
 
 def test_the_extension_exports_only_its_entry_point():
