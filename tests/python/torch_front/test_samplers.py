@@ -41,6 +41,19 @@ def test_bernoulli_takes_a_tensor_of_probabilities(sample):
     assert_same_bits(values_of(lambda: sample(torch.arange(40) / 64)), expected)
 
 
+@pytest.mark.parametrize(("towards", "expected"), [(0, 0.0), (None, 0.0), (1, 1.0)])
+def test_bernoulli_tells_a_probability_from_the_next_float64(towards, expected):
+    p = units() if towards is None else np.nextafter(units(), towards)
+    values = values_of(lambda: torch.empty(SHAPE).bernoulli_(torch.tensor(p.tolist(), dtype=float)))
+    assert_same_bits(values, torch.full(SHAPE, expected))
+
+
+@pytest.mark.parametrize("p", [0.0, 1.0])
+@pytest.mark.parametrize("form", [float, torch.tensor])
+def test_bernoulli_takes_a_tensor_of_no_dimensions(form, p):
+    assert_same_bits(values_of(lambda: torch.empty(()).bernoulli_(form(p))), torch.tensor(p))
+
+
 @pytest.mark.parametrize(
     ("sample", "low", "high"),
     [

@@ -18,7 +18,7 @@ from shardinit.torch._tape._steps import Moment, Step, View, Write
 from shardinit.torch._tape._whole import Schedule
 
 # Threads that compute blocks together hold about this much, and as much again as they write.
-_SCRATCH_BYTES, _SCRATCH_BYTES_A_THREAD = 48 * 2**20, 20 * 2**20
+_SCRATCH_BYTES, _SCRATCH_BYTES_A_THREAD = 48 * 2**20, 24 * 2**20
 
 # Neighbours both compute the block between their shares.
 _BLOCKS_A_THREAD = 2

@@ -81,18 +81,23 @@ def _bernoulli(p: float | View, shape: tuple[int, ...]) -> Sampler | None:
         sizes = zip(reversed(p.layout.shape), reversed(shape), strict=False)
         if len(p.layout.shape) > len(shape) or any(size not in (1, full) for size, full in sizes):
             return None
-        return lambda words, tensor_of: _unit(words) < _probabilities(tensor_of(p))
+        return lambda words, tensor_of: _are_below(words, _thresholds(tensor_of(p)))
     if not 0 <= p <= 1:
         return None
-    # The same comparison, on the words themselves. NumPy's is several times as fast as PyTorch's.
     count = math.ceil(p * 2**32 - 0.5)
-    return lambda words, _: torch.from_numpy(words.numpy() < count).view(torch.uint8)
+    return lambda words, _: _are_below(words, count)
 
 
-def _probabilities(p: torch.Tensor) -> torch.Tensor:
+def _thresholds(p: torch.Tensor) -> np.ndarray:
+    """A word is below its threshold exactly if its unit is below its probability."""
     if not p.is_floating_point() or not ((p >= 0) & (p <= 1)).all():
         raise RuntimeError("bernoulli needs floating-point probabilities from 0 to 1")
-    return p.double()
+    return p.to(torch.float64, copy=True).mul_(2**32).sub_(0.5).numpy()
+
+
+def _are_below(words: torch.Tensor, threshold: int | np.ndarray) -> torch.Tensor:
+    """NumPy compares several times as fast as PyTorch, and makes no wider copy of the words."""
+    return torch.from_numpy(np.asarray(words.numpy() < threshold)).view(torch.uint8)
 
 
 def _integers(low: int, high: Any, dtype: torch.dtype) -> Sampler | None:
