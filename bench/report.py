@@ -172,14 +172,14 @@ def fresh_memory_tables(results: Results) -> list[str]:
 
 def interfaces_table(figures: Figures, against_our_draw: bool) -> str:
     rows: Rows = {
-        f"`{label}`": [number(figures[f"ours/{label}"] * 1000), lead(ratio)]
+        f"`{label}`": [lead(ratio)]
         for label, ratio in interface_ratios(figures).items()
         if label.endswith("our plain draw") == against_our_draw
     }
     title = "Each interface / its peer, the worst first"
     if against_our_draw:
         title = "Steps after a draw / `fill_` alone, for 4096 x 14336 on one core"
-    return table(title, ["our milliseconds", "our speed over the peer's"], rows)
+    return table(title, ["our speed over the peer's"], rows)
 
 
 def ranks_table(figures: Figures) -> str:
