@@ -50,6 +50,11 @@ OTHER_SAMPLERS = {
     "poisson": lambda key, shape: random.poisson(key, 3.0, shape),
 }
 
+# Where it is, it stays with JAX, and `strict=True` refuses it.
+POISSON_IS_A_PRIMITIVE = "random_poisson" in str(
+    jax.make_jaxpr(lambda: random.poisson(random.key(0), 3.0))()
+)
+
 # All have the same devices in the same order, as the meshes of one `jit` must.
 MESH_SHAPES = [(4, 2), (2, 4), (1, 8), (2, 2, 2)]
 
@@ -197,7 +202,7 @@ class Programs:
     def other_draw(self, shape, dtype):
         """Integers are taken modulo a prime, so that each bit counts and the dtype holds them."""
         weights = dict.fromkeys([*OTHER_SAMPLERS, "varying bounds"], 4)
-        weights |= {"poisson": 1, "permutation": 1}
+        weights |= {"poisson": 0 if POISSON_IS_A_PRIMITIVE else 1, "permutation": 1}
         (name,) = self.random.choices(list(weights), list(weights.values()))
         if name == "varying bounds":
             bounds = (2 ** (np.arange(math.prod(shape[-1:])) % 3)).reshape(shape[-1:]).astype(dtype)

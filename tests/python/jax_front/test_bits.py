@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 import shardinit as si
 import shardinit.jax as sj
 from bitwise import assert_same_bits
+from jax_front.programs import POISSON_IS_A_PRIMITIVE
 from meshes import COLLECTIVE, assert_in_place, mesh_of
 from processes import run_code
 
@@ -35,7 +36,6 @@ DRAWS = {
     "orthogonal": lambda key: jax.nn.initializers.orthogonal()(key, SHAPE, "float32"),
     "poisson": lambda key: random.poisson(key, 3.0, SHAPE),
 }
-POISSON_IS_A_PRIMITIVE = "random_poisson" in str(jax.make_jaxpr(DRAWS["poisson"])(KEY))
 
 
 @pytest.mark.parametrize("name", DRAWS)
